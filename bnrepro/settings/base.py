@@ -1,0 +1,123 @@
+"""What the settings of all experiments share: checking, comparing and naming."""
+
+import difflib
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from bnrepro.errors import BadInput
+
+Seed = Annotated[int, Field(ge=0, lt=2**32, description="Decides the initial weights and the batches.")]
+Steps = Annotated[
+    int, Field(gt=0, le=10**9, description="Updates to train for. A larger number continues a run.")
+]
+EvalEvery = Annotated[int, Field(gt=0, description="Steps between rows of metrics.csv.")]
+
+_LONGEST_NAME = 120
+
+
+def dashed(key: str) -> str:
+    return key.replace("_", "-")
+
+
+def spell(value: object) -> str:
+    """A value as it is typed in a flag or a sweep file."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def spell_all(values: Mapping[str, object]) -> str:
+    return " ".join(f"{dashed(key)}={spell(value)}" for key, value in values.items())
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The rest of a message that refuses `word`."""
+    known = list(known)
+    nearest = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def explain(error: ValidationError) -> str:
+    problems = []
+    for problem in error.errors():
+        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        key = dashed(".".join(map(str, problem["loc"])))
+        if problem["type"] == "missing":
+            problems.append(f"{key} is missing")
+        else:
+            problems.append(f"{key} is {problem['input']!r:.60}, but {reason}" if key else reason)
+    return "; ".join(problems)
+
+
+class Checked(BaseModel):
+    """Frozen values, strictly typed so that `true` never passes for 1."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Like the constructor, but takes dashed keys too, and refuses with a message for users."""
+        named = {key.replace("-", "_"): value for key, value in values.items()}
+        for key in named:
+            if key not in cls.model_fields:
+                hint = suggest(dashed(key), map(dashed, cls.model_fields))
+                raise BadInput(f"There is no setting '{dashed(key)}'. {hint}")
+        try:
+            return cls(**named)
+        except ValidationError as error:
+            raise BadInput(f"{explain(error)}.") from None
+
+
+class Settings(Checked):
+    """Everything that decides what a run computes."""
+
+    command: ClassVar[str]
+    # Raise it when a seed comes to compute something else, beyond rounding.
+    numerics_version: ClassVar[int]
+    # The settings that choose among the paper's networks; the rest have defaults that follow from them.
+    variant_keys: ClassVar[tuple[str, ...]]
+
+    steps: Steps
+    seed: Seed
+    eval_every: EvalEvery
+
+    @property
+    def variant_name(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def base_name(self) -> str:
+        raise NotImplementedError
+
+    def base_command(self) -> str:
+        raise NotImplementedError
+
+    def replace(self, **changes: Any) -> Self:
+        return self.parse(self.model_dump() | changes)
+
+    def changes(self) -> dict[str, Any]:
+        """The settings, the seed aside, that differ from this variant's defaults."""
+        values = self.model_dump()
+        defaults = type(self)(**{key: values[key] for key in (*self.variant_keys, "seed")}).model_dump()
+        return {key: value for key, value in values.items() if value != defaults[key]}
+
+    def folder_name(self, data_tag: str = "") -> str:
+        """Readable, and different for different settings. It leaves out `steps`, so that a run can grow."""
+        changed = [f"{dashed(key)}-{spell(value)}" for key, value in self.changes().items() if key != "steps"]
+        name = "_".join([self.base_name, *changed])
+        if len(name) > _LONGEST_NAME:
+            name = f"{name[: _LONGEST_NAME - 13]}~{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+        return "_".join([name, *([f"data-{data_tag}"] if data_tag else []), f"seed-{self.seed}"])
+
+    def command_line(self) -> str:
+        """The command that trains this run, but for its --data."""
+        words = ["bnrepro", self.base_command()]
+        for key, value in (self.changes() | ({"seed": self.seed} if self.seed else {})).items():
+            if isinstance(value, bool):
+                words.append(f"--{'' if value else 'no-'}{dashed(key)}")
+            else:
+                words.append(f"--{dashed(key)} {spell(value)}")
+        return " ".join(words)

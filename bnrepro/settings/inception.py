@@ -1,0 +1,148 @@
+"""Section 4.2: the Inception variants, each a named set of settings, at two scales."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from bnrepro.settings.base import Checked, EvalEvery, Seed, Settings, Steps, suggest
+
+PAPER_BATCH = 32
+
+_INCEPTION: dict[str, Any] = {
+    "bn": False,
+    "activation": "relu",
+    "lr": 0.0015,
+    "dropout": 0.4,
+    "weight_decay": 2e-4,
+    "fast_decay": False,
+    "lrn": True,
+    "thorough_shuffle": False,
+    "distortion": 1.0,
+}
+_SEVEN_CHANGES = {  # section 4.2.1
+    "lr": 0.0075,
+    "dropout": 0.0,
+    "weight_decay": 4e-5,
+    "fast_decay": True,
+    "lrn": False,
+    "thorough_shuffle": True,
+    "distortion": 0.5,
+}
+_BN_X5 = _INCEPTION | {"bn": True} | _SEVEN_CHANGES
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "inception": _INCEPTION,
+    "bn-baseline": _INCEPTION | {"bn": True},
+    "bn-x5": _BN_X5,
+    "bn-x30": _BN_X5 | {"lr": 0.045},
+    "bn-x5-sigmoid": _BN_X5 | {"activation": "sigmoid"},
+    "inception-x5": _INCEPTION | {"lr": 0.0075},
+    "inception-sigmoid": _INCEPTION | {"activation": "sigmoid"},
+}
+PRESETS: dict[str, dict[str, Any]] = {
+    "small": {"width": 0.25, "image_size": 64, "eval_every": 500},
+    "paper": {"width": 1.0, "image_size": 224, "eval_every": 50_000},
+}
+# Steps for Inception, for BN-Baseline and for the rest. The paper gives no run lengths, only the steps at which
+# things happened: Inception's best, BN-Baseline's match with it, and BN-x30's best.
+_STEPS = {"small": (30_000, 15_000, 5_000), "paper": (31_000_000, 13_300_000, 6_000_000)}
+
+
+class InceptionSettings(Settings):
+    """A setting that is not given takes the value of the variant or the preset."""
+
+    command: ClassVar[str] = "imagenet-variant"
+    numerics_version: ClassVar[int] = 1
+    variant_keys: ClassVar[tuple[str, ...]] = ("variant", "preset")
+
+    variant: str = Field(description=f"One of: {', '.join(VARIANTS)}.")
+    preset: Literal["small", "paper"] = Field(
+        "small", description="For a laptop, or at the paper's full size."
+    )
+    steps: Steps
+    seed: Seed = 0
+    eval_every: EvalEvery
+    batch_size: int = Field(PAPER_BATCH, gt=0, le=4096, description="Examples a step, in each process.")
+    processes: int = Field(1, gt=0, description="Set by torchrun. The global batch is this times batch-size.")
+    bn: bool = Field(description="BN before each nonlinearity.")
+    activation: Literal["relu", "sigmoid"] = Field(description="The nonlinearity.")
+
+    lr: float = Field(gt=0, le=1e30, description="Change 1: the initial learning rate.")
+    dropout: float = Field(ge=0, lt=1, description="Change 2: the share dropped before the classifier.")
+    weight_decay: float = Field(ge=0, le=1e30, description="Change 3: the L2 weight.")
+    fast_decay: bool = Field(description="Change 4: the rate decays six times faster.")
+    lrn: bool = Field(description="Change 5: local response normalization.")
+    thorough_shuffle: bool = Field(description="Change 6: batches get new members every epoch.")
+    distortion: float = Field(ge=0, le=2, description="Change 7: the strength of photometric distortion.")
+
+    init: Literal["xavier", "he"] = Field("xavier", description="The variance of the initial weights.")
+    init_gain: float = Field(1.0, gt=0, le=1e6, description="Multiplies the convolutions' initial weights.")
+    per_activation_bn: bool = Field(False, description="Non-convolutional BN in the last hidden layers.")
+    width: float = Field(gt=0, le=4, description="Channels, as a fraction of the paper's.")
+    image_size: int = Field(ge=16, le=512, description="The side of the network's input, in pixels.")
+
+    def __init__(self, **values: Any) -> None:  # tells type checkers that the variant fills in the rest
+        super().__init__(**values)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
+        variant, preset = str(given.get("variant", "")), str(given.get("preset", "small"))
+        if variant not in VARIANTS:
+            raise ValueError(f"There is no variant '{variant}'. {suggest(variant, VARIANTS).rstrip('.')}")
+        if preset not in PRESETS:
+            raise ValueError(f"There is no preset '{preset}'. {suggest(preset, PRESETS).rstrip('.')}")
+        steps = _STEPS[preset][{"inception": 0, "bn-baseline": 1}.get(variant, 2)]
+        return VARIANTS[variant] | PRESETS[preset] | {"steps": steps} | given
+
+    @model_validator(mode="after")
+    def _check_bn(self) -> Self:
+        if self.bn and self.batch_size < 2:
+            raise ValueError("BN needs a batch-size of at least 2, to have a variance")
+        if self.per_activation_bn and not self.bn:
+            raise ValueError("per-activation-bn needs a variant with BN")
+        return self
+
+    @property
+    def variant_name(self) -> str:
+        return self.variant
+
+    @property
+    def base_name(self) -> str:
+        return f"{self.variant}_{self.preset}"
+
+    def base_command(self) -> str:
+        return f"{self.command} {self.variant}" + (" --preset paper" if self.preset == "paper" else "")
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.processes
+
+    def learning_rate(self, step: int, training_images: int) -> float:
+        """The rate after `step` updates. It follows the examples seen, whatever the batch or the run's length."""
+        examples = step * self.global_batch * (6 if self.fast_decay else 1)
+        if self.preset == "paper":
+            return self.lr * 0.96 ** (examples // (8 * training_images))  # GoogLeNet's schedule
+        return self.lr * 0.1 ** (examples / (30_000 * PAPER_BATCH))
+
+
+class Execution(Checked):
+    """How an Inception run is computed. These are recorded, but may change when it resumes."""
+
+    device: str = Field(
+        "auto",
+        pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$",
+        description="cpu, cuda, cuda:N or mps. auto takes a GPU where there is one.",
+    )
+    engine: Literal["auto", "fused", "torch"] = Field(
+        "auto", description="auto takes the fused CPU kernels where they apply: the small preset at batch 32."
+    )
+    precision: Literal["auto", "fp32", "bf16"] = Field(
+        "auto", description="auto gives the torch engine bf16 where the hardware has it."
+    )
+    workers: int | None = Field(
+        None, ge=0, le=256, description="Threads that decode images. Default: one a core."
+    )
+    threads: int | None = Field(
+        None, gt=0, le=1024, description="Threads for torch. Default: this run's share of the cores."
+    )
