@@ -1,0 +1,97 @@
+"""Algorithm 1 as layers, and the affine map that replaces them at inference."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from bnrepro.batchnorm.transform import batch_normalize
+
+
+def _spread(values: Tensor, x: Tensor) -> Tensor:
+    """Shape per-feature values to broadcast over x's batch and any positions after the features."""
+    return values.reshape(1, *values.shape, *[1] * (x.dim() - 1 - values.dim()))
+
+
+def reduced_dims(x: Tensor, feature_dims: int) -> tuple[int, ...]:
+    """The dimensions that make up one activation's mini-batch: the batch, and any positions (3.2)."""
+    return (0, *range(1 + feature_dims, x.dim()))
+
+
+class BatchNorm(nn.Module):
+    """BN with one gamma and beta for each entry of `shape`, the dimensions that follow the batch.
+
+    While training it keeps moving averages, where `momentum` is a new batch's weight. In eval mode it uses
+    those, or the population statistics that `with_population_statistics` has put in their place.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, shape: int | Sequence[int], eps: float = 1e-5, momentum: float = 0.1) -> None:
+        super().__init__()
+        self.shape = (shape,) if isinstance(shape, int) else tuple(shape)
+        self.eps = eps
+        self.momentum = momentum
+        self.gamma = nn.Parameter(torch.ones(self.shape))
+        self.beta = nn.Parameter(torch.zeros(self.shape))
+        self.register_buffer("running_mean", torch.zeros(self.shape))
+        self.register_buffer("running_var", torch.ones(self.shape))
+
+    def accepts(self, x: Tensor) -> bool:
+        return x.shape[1 : 1 + len(self.shape)] == self.shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.accepts(x):
+            raise ValueError(f"{self} cannot take an input of shape {tuple(x.shape)}")
+        gamma, beta = _spread(self.gamma, x), _spread(self.beta, x)
+        if not self.training:  # section 3.1
+            x_hat = (x - _spread(self.running_mean, x)) / torch.sqrt(_spread(self.running_var, x) + self.eps)
+            return (gamma * x_hat + beta).to(x.dtype)
+
+        m = x.numel() // self.gamma.numel()
+        if m < 2:
+            raise ValueError("BN needs at least two values of each activation to train; use a larger batch")
+        y, mu, var = batch_normalize(x, gamma, beta, reduced_dims(x, len(self.shape)), self.eps)
+        unbiased = var * (m / (m - 1))
+        self.running_mean.lerp_(mu.reshape(self.shape).to(self.running_mean), self.momentum)
+        self.running_var.lerp_(unbiased.reshape(self.shape).to(self.running_var), self.momentum)
+        return y
+
+    def extra_repr(self) -> str:
+        return f"{self.shape}, eps={self.eps}, momentum={self.momentum}"
+
+
+class LinearBatchNorm(BatchNorm):
+    """After a fully connected layer: each feature is normalized over the batch."""
+
+    def accepts(self, x: Tensor) -> bool:
+        return x.shape[1:] == self.shape
+
+
+class ConvBatchNorm(BatchNorm):
+    """After a convolution: each feature map is normalized over the batch and all positions (3.2)."""
+
+    def accepts(self, x: Tensor) -> bool:
+        return x.dim() > 2 and super().accepts(x)
+
+
+class PerActivationBatchNorm(LinearBatchNorm):
+    """After a convolution, but with every position on its own (4.2.3). `shape` is (maps, height, width)."""
+
+
+class Affine(nn.Module):
+    """y = scale * x + shift: a BN whose statistics are fixed (Algorithm 2, step 11)."""
+
+    def __init__(self, scale: Tensor, shift: Tensor) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(scale)
+        self.shift = nn.Parameter(shift)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (_spread(self.scale, x) * x + _spread(self.shift, x)).to(x.dtype)
+
+
+TorchBatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+AnyBatchNorm = BatchNorm | TorchBatchNorm
+Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
