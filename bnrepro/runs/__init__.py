@@ -1,0 +1,1 @@
+"""The run folder, and the one loop that fills it."""

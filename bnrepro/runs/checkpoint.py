@@ -1,0 +1,39 @@
+"""A run's state between two steps. It is stored as safetensors, so opening it executes nothing."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from bnrepro.errors import BadInput
+from bnrepro.files import write_whole
+
+State = dict[str, np.ndarray]
+
+
+@dataclass
+class Position:
+    """The loop's own state, taken before the step's row is logged."""
+
+    step: int = 0
+    loss_sum: float = 0.0  # of the training steps since the last row
+    loss_count: int = 0
+    logs: dict[str, tuple[int, str]] = field(default_factory=dict)  # each log's size and SHA-256
+
+
+def save_checkpoint(path: Path, position: Position, state: State) -> None:
+    arrays = {name: np.asarray(array, order="C") for name, array in state.items()}
+    write_whole(path, safetensors.numpy.save(arrays, metadata={"position": json.dumps(vars(position))}))
+
+
+def load_checkpoint(path: Path) -> tuple[Position, State]:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            names = file.keys()
+            position = Position(**json.loads(file.metadata()["position"]))
+            return position, {name: file.get_tensor(name) for name in names}
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise BadInput(f"Cannot read {path}: {error}. Train the run again with --force.") from None

@@ -1,0 +1,114 @@
+"""A run's folder: its files, its lock, and whether a command may train in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from bnrepro.errors import BadInput
+from bnrepro.runs.record import COMPLETE, DataRecord, RunRecord
+from bnrepro.settings import Settings
+from bnrepro.settings.base import dashed, spell
+
+DEFAULT_RUNS = Path("results/runs")
+
+RECORD = "run.json"
+RESULT = "result.json"
+METRICS = "metrics.csv"
+ACTIVATIONS = "activations.csv"
+MEASUREMENTS = "measurements.csv"
+CHECKPOINT = "checkpoint.safetensors"
+_OWN_FILES = (CHECKPOINT, METRICS, ACTIVATIONS, f"{ACTIVATIONS}.gz", MEASUREMENTS, RECORD)
+_LOCK = ".lock"
+
+_REMEDY = "Choose another --out, or replace that run with --force."
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def read_record(self) -> RunRecord:
+        return RunRecord.read(self.path / RECORD)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        # The wait outlasts another process's look at whether the run is live.
+        lock = FileLock(self.path / _LOCK, timeout=1)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise BadInput(f"Another process is working in {self.path}. Wait for it, or stop it.") from None
+        except OSError as error:
+            raise BadInput(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def is_live(self) -> bool:
+        """Whether a process holds the lock. Where the folder is read-only we cannot look, and assume so."""
+        if not (self.path / _LOCK).exists():
+            return False
+        with suppress(Timeout, OSError), FileLock(self.path / _LOCK, timeout=0):
+            return False
+        return True
+
+    def remove_run(self) -> None:
+        for name in _OWN_FILES:
+            (self.path / name).unlink(missing_ok=True)
+
+    def remove_partial_files(self) -> None:
+        for name in _OWN_FILES:
+            for partial in self.path.glob(f".{name}.*.partial"):
+                partial.unlink()
+
+    def earlier_run(self, settings: Settings, data: DataRecord) -> RunRecord | None:
+        """The record of this very run if the folder holds it, None if it is free, and otherwise a refusal."""
+        if not (self.path / RECORD).is_file():
+            if strays := [name for name in _OWN_FILES if (self.path / name).exists()]:
+                raise BadInput(f"{self.path} holds a {strays[0]} but no {RECORD}. {_REMEDY}")
+            return None
+        record = self.read_record()
+        if differences := _differences(record, settings, data):
+            raise BadInput(f"{self.path} holds another run: {'; '.join(differences)}. {_REMEDY}")
+        if not needs_training(record, settings):
+            return record
+        if record.numerics_version != settings.numerics_version:
+            raise BadInput(
+                f"{self.path} has numerics_version {record.numerics_version} and this bnrepro "
+                f"{settings.numerics_version}, so the two would not compute the same run. {_REMEDY}"
+            )
+        if record.steps_done > settings.steps:
+            raise BadInput(
+                f"{self.path} is already at step {record.steps_done:,}. Ask for more --steps. {_REMEDY}"
+            )
+        if record.steps_done and not (self.path / CHECKPOINT).exists():
+            raise BadInput(f"{self.path} has no checkpoint to continue from. {_REMEDY}")
+        return record
+
+
+def needs_training(record: RunRecord | None, settings: Settings) -> bool:
+    if record is None or record.status not in COMPLETE:
+        return True
+    return record.status == "finished" and record.steps_done < settings.steps
+
+
+def _differences(record: RunRecord, settings: Settings, data: DataRecord) -> list[str]:
+    if record.command != settings.command:
+        return [f"it was made by {record.command}"]
+    theirs, ours = record.settings.model_dump(), settings.model_dump()
+    differences = [
+        f"{dashed(key)} is {spell(theirs[key])} there and {spell(ours[key])} here"
+        for key in ours
+        if key != "steps" and theirs[key] != ours[key]
+    ]
+    if record.data.fingerprint != data.fingerprint:
+        differences.append(
+            f"the data is {record.data.name} ({record.data.fingerprint[:8]}) there "
+            f"and {data.name} ({data.fingerprint[:8]}) here"
+        )
+    return differences

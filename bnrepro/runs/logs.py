@@ -1,0 +1,72 @@
+"""Write metrics.csv and activations.csv, so that a resumed run goes on from the very byte of its checkpoint."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from bnrepro.errors import BadInput
+from bnrepro.runs.folder import ACTIVATIONS, METRICS
+
+PERCENTILES = (15, 50, 85)
+PERCENTILE_COLUMNS = [f"p{percent}" for percent in PERCENTILES]
+
+
+class _Log:
+    def __init__(self, path: Path, kept: tuple[int, str] | None) -> None:
+        self.path, self.size, self.digest = path, 0, hashlib.sha256()
+        size, digest = kept or self.mark()
+        if size and path.exists():
+            with path.open("rb") as file:
+                while block := file.read(min(2**20, size - self.size)):
+                    self._count(block)
+        if self.mark() != (size, digest):
+            raise BadInput(
+                f"{path} was changed or removed after the checkpoint, so the run cannot go on. "
+                "Restore the file, or start again with --force."
+            )
+
+    def _count(self, block: bytes) -> None:
+        self.size += len(block)
+        self.digest.update(block)
+
+    def mark(self) -> tuple[int, str]:
+        return self.size, self.digest.hexdigest()
+
+    def append(self, header: list[str], lines: str) -> None:
+        block = (lines if self.size else ",".join(header) + "\n" + lines).encode()
+        with self.path.open("ab") as file:
+            file.write(block)
+        self._count(block)
+
+
+class Logs:
+    def __init__(self, folder: Path, kept: Mapping[str, tuple[int, str]]) -> None:
+        """Drop whatever was logged after the checkpoint that `kept` comes from."""
+        self.logs = {name: _Log(folder / name, kept.get(name)) for name in (METRICS, ACTIVATIONS)}
+        for log in self.logs.values():
+            if log.path.exists():
+                os.truncate(log.path, log.size)
+
+    def write_metrics(self, row: Mapping[str, float | None]) -> None:
+        cells = ("" if v is None else str(v) if isinstance(v, int) else f"{v:.7g}" for v in row.values())
+        self.logs[METRICS].append(list(row), ",".join(cells) + "\n")
+
+    def write_activations(self, step: int, percentiles: Mapping[int, np.ndarray]) -> None:
+        lines = [
+            f"{step},{layer},{unit},{low:.5g},{median:.5g},{high:.5g}\n"
+            for layer, units in percentiles.items()
+            for unit, (low, median, high) in enumerate(units.tolist())
+        ]
+        if lines:
+            self.logs[ACTIVATIONS].append(["step", "layer", "unit", *PERCENTILE_COLUMNS], "".join(lines))
+
+    def sync(self) -> dict[str, tuple[int, str]]:
+        """Put the logs on the disk, and return what a checkpoint needs to know of them."""
+        for log in self.logs.values():
+            if log.size:
+                with log.path.open("ab") as file:
+                    os.fsync(file.fileno())
+        return {name: log.mark() for name, log in self.logs.items()}

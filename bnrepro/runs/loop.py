@@ -1,0 +1,142 @@
+"""The one training loop: logging, checkpoints, resume, signals and progress, for any trainer."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from bnrepro.errors import BadInput, RunFailed, Stopped
+from bnrepro.runs.checkpoint import Position, State, load_checkpoint
+from bnrepro.runs.folder import CHECKPOINT, RunFolder, needs_training
+from bnrepro.runs.record import DataRecord, RunRecord, Status, Timings
+from bnrepro.runs.signals import deferred_signals
+from bnrepro.runs.trainer import Progress, ProgressCallback, Team, Trainer, no_progress
+from bnrepro.runs.writer import FolderWriter, Writer
+from bnrepro.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_EARLY_ROWS = (50, 100, 200)
+_ALONE = Team()
+
+
+def next_row(step: int, settings: Settings) -> int:
+    """The first step after this one that gets a row in metrics.csv."""
+    regular = (step // settings.eval_every + 1) * settings.eval_every
+    return min(regular, settings.steps, *(early for early in _EARLY_ROWS if early > step))
+
+
+def train_run(
+    path: Path,
+    settings: Settings,
+    data: DataRecord,
+    make_trainer: Callable[[], Trainer],
+    force: bool = False,
+    progress: ProgressCallback = no_progress,
+    team: Team = _ALONE,
+) -> None:
+    """Bring the run in `path` to `settings.steps`: start it, resume it, or find it done."""
+    folder = RunFolder(path)
+    with ExitStack() as held:
+
+        def look() -> RunRecord | None:
+            return None if force else folder.earlier_run(settings, data)
+
+        def claim() -> RunRecord | None:
+            if not needs_training(earlier := look(), settings):  # needs no lock, so works where read-only
+                return earlier
+            held.enter_context(folder.locked())
+            return look()
+
+        earlier = team.as_leader(claim)
+        if not needs_training(earlier, settings):
+            log.info("%s is already done. A larger --steps continues it, and --force replaces it.", path)
+            return
+
+        trainer = held.enter_context(closing(make_trainer()))
+        position, state = team.as_leader(lambda: _saved(folder) if earlier else (Position(), None))
+        if state is not None:
+            _restore(trainer, state, folder)
+            log.info("Resuming %s from step %s.", path, f"{position.step:,}")
+        record = RunRecord(
+            command=settings.command,
+            numerics_version=settings.numerics_version,
+            status="running",
+            settings=settings,
+            data=data,
+            execution=trainer.execution,
+            timings=earlier.timings if earlier else Timings(),
+        )
+        writer = Writer()
+
+        def begin_writing() -> None:
+            nonlocal writer
+            if force:  # only now, when nothing about the new run can be refused any more
+                folder.remove_run()
+            writer = FolderWriter(folder, record, position)
+
+        try:
+            team.as_leader(begin_writing)
+            status = _train(trainer, settings, position, writer, team, progress, path.name)
+            writer.mark(status, position.step)
+        except BaseException as error:
+            failed = isinstance(error, Exception) and not isinstance(error, Stopped)
+            with suppress(OSError):  # the disk may be the very thing that failed
+                writer.mark("failed" if failed else "interrupted", error=str(error) if failed else None)
+            if isinstance(error, OSError):
+                raise RunFailed(
+                    f"{path} stopped: {error}. Mend that, and the same command resumes."
+                ) from error
+            raise
+        team.maximum(0)  # no process returns before the record is complete
+
+
+def _saved(folder: RunFolder) -> tuple[Position, State | None]:
+    checkpoint = folder.path / CHECKPOINT
+    return load_checkpoint(checkpoint) if checkpoint.exists() else (Position(), None)
+
+
+def _restore(trainer: Trainer, state: State, folder: RunFolder) -> None:
+    if {name: a.shape for name, a in state.items()} != {name: a.shape for name, a in trainer.state().items()}:
+        raise BadInput(f"{folder.path / CHECKPOINT} belongs to another network. Start again with --force.")
+    trainer.restore(state)
+
+
+def _train(
+    trainer: Trainer,
+    settings: Settings,
+    position: Position,
+    writer: Writer,
+    team: Team,
+    progress: ProgressCallback,
+    name: str,
+) -> Status:
+    """A checkpoint precedes its step's row. So a run that is continued logs just what a longer one would."""
+    note = ""
+    with deferred_signals() as stop:
+        while True:
+            if position.step == 0 or position.step == next_row(position.step - 1, settings):
+                measurement = trainer.measure(position.step)
+                if not math.isfinite(measurement.loss):
+                    return "diverged"
+                writer.log(position, measurement)
+                position.loss_sum, position.loss_count = 0.0, 0
+                note = f"accuracy {measurement.accuracy:.2%}"
+            progress(Progress(name, position.step, settings.steps, note))
+            if position.step >= settings.steps:
+                return "finished"
+
+            count = min(trainer.stride, next_row(position.step, settings) - position.step)
+            for loss in trainer.advance(position.step, count).tolist():
+                # One at a time, so that the sum does not depend on where a run was stopped.
+                position.step += 1
+                position.loss_sum += loss
+                position.loss_count += 1
+                if not math.isfinite(loss):
+                    return "diverged"
+
+            signal_number = team.maximum(stop.signal_number)
+            writer.checkpoint(position, trainer, if_due=not signal_number and position.step < settings.steps)
+            if signal_number:
+                raise Stopped(signal_number)

@@ -1,0 +1,109 @@
+"""run.json: what a run is, and how far it has come."""
+
+import json
+import platform
+import sys
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, ValidationError, model_validator
+
+import bnrepro
+from bnrepro.errors import BadInput
+from bnrepro.files import write_whole
+from bnrepro.machine import describe_hardware
+from bnrepro.settings import SETTINGS_BY_COMMAND, Settings
+from bnrepro.settings.base import explain
+
+FORMAT_VERSION = 1
+
+Status = Literal["running", "interrupted", "finished", "diverged", "failed"]
+COMPLETE: tuple[Status, ...] = ("finished", "diverged")
+
+
+def library_versions() -> dict[str, str]:
+    """The versions of the libraries that this process computes with."""
+    loaded = (name for name in ("numpy", "numba", "torch") if name in sys.modules)
+    libraries = {name: str(sys.modules[name].__version__) for name in loaded}
+    return {"bnrepro": bnrepro.__version__, "python": platform.python_version(), **libraries}
+
+
+class DataRecord(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    fingerprint: str
+    path: str | None = None
+    classes: int = Field(gt=0)
+    training_images: int
+    evaluated_images: int
+    skipped_images: int = 0
+    skipped: list[str] = []  # the first hundred, relative to the path
+
+
+class Record(BaseModel):
+    """A JSON file that says what the other files in its folder hold."""
+
+    format_version: int = FORMAT_VERSION
+    data: DataRecord
+    versions: dict[str, str] = Field(default_factory=library_versions)
+    hardware: dict[str, str | int] = Field(default_factory=describe_hardware)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_bytes())
+            version = content.get("format_version") if isinstance(content, dict) else None
+            if isinstance(version, int) and version > FORMAT_VERSION:
+                raise BadInput(
+                    f"{path} has format_version {version}, newer than the {FORMAT_VERSION} that this "
+                    "bnrepro reads. Upgrade bnrepro."
+                )
+            return cls.model_validate(content)
+        except (OSError, ValueError) as error:
+            cause = explain(error) if isinstance(error, ValidationError) else error
+            raise BadInput(
+                f"Cannot read {path}: {cause}. Restore the file, or move its folder away."
+            ) from None
+
+    def write(self, path: Path) -> None:
+        write_whole(path, json.dumps(self.model_dump(), indent=2) + "\n")
+
+
+class Timings(BaseModel):
+    started: str = ""
+    seconds: float = 0.0  # in the loop, summed over resumptions
+
+
+class RunRecord(Record):
+    command: str
+    numerics_version: int
+    status: Status
+    steps_done: int = 0
+    error: str | None = None
+    settings: SerializeAsAny[Settings]
+    execution: dict[str, str | int] = {}
+    timings: Timings = Field(default_factory=Timings)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_settings_by_command(cls, content: Any) -> Any:
+        if not isinstance(content, dict) or not isinstance(content.get("settings"), dict):
+            return content
+        model = SETTINGS_BY_COMMAND.get(str(content.get("command")))
+        if model is None:
+            raise ValueError(f"the command {content.get('command')!r} is not one of this bnrepro's")
+        return content | {"settings": model(**content["settings"])}
+
+
+class Member(BaseModel):
+    name: str
+    steps_done: int
+    settings: dict[str, Any]
+
+
+class ResultRecord(Record):
+    """result.json: measurements that belong to no single run, such as an ensemble's."""
+
+    experiment: str
+    members: list[Member] = []

@@ -1,0 +1,61 @@
+"""Everything that one stretch of training writes into its folder."""
+
+import time
+from datetime import UTC, datetime
+
+from bnrepro.runs.checkpoint import Position, save_checkpoint
+from bnrepro.runs.folder import CHECKPOINT, RECORD, RunFolder
+from bnrepro.runs.logs import Logs
+from bnrepro.runs.record import RunRecord, Status
+from bnrepro.runs.trainer import Measurement, Trainer
+
+# Seconds between checkpoints. Within these bounds, saving gets 1% of the time.
+_SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 60.0
+
+
+class Writer:
+    """The part of every process but the first: it writes nothing."""
+
+    def log(self, position: Position, measurement: Measurement) -> None:
+        pass
+
+    def checkpoint(self, position: Position, trainer: Trainer, if_due: bool = False) -> None:
+        pass
+
+    def mark(self, status: Status, step: int | None = None, error: str | None = None) -> None:
+        pass
+
+
+class FolderWriter(Writer):
+    def __init__(self, folder: RunFolder, record: RunRecord, position: Position) -> None:
+        self.folder, self.record = folder, record
+        self.logs = Logs(folder.path, position.logs)
+        self.began = time.monotonic() - record.timings.seconds
+        self.next_checkpoint = time.monotonic() + _SHORTEST_WAIT
+        record.timings.started = record.timings.started or datetime.now(UTC).isoformat(timespec="seconds")
+        folder.remove_partial_files()
+        self.mark("running", position.step)
+
+    def log(self, position: Position, measurement: Measurement) -> None:
+        train_loss = position.loss_sum / position.loss_count if position.loss_count else None
+        row = {"step": position.step, "accuracy": measurement.accuracy, "loss": measurement.loss}
+        self.logs.write_activations(position.step, measurement.percentiles)
+        self.logs.write_metrics({**row, "train_loss": train_loss, **measurement.columns})
+
+    def checkpoint(self, position: Position, trainer: Trainer, if_due: bool = False) -> None:
+        began = time.monotonic()
+        if if_due and began < self.next_checkpoint:
+            return
+        position.logs = self.logs.sync()
+        save_checkpoint(self.folder.path / CHECKPOINT, position, trainer.state())
+        self.mark("running", position.step)
+        ended = time.monotonic()
+        self.next_checkpoint = ended + min(max(100 * (ended - began), _SHORTEST_WAIT), _LONGEST_WAIT)
+
+    def mark(self, status: Status, step: int | None = None, error: str | None = None) -> None:
+        if status == "finished":
+            self.logs.sync()
+        self.record.status, self.record.error = status, error
+        self.record.steps_done = self.record.steps_done if step is None else step
+        self.record.timings.seconds = round(time.monotonic() - self.began, 2)
+        self.record.write(self.folder.path / RECORD)
