@@ -1,0 +1,1 @@
+"""Data sets, and the order and distortions in which training sees them."""

@@ -1,0 +1,111 @@
+"""An image folder whose every file has been checked once, with the findings kept in the user's cache."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from bnrepro.data.crops import central_square
+from bnrepro.data.decoding import BadImage, decode, in_parallel, load_image, read_file
+from bnrepro.data.image_folder import Listing, Split
+from bnrepro.errors import BadInput
+from bnrepro.files import replacing
+from bnrepro.machine import cache_folder
+
+log = logging.getLogger(__name__)
+
+_MOST_SKIPPED = 0.01
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    classes: list[str]
+    train: Split
+    validation: Split
+    fingerprint: str  # of the usable images' content and labels
+    skipped: list[Path]
+
+    def decoded(self, split: Split, side: int, workers: int) -> np.ndarray:
+        """The central square of each of a split's images, [image, row, column, colour], decoded only once."""
+        name = "train" if split is self.train else "validation"
+        cached = cache_folder() / "images" / f"{self.fingerprint}-{name}-{side}.npy"
+        with suppress(OSError, ValueError, EOFError):
+            return np.asarray(np.load(cached, mmap_mode="r"))
+
+        def square(index: int) -> np.ndarray:
+            return central_square(load_image(split.path(index), at_least=side), side)
+
+        log.info("Decoding %s %s images. This happens once.", f"{len(split):,}", name)
+        squares = in_parallel(square, range(len(split)), workers)
+        pixels = np.fromiter(squares, np.dtype((np.uint8, (side, side, 3))), len(split))
+        _keep(cached, lambda file: np.save(file, pixels))
+        return pixels
+
+
+def check_images(listing: Listing, workers: int) -> ImageSet:
+    """Leave out the images that do not decode. Doing so up front keeps the batches a function of the seed."""
+    splits = listing.train, listing.validation
+    cached = cache_folder() / "images" / f"{listing.stamp}.json"
+    try:
+        findings = json.loads(cached.read_bytes())
+    except (OSError, ValueError):
+        log.info("Checking %s images. This happens once.", f"{sum(map(len, splits)):,}")
+        findings = _inspect(splits, workers)
+        _keep(cached, lambda file: file.write(json.dumps(findings).encode()))
+
+    usable, skipped = [], []
+    for split, faults in zip(splits, findings["faults"], strict=True):
+        named = [f"{split.path(index)} ({fault})" for index, fault in faults[:_MOST_NAMED]]
+        if len(faults) > _MOST_SKIPPED * len(split):
+            raise BadInput(
+                f"{len(faults):,} of the {len(split):,} images in {split.folder} cannot be decoded, which is "
+                f"over {_MOST_SKIPPED:.0%}: {', '.join(named)}. Fetch them again, or remove them."
+            )
+        if faults:
+            log.warning("Skipping %s of the images in %s: %s", len(faults), split.folder, ", ".join(named))
+        bad = np.array([index for index, _ in faults], dtype=int)
+        usable.append(split.select(np.delete(np.arange(len(split)), bad)))
+        skipped += [split.path(index) for index in bad]
+    return ImageSet(listing.classes, usable[0], usable[1], findings["fingerprint"], skipped)
+
+
+def _inspect(splits: tuple[Split, ...], workers: int) -> dict[str, Any]:
+    fingerprint = hashlib.sha256()
+    faults: list[list[tuple[int, str]]] = []
+    for split in splits:
+        faults.append([])
+        fingerprint.update(b"split")
+        paths = map(split.path, range(len(split)))
+        for index, outcome in enumerate(in_parallel(_digest_or_fault, paths, workers)):
+            if isinstance(outcome, str):
+                faults[-1].append((index, outcome))
+            else:
+                fingerprint.update(outcome + int(split.labels[index]).to_bytes(4))
+    return {"fingerprint": fingerprint.hexdigest()[:16], "faults": faults}
+
+
+def _digest_or_fault(path: Path) -> bytes | str:
+    content = read_file(path)
+    try:
+        decode(content, at_least=1)
+    except BadImage as fault:
+        return str(fault) if content else "empty"
+    return hashlib.sha256(content).digest()
+
+
+def _keep(path: Path, write: Callable[[BinaryIO], object]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            write(file)
+    except OSError as error:
+        log.warning(
+            "Cannot keep that work in %s: %s. Set BNREPRO_CACHE to a writable folder.", path.parent, error
+        )

@@ -1,0 +1,43 @@
+"""Fetch Imagenette, fast.ai's ten-class subset of ImageNet, into the user's cache."""
+
+import logging
+import tarfile
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock
+
+from bnrepro.errors import BadInput
+from bnrepro.machine import cache_folder
+
+log = logging.getLogger(__name__)
+
+URL = "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-160.tgz"
+MD5 = "e793b78cc4c9e9a4ccc0c1155377a412"
+NAME = "imagenette2-160"
+
+
+def fetch_imagenette(url: str = URL, md5: str = MD5, timeout: float = 30) -> Path:
+    folder = cache_folder() / NAME
+    archive = folder.with_suffix(".tgz")
+    if folder.is_dir():
+        return folder
+    import pooch
+
+    try:
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.is_dir():  # another run may have fetched it while this one waited
+                log.info("Fetching Imagenette (99 MB) into %s. This happens once.", folder)
+                pooch.get_logger().setLevel(logging.WARNING)
+                downloader = pooch.HTTPDownloader(timeout=timeout)
+                pooch.retrieve(url, f"md5:{md5}", archive.name, archive.parent, downloader=downloader)
+                with tempfile.TemporaryDirectory(dir=folder.parent) as staging, tarfile.open(archive) as tar:
+                    tar.extractall(staging, filter="data")
+                    (Path(staging) / NAME).rename(folder)
+    except (OSError, ValueError, tarfile.TarError) as error:  # pooch's ValueError is a wrong hash
+        cause = f"its MD5 is not {md5}" if "hash of downloaded file" in str(error) else error
+        raise BadInput(
+            f"Cannot fetch Imagenette from {url}: {cause}. Download that file by hand and save it as "
+            f"{archive}, or unpack it anywhere and pass the folder as --data."
+        ) from None
+    return folder

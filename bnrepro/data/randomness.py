@@ -1,0 +1,19 @@
+"""Random numbers as a function of the seed and the step, so that a checkpoint needs no generator's state."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Purpose(IntEnum):
+    WEIGHTS = 1
+    SHUFFLE = 2
+    AUGMENT = 3
+    CROP = 4
+    DROPOUT = 5
+    NOISE = 6
+    SAMPLE = 7
+
+
+def generator(purpose: Purpose, seed: int, *place: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *place)))
