@@ -1,0 +1,1 @@
+"""What the fused engines are written in: a vector type for Numba, and a cached `kernel` decorator."""

@@ -1,0 +1,80 @@
+"""Compile kernels with Numba, once for each version of their source."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import event
+
+from bnrepro.machine import cache_folder
+
+log = logging.getLogger(__name__)
+
+# Kernels never allocate, so reference counting (_nrt) is pure overhead. NaN and infinity keep their
+# meaning, because divergence is a result.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
+
+@cache
+def _cache_for(package: Path) -> Path | None:
+    """A folder named after all the source that a kernel may inline. Numba itself watches one file only."""
+    sources = sorted([*package.glob("*.py"), *Path(__file__).parent.glob("*.py")])
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels") / digest
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """A compiled function that Python calls. It is cached on disk where the cache folder is writable."""
+    compiled = numba.njit(**_OPTIONS)(function)
+    if folder := _cache_for(Path(function.__code__.co_filename).parent):
+        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)  # type: ignore[attr-defined]
+        compiled.enable_caching()
+        numba.config.CACHE_DIR = users_folder  # type: ignore[attr-defined]
+    return compiled
+
+
+def subroutine(function: Callable[..., Any]) -> Any:
+    """A compiled function that only kernels call."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """A subroutine small enough to live in its caller's registers."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)(function)
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """A float32 array that starts on a cache line, so that no vector straddles two."""
+    size = int(np.prod(shape))
+    spare = np.zeros(size + 16, np.float32)
+    start = -spare.ctypes.data % 64 // 4
+    return spare[start : start + size].reshape(shape)
+
+
+class _CompileNotice(event.Listener):
+    """Numba raises its compile event only when the cache misses."""
+
+    announced = False
+
+    def on_start(self, started: event.Event) -> None:
+        if not self.announced and started.data["dispatcher"].py_func.__module__.startswith("bnrepro."):
+            self.announced = True
+            kept = _cache_for(Path(started.data["dispatcher"].py_func.__code__.co_filename).parent)
+            again = "This happens once" if kept else "Set BNREPRO_CACHE to a writable folder to keep them"
+            log.info("Compiling the fused engine's kernels for this CPU. %s.", again)
+
+    def on_end(self, ended: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

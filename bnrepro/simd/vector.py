@@ -1,0 +1,190 @@
+"""A Numba type for one vector register of float32s, with arithmetic operators.
+
+Numba's own vectoriser does not keep a tile of sums in registers, which is where a matrix product gets its
+speed. These operations are plain LLVM vector instructions, so they compile for any CPU. A scalar operand
+stands for a vector with that value in every lane. Nothing here checks bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, models, overload, register_model
+
+from bnrepro.simd.jit import inline
+
+# Wider than the hardware's registers, a tile of sums would spill to memory.
+_FEATURES = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
+LANES = 16 if "+avx512f" in (get_host_cpu_features() if _FEATURES is None else _FEATURES) else 8
+
+Vector = Any  # for annotations: the values exist only inside compiled code
+
+_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+_VECTOR = _VectorType()
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+def _shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.Constant(_INTS, lanes))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, numba_type: Any) -> Any:
+    if numba_type == _VECTOR:
+        return value
+    scalar = context.cast(builder, value, numba_type, types.float32)
+    first_lane = builder.insert_element(ir.Constant(_FLOATS, ir.Undefined), scalar, _INT(0))
+    return _shuffle(builder, first_lane, [0] * LANES)
+
+
+def _lanewise(emit: Callable[..., Any], *operands: Any, result: Any = _VECTOR) -> tuple[Any, Any]:
+    """An intrinsic's signature and code, where `emit(builder, *vectors)` writes the instructions."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values, signature.args, strict=True)
+        return emit(builder, *(_as_vector(context, builder, value, kind) for value, kind in pairs))
+
+    return result(*operands), generate
+
+
+def _llvm(name: str) -> Callable[..., Any]:
+    def emit(builder: Any, *vectors: Any) -> Any:
+        signature = ir.FunctionType(_FLOATS, [_FLOATS] * len(vectors))
+        function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f32")
+        return builder.call(function, vectors)
+
+    return emit
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    array_type, index_type = signature.args[:2]
+    array = context.make_array(array_type)(context, builder, values[0])
+    parts = zip(cgutils.unpack_tuple(builder, values[1]), index_type, strict=True)
+    index = [context.cast(builder, part, kind, types.intp) for part, kind in parts]
+    pointer = cgutils.get_item_pointer(context, builder, array_type, array, index)
+    return builder.bitcast(pointer, _FLOATS.as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """The LANES floats that start at `array[index]`; `index` is a tuple."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values), align=4, typ=_FLOATS)
+
+    return _VECTOR(array, index), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        stored = _as_vector(context, builder, values[2], signature.args[2])
+        builder.store(stored, _address(context, builder, signature, values), align=4)
+
+    return types.void(array, index, vector), generate
+
+
+@intrinsic
+def broadcast(_: Any, scalar: Any) -> Any:
+    return _lanewise(lambda builder, vector: vector, scalar)
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, in one instruction where the CPU has it."""
+    return _lanewise(_llvm("fmuladd"), a, b, c)
+
+
+@intrinsic
+def sqrt(_: Any, a: Any) -> Any:
+    return _lanewise(_llvm("sqrt"), a)
+
+
+@intrinsic
+def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """`then` in the lanes where a < b, and `otherwise` in the rest, those with a NaN among them."""
+
+    def emit(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+    return _lanewise(emit, a, b, then, otherwise)
+
+
+@intrinsic
+def total(_: Any, a: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        half = LANES // 2
+        while half:
+            vector = builder.fadd(vector, _shuffle(builder, vector, [lane ^ half for lane in range(LANES)]))
+            half //= 2
+        return builder.extract_element(vector, _INT(0))
+
+    return _lanewise(emit, a, result=types.float32)
+
+
+@intrinsic
+def _low_bits_to_exponent(_: Any, a: Any) -> Any:
+    def emit(builder: Any, vector: Any) -> Any:
+        shifted = builder.shl(builder.bitcast(vector, _INTS), ir.Constant(_INTS, [23] * LANES))
+        return builder.bitcast(shifted, _FLOATS)
+
+    return _lanewise(emit, a)
+
+
+def _define_operator(python_operator: Callable[..., Any], instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        return _lanewise(getattr(ir.IRBuilder, instruction), a, b)
+
+    @overload(python_operator, jit_options={"forceinline": True})
+    def on_vectors(a, b):  # type: ignore[no-untyped-def]  # Numba compares this signature with the lambda's
+        return (lambda a, b: apply(a, b)) if _VECTOR in (a, b) else None
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+# Adding this rounds a float32 to a whole number n and leaves n + 127, the exponent of 2^n, in its low bits.
+_ROUNDER = 1.5 * 2**23 + 127
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """e^x to about 3e-7 of its value. x is held within +-60, far from the slow subnormal numbers."""
+    x = if_less(x, -60.0, -60.0, if_less(60.0, x, 60.0, x))
+    rounded = fma(x, 1.4426950408889634, _ROUNDER)
+    n = rounded - _ROUNDER
+    r = fma(n, 2.1219444005e-4, fma(n, -0.693359375, x))  # x - n ln 2, in two parts to keep its digits
+    series = fma(fma(fma(fma(r, 1 / 720, 1 / 120), r, 1 / 24), r, 1 / 6), r, 1 / 2)
+    return fma(fma(series, r, 1.0), r, 1.0) * _low_bits_to_exponent(rounded)
+
+
+@inline
+def sigmoid(x: Vector) -> Vector:
+    return 1.0 / (1.0 + exp(0.0 - x))
+
+
+@inline
+def add_into(array: Any, index: Any, vector: Vector) -> None:
+    store(array, index, load(array, index) + vector)
