@@ -1,0 +1,114 @@
+"""The network of Figure 5, built from its table."""
+
+import math
+from collections import OrderedDict
+
+import torch
+from torch import nn
+
+from bnrepro.batchnorm.layers import PerActivationBatchNorm
+from bnrepro.inception.architecture import MODULES, STEM_CHANNELS, ModuleRow, scaled
+from bnrepro.inception.layers import Branches, LocalResponseNorm, SeparableConv
+from bnrepro.settings.inception import InceptionSettings
+
+
+def build_network(settings: InceptionSettings, classes: int) -> nn.Sequential:
+    """The network with its seed's initial weights, which are the same with and without BN."""
+    stem, channels = _stem(settings)
+    body: OrderedDict[str, nn.Module] = OrderedDict(stem=stem)
+    for row in MODULES:
+        body[row.name], channels = _module(settings, row, channels)
+    head = nn.Sequential(
+        nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(settings.dropout), nn.Linear(channels, classes)
+    )
+    network = nn.Sequential(OrderedDict(body=nn.Sequential(body), head=head))
+    _initialize(network, settings)
+    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def count_parameters(network: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in network.parameters())
+
+
+def _nonlinearity(settings: InceptionSettings, channels: int, last_hidden: bool = False) -> list[nn.Module]:
+    """g(x), or g(BN(x)) as in section 3.2."""
+    g = nn.ReLU(inplace=True) if settings.activation == "relu" else nn.Sigmoid()
+    if not settings.bn:
+        return [g]
+    if last_hidden and settings.per_activation_bn:
+        side = math.ceil(settings.image_size / 32)
+        return [PerActivationBatchNorm((channels, side, side)), g]
+    return [nn.BatchNorm2d(channels), g]
+
+
+def _convolution(
+    settings: InceptionSettings,
+    inputs: int,
+    outputs: int,
+    size: int,
+    stride: int = 1,
+    last_hidden: bool = False,
+) -> list[nn.Module]:
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=not settings.bn)
+    return [layer, *_nonlinearity(settings, outputs, last_hidden)]
+
+
+def _stem(settings: InceptionSettings) -> tuple[nn.Sequential, int]:
+    first, second, third = (scaled(channels, settings.width) for channels in STEM_CHANNELS)
+    stem = nn.Sequential(
+        SeparableConv(3, first, bias=not settings.bn),
+        *_nonlinearity(settings, first),
+        nn.MaxPool2d(3, stride=2, padding=1),
+        *([LocalResponseNorm(first)] if settings.lrn else []),
+        *_convolution(settings, first, second, 1),
+        *_convolution(settings, second, third, 3),
+        *([LocalResponseNorm(third)] if settings.lrn else []),
+        nn.MaxPool2d(3, stride=2, padding=1),
+    )
+    return stem, third
+
+
+def _module(settings: InceptionSettings, row: ModuleRow, inputs: int) -> tuple[Branches, int]:
+    one, three_reduce, three, double_reduce, double, projection = (
+        scaled(channels, settings.width)
+        for channels in (row.one, row.three_reduce, row.three, row.double_reduce, row.double, row.projection)
+    )
+    last = row is MODULES[-1]
+    branches = {
+        "one": _convolution(settings, inputs, one, 1, last_hidden=last) if one else [],
+        "three": [
+            *_convolution(settings, inputs, three_reduce, 1),
+            *_convolution(settings, three_reduce, three, 3, row.stride, last),
+        ],
+        "two_threes": [
+            *_convolution(settings, inputs, double_reduce, 1),
+            *_convolution(settings, double_reduce, double, 3),
+            *_convolution(settings, double, double, 3, row.stride, last),
+        ],
+        "pool": _convolution(settings, inputs, projection, 1, last_hidden=last) if projection else [],
+    }
+    if row.pool == "max":
+        branches["pool"].insert(0, nn.MaxPool2d(3, row.stride, padding=1))
+    else:
+        # An average commutes with a 1x1 convolution, and has fewer channels to cover after it.
+        branches["pool"].insert(1, nn.AvgPool2d(3, row.stride, padding=1, count_include_pad=False))
+    module = Branches(**{name: nn.Sequential(*layers) for name, layers in branches.items() if layers})
+    return module, one + three + double + (projection or inputs)
+
+
+@torch.no_grad()
+def _initialize(network: nn.Module, settings: InceptionSettings) -> None:
+    generator = torch.Generator().manual_seed(settings.seed)
+    for name, layer in network.named_modules():
+        if not isinstance(layer, nn.Conv2d | nn.Linear):
+            continue
+        fan_in = layer.weight[0].numel()
+        fan_out = layer.weight[:, 0].numel() // getattr(layer, "groups", 1)
+        if settings.init == "xavier":  # Glorot and Bengio, 2010
+            variance = 2 / (fan_in + fan_out)
+        else:  # He et al., 2015: the 2 makes up for a ReLU, and none follows the depthwise convolution
+            variance = (1 if name.endswith("depthwise") else 2) / fan_in
+        bound = math.sqrt(3 * variance) * (settings.init_gain if isinstance(layer, nn.Conv2d) else 1)
+        layer.weight.uniform_(-bound, bound, generator=generator)
+        if layer.bias is not None:
+            layer.bias.zero_()
