@@ -1,0 +1,83 @@
+"""Train one Inception variant."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+from bnrepro.errors import BadInput
+from bnrepro.inception.dataset import batch_order, decoding_workers, open_images
+from bnrepro.runs.cores import seated
+from bnrepro.runs.folder import DEFAULT_RUNS
+from bnrepro.runs.loop import train_run
+from bnrepro.runs.record import DataRecord
+from bnrepro.runs.trainer import ProgressCallback, Team, no_progress
+from bnrepro.settings import Execution, InceptionSettings
+
+_AUTOMATIC = Execution()
+
+
+def launched_processes() -> int:
+    """How many processes torchrun has started on this command."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+
+
+def check_inception(
+    settings: InceptionSettings, data: Path | None, execution: Execution = _AUTOMATIC
+) -> DataRecord:
+    """Refuse what training would refuse, without training."""
+    from bnrepro.inception.backend import choose_backend
+
+    choose_backend(execution, settings)
+    images, record = open_images(data, settings, decoding_workers(execution))
+    batch_order(settings, images)
+    return record
+
+
+def run_name(settings: InceptionSettings, data: DataRecord) -> str:
+    return settings.folder_name(data.fingerprint[:6])
+
+
+def train_inception(
+    settings: InceptionSettings,
+    data: Path | None = None,
+    out: Path | None = None,
+    execution: Execution = _AUTOMATIC,
+    force: bool = False,
+    progress: ProgressCallback = no_progress,
+) -> Path:
+    """Train, resume or continue a run, and return its folder. Under torchrun, every process calls this."""
+    if settings.processes != launched_processes():
+        raise BadInput(
+            f"The settings are for {settings.processes} processes, but {launched_processes()} were started. "
+            "Start as many with torchrun."
+        )
+    workers = decoding_workers(execution)
+    with ExitStack() as held:
+        held.enter_context(
+            seated()
+        )  # before torch's slow import, so that runs started together see each other
+        from bnrepro.inception.backend import choose_backend
+        from bnrepro.inception.distributed import joined
+        from bnrepro.inception.trainer import InceptionTrainer
+
+        backend, team = choose_backend(execution, settings), Team()
+        if settings.processes > 1:
+            team = held.enter_context(joined(backend.device))
+            team.as_leader(lambda: open_images(data, settings, workers)[1])  # the rest then find it cached
+        images, record = open_images(data, settings, workers)
+        if record.fingerprint != team.as_leader(lambda: record.fingerprint):
+            raise BadInput(
+                f"{record.path} holds other images here than on the first machine. Copy them again."
+            )
+        batch_order(settings, images)
+        folder = out or DEFAULT_RUNS / run_name(settings, record)
+        train_run(
+            folder,
+            settings,
+            record,
+            lambda: InceptionTrainer(settings, images, backend, team),
+            force,
+            progress,
+            team,
+        )
+    return folder

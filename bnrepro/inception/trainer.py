@@ -1,0 +1,110 @@
+"""SGD with momentum on Inception (section 4.2), for the one loop to drive."""
+
+import math
+from collections.abc import Generator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bnrepro.data.image_set import ImageSet
+from bnrepro.data.randomness import Purpose, generator
+from bnrepro.inception.backend import Backend
+from bnrepro.inception.feed import Batch, Feed
+from bnrepro.inception.network import build_network
+from bnrepro.inception.torch_engine import TorchEngine
+from bnrepro.runs.checkpoint import State
+from bnrepro.runs.trainer import Measurement, Team
+from bnrepro.settings import InceptionSettings
+
+MOMENTUM = 0.9  # GoogLeNet's; the paper does not state its own
+NETWORK_PREFIX = "network."
+
+
+class InceptionTrainer:
+    def __init__(self, settings: InceptionSettings, images: ImageSet, backend: Backend, team: Team) -> None:
+        backend.apply()
+        self.settings, self.team, self.training_images = settings, team, len(images.train)
+        self.execution = backend.describe()
+        self.stride = 1 if settings.preset == "paper" and backend.device.type == "cpu" else 10
+        self.feed = Feed(settings, images, backend.device, backend.workers, team.rank)
+        self.batches: Generator[Batch, None, None] | None = None
+        self.network = build_network(settings, len(images.classes)).to(backend.device)
+        self.optimizer = _optimizer(self.network, settings)
+        if backend.engine == "fused":
+            from bnrepro.inception.fused.engine import FusedEngine
+
+            self.engine: FusedEngine | TorchEngine = FusedEngine(self.network, settings.image_size)
+        else:
+            self.engine = TorchEngine(self.network, backend, distributed=team.size > 1)
+
+    def advance(self, step: int, count: int) -> np.ndarray:
+        self.batches = self.batches or self.feed.training(step)
+        losses = []
+        for now in range(step, step + count):
+            if self.settings.dropout:
+                torch.manual_seed(
+                    generator(Purpose.DROPOUT, self.settings.seed, now, self.team.rank).integers(2**63)
+                )
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.settings.learning_rate(now, self.training_images)
+            losses.append(self.engine.set_gradients(*next(self.batches)))
+            self.optimizer.step()
+        return self.team.total(torch.stack(losses).cpu().numpy()) / self.team.size
+
+    def measure(self, step: int) -> Measurement:
+        if self.team.size > 1:  # each process has moving averages of its own, and the first's are saved
+            for buffer in self.network.buffers():
+                torch.distributed.broadcast(buffer, src=0)
+        sums = np.zeros(4)
+        for images, labels in self.feed.validation():
+            logits = self.engine.predict(images)
+            ranks = rank_of_label(logits, labels)
+            loss = F.cross_entropy(logits, labels, reduction="sum")
+            sums += len(labels), int((ranks < 1).sum()), int((ranks < 5).sum()), float(loss)
+        count, top1, top5, total_loss = self.team.total(sums).tolist()
+        finite = all(buffer.isfinite().all() for buffer in self.network.buffers())
+        columns = {
+            "top5": top5 / count,
+            "lr": self.settings.learning_rate(step, self.training_images),
+            "examples": step * self.settings.global_batch,
+            "evaluated": int(count),
+        }
+        return Measurement(top1 / count, total_loss / count if finite else math.nan, columns)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        weights = self.network.state_dict(prefix=NETWORK_PREFIX)
+        parameters = self.network.named_parameters(prefix="momentum")
+        return weights | {name: self.optimizer.state[p]["momentum_buffer"] for name, p in parameters}
+
+    def state(self) -> State:
+        return {name: tensor.cpu().numpy() for name, tensor in self._tensors().items()}
+
+    def restore(self, state: State) -> None:
+        # In place: fused SGD silently pairs the wrong elements if momentum and weights differ in layout.
+        for name, tensor in self._tensors().items():
+            tensor.copy_(torch.tensor(state[name]))
+
+    def close(self) -> None:
+        if self.batches:
+            self.batches.close()
+        torch.set_flush_denormal(False)
+
+
+def rank_of_label(scores: Tensor, labels: Tensor) -> Tensor:
+    """The label's place among the classes, from 0. Of equal scores the first class leads, as with argmax."""
+    order = scores.argsort(dim=1, descending=True, stable=True)
+    return (order == labels[:, None]).int().argmax(dim=1)
+
+
+def _optimizer(network: nn.Module, settings: InceptionSettings) -> torch.optim.SGD:
+    weights = {layer.weight for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)}
+    groups = [
+        {"params": [p for p in network.parameters() if p in weights], "weight_decay": settings.weight_decay},
+        {"params": [p for p in network.parameters() if p not in weights]},  # biases, gamma and beta
+    ]
+    optimizer = torch.optim.SGD(groups, settings.lr, MOMENTUM, fused=True)
+    for parameter in network.parameters():
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
