@@ -102,12 +102,10 @@ def _initialize(network: nn.Module, settings: InceptionSettings) -> None:
     for name, layer in network.named_modules():
         if not isinstance(layer, nn.Conv2d | nn.Linear):
             continue
-        fan_in = layer.weight[0].numel()
-        fan_out = layer.weight[:, 0].numel() // getattr(layer, "groups", 1)
-        if settings.init == "xavier":  # Glorot and Bengio, 2010
-            variance = 2 / (fan_in + fan_out)
-        else:  # He et al., 2015: the 2 makes up for a ReLU, and none follows the depthwise convolution
-            variance = (1 if name.endswith("depthwise") else 2) / fan_in
+        # Xavier is as Caffe defines it and its GoogLeNet uses it, 1 / fan-in. He et al. (2015) double that to
+        # make up for a ReLU, and none follows the depthwise convolution.
+        doubled = settings.init == "he" and not name.endswith("depthwise")
+        variance = (2 if doubled else 1) / layer.weight[0].numel()
         bound = math.sqrt(3 * variance) * (settings.init_gain if isinstance(layer, nn.Conv2d) else 1)
         layer.weight.uniform_(-bound, bound, generator=generator)
         if layer.bias is not None:
