@@ -4,8 +4,6 @@ from bnrepro.settings.base import Settings
 from bnrepro.settings.inception import Execution, InceptionSettings
 from bnrepro.settings.mnist import MnistSettings
 
-SETTINGS_BY_COMMAND: dict[str, type[Settings]] = {
-    model.command: model for model in (MnistSettings, InceptionSettings)
-}
+SETTINGS_BY_COMMAND: dict[str, type[Settings]] = {model.command: model for model in (MnistSettings, InceptionSettings)}
 
 __all__ = ["SETTINGS_BY_COMMAND", "Execution", "InceptionSettings", "MnistSettings", "Settings"]

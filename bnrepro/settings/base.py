@@ -10,9 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from bnrepro.errors import BadInput
 
 Seed = Annotated[int, Field(ge=0, lt=2**32, description="Decides the initial weights and the batches.")]
-Steps = Annotated[
-    int, Field(gt=0, le=10**9, description="Updates to train for. A larger number continues a run.")
-]
+Steps = Annotated[int, Field(gt=0, le=10**9, description="Updates to train for. A larger number continues a run.")]
 EvalEvery = Annotated[int, Field(gt=0, description="Steps between rows of metrics.csv.")]
 
 _LONGEST_NAME = 120

@@ -56,9 +56,7 @@ class InceptionSettings(Settings):
     variant_keys: ClassVar[tuple[str, ...]] = ("variant", "preset")
 
     variant: str = Field(description=f"One of: {', '.join(VARIANTS)}.")
-    preset: Literal["small", "paper"] = Field(
-        "small", description="For a laptop, or at the paper's full size."
-    )
+    preset: Literal["small", "paper"] = Field("small", description="For a laptop, or at the paper's full size.")
     steps: Steps
     seed: Seed = 0
     eval_every: EvalEvery
@@ -140,9 +138,7 @@ class Execution(Checked):
     precision: Literal["auto", "fp32", "bf16"] = Field(
         "auto", description="auto gives the torch engine bf16 where the hardware has it."
     )
-    workers: int | None = Field(
-        None, ge=0, le=256, description="Threads that decode images. Default: one a core."
-    )
+    workers: int | None = Field(None, ge=0, le=256, description="Threads that decode images. Default: one a core.")
     threads: int | None = Field(
         None, gt=0, le=1024, description="Threads for torch. Default: this run's share of the cores."
     )

@@ -8,6 +8,7 @@ from bnrepro.settings.base import EvalEvery, Seed, Settings, Steps
 
 HIDDEN_LAYERS = 3
 HIDDEN_UNITS = 100
+MNIST_FINGERPRINT = "866f1af0cdc4e73c"  # of the official data, which is the default
 
 
 class MnistSettings(Settings):
@@ -24,9 +25,7 @@ class MnistSettings(Settings):
     eval_every: EvalEvery = 500
     engine: Literal["fused", "torch"] = Field("fused", description="Compiled kernels, or plain PyTorch.")
     unit: int = Field(0, ge=0, lt=HIDDEN_UNITS, description="The unit whose percentiles go into metrics.csv.")
-    all_layers: bool = Field(
-        False, description="Log the percentiles of every hidden layer, not only the last."
-    )
+    all_layers: bool = Field(False, description="Log the percentiles of every hidden layer, not only the last.")
     dropout: float = Field(0.0, ge=0, lt=1, description="The share of hidden units dropped while training.")
     noise: float = Field(
         0.0,
@@ -35,9 +34,7 @@ class MnistSettings(Settings):
         description="The size of noise after BN, whose mean and variance change every step.",
     )
     train_size: int = Field(0, ge=0, description="Train on the first N images only. 0 takes them all.")
-    holdout: int = Field(
-        0, ge=0, description="Keep the last N training images out, and evaluate on them instead."
-    )
+    holdout: int = Field(0, ge=0, description="Keep the last N training images out, and evaluate on them instead.")
 
     @model_validator(mode="after")
     def _check_bn(self) -> Self:
