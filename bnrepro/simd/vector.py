@@ -101,6 +101,29 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     return types.void(array, index, vector), generate
 
 
+@intrinsic(prefer_literal=True)
+def registers(_: Any, count: Any) -> Any:
+    """A pointer to a constant number of zeroed vectors. Indexed in short loops, they stay in registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vectors = cgutils.alloca_once(builder, ir.ArrayType(_FLOATS, count.literal_value), zfill=True)
+        return builder.bitcast(vectors, _FLOATS.as_pointer())
+
+    return types.CPointer(_VECTOR)(count), generate
+
+
+@intrinsic(prefer_literal=True)
+def of_width(_: Any, matrix: Any, width: Any) -> Any:
+    """The same contiguous matrix, with a width that the compiler knows and so folds into its addresses."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array = context.make_array(matrix)(context, builder, values[0])
+        array.shape = builder.insert_value(array.shape, context.get_constant(types.intp, width.literal_value), 1)
+        return array._getvalue()
+
+    return (matrix(matrix, width), generate) if matrix.layout == "C" else None
+
+
 @intrinsic
 def broadcast(_: Any, scalar: Any) -> Any:
     return _lanewise(lambda builder, vector: vector, scalar)

@@ -1,0 +1,53 @@
+"""What a seed decides, besides the batches. Both engines take it from here, so they train the same network."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bnrepro.data.randomness import Purpose, generator
+from bnrepro.runs.checkpoint import State
+from bnrepro.settings.mnist import HIDDEN_LAYERS, HIDDEN_UNITS, MnistSettings
+
+
+def initial_state(settings: MnistSettings, pixels: int, classes: int) -> State:
+    """Small Gaussian weights, the same with and without BN, under the torch network's names."""
+    random = generator(Purpose.WEIGHTS, settings.seed)
+    sizes = [pixels, *[HIDDEN_UNITS] * HIDDEN_LAYERS, classes]
+    state = {}
+    for layer in range(1, len(sizes)):
+        name, units = f"linear{layer}", sizes[layer]
+        state[f"{name}.weight"] = random.normal(0, settings.init_std, (units, sizes[layer - 1]))
+        if settings.bn and layer <= HIDDEN_LAYERS:
+            starts = {"gamma": 1.0, "beta": 0.0, "running_mean": 0.0, "running_var": 1.0}
+            state |= {f"{name}_bn.{key}": np.full(units, start) for key, start in starts.items()}
+        else:
+            state[f"{name}.bias"] = np.zeros(units)
+    return {name: values.astype(np.float32) for name, values in state.items()}
+
+
+class Perturbations(NamedTuple):
+    """For a stretch of steps. Each is None when its setting is off."""
+
+    noise: np.ndarray | None  # [step, layer, (scale, shift), unit], for the sigmoids' inputs
+    keep: np.ndarray | None  # [step, layer, example, unit]: dropout's 0 or 1 / (1 - p), for their outputs
+
+
+def noise_at(settings: MnistSettings, step: int) -> np.ndarray:
+    """A new mean and variance for every unit: a scale of e^u and a shift of v, each uniform within +-noise."""
+    random = generator(Purpose.NOISE, settings.seed, step)
+    noise = random.uniform(-settings.noise, settings.noise, (HIDDEN_LAYERS, 2, HIDDEN_UNITS))
+    noise[:, 0] = np.exp(noise[:, 0])
+    return noise.astype(np.float32)
+
+
+def _keep_at(settings: MnistSettings, step: int) -> np.ndarray:
+    shape = HIDDEN_LAYERS, settings.batch_size, HIDDEN_UNITS
+    kept = generator(Purpose.DROPOUT, settings.seed, step).random(shape, np.float32) >= settings.dropout
+    return kept * np.float32(1 / (1 - settings.dropout))
+
+
+def perturbations(settings: MnistSettings, steps: range) -> Perturbations:
+    return Perturbations(
+        np.stack([noise_at(settings, step) for step in steps]) if settings.noise else None,
+        np.stack([_keep_at(settings, step) for step in steps]) if settings.dropout else None,
+    )

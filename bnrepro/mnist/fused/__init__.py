@@ -1,0 +1,1 @@
+"""The default engine: whole stretches of steps in compiled vector kernels, without torch."""

@@ -1,0 +1,145 @@
+"""The kernels that Python calls: a stretch of training steps, and an evaluation.
+
+Constants are passed through intp() and boolean(), or Numba would compile a subroutine again for each value.
+"""
+
+from typing import NamedTuple
+
+from numba import boolean, intp, uint64
+from numpy import ndarray
+
+from bnrepro.mnist.fused import products, units
+from bnrepro.settings.mnist import HIDDEN_LAYERS, HIDDEN_UNITS
+from bnrepro.simd.jit import kernel, subroutine
+
+EVALUATED_TOGETHER = 80
+
+
+class Network(NamedTuple):
+    first: ndarray  # [pixel, unit]
+    later: ndarray  # [layer, input, output]; the last gives the logits
+    vectors: ndarray  # [layer, units.GAMMA and so on, unit]
+    output_bias: ndarray
+    classes: int
+    bn: bool
+
+
+class Images(NamedTuple):
+    """Image i's lit pixels are `lit[starts[i]:starts[i + 1]]`."""
+
+    starts: ndarray
+    lit: ndarray
+    labels: ndarray
+
+
+class Scratch(NamedTuple):
+    z: ndarray  # [layer, example, unit]: W u, then x_hat; the logits and their gradient come last
+    h: ndarray  # the sigmoids' outputs
+    u: ndarray  # their inputs, while evaluating
+    g: ndarray  # gradients
+    transposed: ndarray
+    counts: ndarray  # for each pixel, how many examples light it
+    lit_in: ndarray  # and which
+
+
+@kernel
+def list_lit_pixels(lit: ndarray, bits: ndarray) -> None:
+    """`lit` needs one spare place at its end."""
+    count = 0
+    for image in range(bits.shape[0]):
+        for place in range(bits.shape[1]):
+            byte = bits[image, place]
+            if byte:
+                for bit in range(8):
+                    lit[uint64(count)] = 8 * place + bit
+                    count += (byte >> (7 - bit)) & 1
+
+
+@subroutine
+def _forward(
+    net: Network,
+    scratch: Scratch,
+    images: Images,
+    members: ndarray,
+    noise: ndarray,
+    keep: ndarray,
+    step: int,
+    training: bool,
+) -> None:
+    m, z, h = len(members), scratch.z, scratch.h
+    products.multiply_sparse(z[0], net.first, images.starts, images.lit, members)
+    for layer in range(HIDDEN_LAYERS):
+        vectors = net.vectors[layer]
+        for unit in range(HIDDEN_UNITS):
+            vectors[units.NOISE_SCALE, unit] = noise[step, layer, 0, unit] if len(noise) else 1
+            vectors[units.NOISE_SHIFT, unit] = noise[step, layer, 1, unit] if len(noise) else 0
+        if net.bn:
+            units.normalize(z[layer], vectors, m, training)
+        units.activate(h[layer], scratch.u[layer, : 0 if training else m], z[layer], vectors, m)
+        if len(keep):
+            units.drop(h[layer], keep[step, layer])
+        products.multiply(z[layer + 1], h[layer], net.later[layer], m, intp(HIDDEN_UNITS), _outputs(net, layer))
+
+
+@subroutine
+def _outputs(net: Network, layer: int) -> int:
+    """The size of the layer that reads this hidden one."""
+    return net.classes if layer == HIDDEN_LAYERS - 1 else HIDDEN_UNITS
+
+
+@kernel
+def train(
+    losses: ndarray,
+    net: Network,
+    scratch: Scratch,
+    images: Images,
+    batches: ndarray,
+    noise: ndarray,
+    keep: ndarray,
+    survival: float,
+    lr: float,
+) -> None:
+    m, z, h = batches.shape[1], scratch.z, scratch.h
+    for step in range(len(batches)):
+        members = batches[step]
+        _forward(net, scratch, images, members, noise, keep, step, boolean(True))
+        above = z[HIDDEN_LAYERS]
+        losses[step] = units.back_through_loss(above, net.output_bias, images.labels, members, net.classes, lr)
+        for layer in range(HIDDEN_LAYERS - 1, -1, -1):
+            g, weight, outputs = scratch.g[layer % 2], net.later[layer], _outputs(net, layer)
+            products.transpose(scratch.transposed, weight, HIDDEN_UNITS, outputs)
+            products.multiply(g, above, scratch.transposed, m, outputs, intp(HIDDEN_UNITS))
+            products.descend(weight, h[layer], above, m, HIDDEN_UNITS, outputs, lr)
+            units.back_through_units(g, h[layer], z[layer], net.vectors[layer], m, net.bn, survival, lr)
+            above = g
+        products.descend_sparse(
+            net.first, above, images.starts, images.lit, members, scratch.counts, scratch.lit_in, lr
+        )
+
+
+@kernel
+def evaluate(
+    logits: ndarray,
+    inputs: ndarray,
+    net: Network,
+    scratch: Scratch,
+    images: Images,
+    everyone: ndarray,
+    noise: ndarray,
+    keep: ndarray,
+) -> None:
+    """Fill logits [class, image], and inputs [layer, unit, image] for as many of the last layers as it has."""
+    for first in range(0, len(everyone), EVALUATED_TOGETHER):
+        members = everyone[first : first + EVALUATED_TOGETHER]
+        _forward(net, scratch, images, members, noise, keep, intp(0), boolean(False))
+        for label in range(net.classes):
+            for example in range(len(members)):
+                logits[label, uint64(first + example)] = (
+                    scratch.z[HIDDEN_LAYERS, example, label] + net.output_bias[label]
+                )
+        for layer in range(len(inputs)):
+            u = scratch.u[HIDDEN_LAYERS - len(inputs) + layer]
+            for unit in range(HIDDEN_UNITS):
+                row = inputs[layer, unit, first:]
+                for example in range(len(members)):
+                    row[example] = u[example, unit]

@@ -1,0 +1,60 @@
+"""Train the MNIST network: one run, or the pair that Figure 1 compares."""
+
+from pathlib import Path
+
+from bnrepro.data.mnist import Digits, load_digits
+from bnrepro.data.order import BatchOrder
+from bnrepro.mnist.trainer import MnistTrainer, choose_images
+from bnrepro.runs.cores import seated
+from bnrepro.runs.folder import DEFAULT_RUNS
+from bnrepro.runs.loop import train_run
+from bnrepro.runs.record import DataRecord
+from bnrepro.runs.trainer import ProgressCallback, no_progress
+from bnrepro.settings.mnist import MNIST_FINGERPRINT, MnistSettings
+
+
+def check_mnist(settings: MnistSettings, digits: Digits) -> DataRecord:
+    """Refuse what training would refuse, without training."""
+    train, evaluated = choose_images(settings, digits)
+    BatchOrder(len(train), settings.batch_size, settings.seed)
+    return DataRecord(
+        name=digits.name,
+        fingerprint=digits.fingerprint,
+        path=str(digits.folder) if digits.folder else None,
+        classes=digits.classes,
+        training_images=len(train),
+        evaluated_images=len(evaluated),
+    )
+
+
+def run_name(settings: MnistSettings, data: DataRecord) -> str:
+    return settings.folder_name("" if data.fingerprint == MNIST_FINGERPRINT else data.fingerprint[:6])
+
+
+def train_mnist(
+    settings: MnistSettings,
+    data: Path | None = None,
+    out: Path | None = None,
+    force: bool = False,
+    progress: ProgressCallback = no_progress,
+) -> Path:
+    """Train, resume or continue a run, and return its folder."""
+    digits = load_digits(data)
+    record = check_mnist(settings, digits)
+    folder = out or DEFAULT_RUNS / run_name(settings, record)
+    with seated():
+        train_run(folder, settings, record, lambda: MnistTrainer(settings, digits), force, progress)
+    return folder
+
+
+def track_activations(
+    settings: MnistSettings,
+    data: Path | None = None,
+    out: Path | None = None,
+    force: bool = False,
+    progress: ProgressCallback = no_progress,
+) -> list[Path]:
+    """Train both networks on the same weights and batches, logging every hidden layer. `out` is their parent."""
+    pair = [settings.replace(bn=False, noise=0.0, all_layers=True), settings.replace(bn=True, all_layers=True)]
+    record = check_mnist(settings, load_digits(data))
+    return [train_mnist(each, data, (out or DEFAULT_RUNS) / run_name(each, record), force, progress) for each in pair]
