@@ -34,8 +34,6 @@ def insert_batch_norm(model: Model, eps: float = 1e-5, momentum: float = 0.1) ->
             layers.insert(list(parent._modules).index(name), (f"{before}_bn", bn))
             parent._modules = dict(layers)
     for parent in model.modules():
-        if isinstance(parent, nn.Sequential) and all(
-            name.removesuffix("_bn").isdigit() for name in parent._modules
-        ):
+        if isinstance(parent, nn.Sequential) and all(name.removesuffix("_bn").isdigit() for name in parent._modules):
             parent._modules = {str(place): layer for place, layer in enumerate(parent._modules.values())}
     return model

@@ -17,14 +17,10 @@ def normalized(pixels: np.ndarray, device: torch.device) -> Tensor:
 
 def shifted(squares: np.ndarray, indices: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
     corners = random.integers(0, squares.shape[1] - size + 1, (len(indices), 2))
-    return np.stack(
-        [squares[i, y : y + size, x : x + size] for i, (y, x) in zip(indices, corners, strict=True)]
-    )
+    return np.stack([squares[i, y : y + size, x : x + size] for i, (y, x) in zip(indices, corners, strict=True)])
 
 
-def distorted(
-    pixels: np.ndarray, strength: float, random: np.random.Generator, device: torch.device
-) -> Tensor:
+def distorted(pixels: np.ndarray, strength: float, random: np.random.Generator, device: torch.device) -> Tensor:
     """Mirror half the images, and change brightness by up to 32/255, and saturation and contrast by up to half.
 
     Together those three are one affine map of an image's colours, so the batch takes a single product.

@@ -41,9 +41,7 @@ def decode(content: bytes, at_least: int | None = None) -> Image.Image:
             image = image.point(lambda value: value / 257)
         return (image.convert("RGBA") if image.has_transparency_data else image).convert("RGB")
     except Exception as error:  # Pillow's decoders raise all kinds, and no disk is involved here
-        raise BadImage(
-            "not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error)
-        ) from error
+        raise BadImage("not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error)) from error
 
 
 def load_image(path: Path, at_least: int | None = None) -> Image.Image:

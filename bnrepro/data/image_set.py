@@ -106,6 +106,4 @@ def _keep(path: Path, write: Callable[[BinaryIO], object]) -> None:
         with replacing(path) as file:
             write(file)
     except OSError as error:
-        log.warning(
-            "Cannot keep that work in %s: %s. Set BNREPRO_CACHE to a writable folder.", path.parent, error
-        )
+        log.warning("Cannot keep that work in %s: %s. Set BNREPRO_CACHE to a writable folder.", path.parent, error)

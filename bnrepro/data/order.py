@@ -33,9 +33,7 @@ class BatchOrder:
 
     def _epoch(self, epoch: int) -> np.ndarray:
         if self._latest is None or self._latest[0] != epoch:
-            members = generator(Purpose.SHUFFLE, self.seed, epoch if self.thorough else 0).permutation(
-                self.examples
-            )
+            members = generator(Purpose.SHUFFLE, self.seed, epoch if self.thorough else 0).permutation(self.examples)
             batches = members[: self.steps_an_epoch * self.batch_size].reshape(-1, self.batch_size)
             if epoch and not self.thorough:
                 batches = generator(Purpose.SHUFFLE, self.seed, epoch).permutation(batches)

@@ -38,9 +38,7 @@ class Backend:
 
 
 def choose_backend(execution: Execution, settings: InceptionSettings) -> Backend:
-    device = choose_device(
-        "cpu" if (execution.engine, execution.device) == ("fused", "auto") else execution.device
-    )
+    device = choose_device("cpu" if (execution.engine, execution.device) == ("fused", "auto") else execution.device)
     needs = {
         "the CPU": device.type == "cpu",
         "fp32": execution.precision != "bf16",
@@ -68,9 +66,7 @@ def choose_device(name: str) -> torch.device:
     kind, _, number = name.partition(":")
     index = int(number or (os.environ.get("LOCAL_RANK", 0) if kind == "cuda" else 0))
     if index >= present[kind]:
-        raise BadInput(
-            f"There is no device {name} here: torch finds {present[kind]} of that kind. Use --device cpu."
-        )
+        raise BadInput(f"There is no device {name} here: torch finds {present[kind]} of that kind. Use --device cpu.")
     return torch.device(kind, index) if kind == "cuda" else torch.device(kind)
 
 

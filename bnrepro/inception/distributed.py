@@ -52,9 +52,7 @@ def joined(device: torch.device) -> Iterator[Team]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo", world_size=int(os.environ["WORLD_SIZE"])
-    )
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", world_size=int(os.environ["WORLD_SIZE"]))
     try:
         yield DistributedTeam()
     finally:

@@ -45,9 +45,7 @@ class Feed:
             for step in itertools.count(first_step)
             for slot, index in enumerate(self._members(step))
         )
-        with closing(
-            in_parallel(self._random_crop, places, self.workers, 3 * settings.batch_size)
-        ) as streamed:
+        with closing(in_parallel(self._random_crop, places, self.workers, 3 * settings.batch_size)) as streamed:
             for step in itertools.count(first_step):
                 members, random = (
                     self._members(step),

@@ -81,8 +81,6 @@ def _convolve_together(x: Tensor, convolutions: list[nn.Conv2d]) -> list[Tensor]
     weight = torch.cat([layer.weight for layer in convolutions])
     bias = None
     if any(layer.bias is not None for layer in convolutions):
-        bias = torch.cat(
-            [weight.new_zeros(c.out_channels) if c.bias is None else c.bias for c in convolutions]
-        )
+        bias = torch.cat([weight.new_zeros(c.out_channels) if c.bias is None else c.bias for c in convolutions])
     parts = F.conv2d(x, weight, bias).split(sizes, dim=1)
     return [part.clone(memory_format=torch.channels_last) for part in parts]

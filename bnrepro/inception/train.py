@@ -21,9 +21,7 @@ def launched_processes() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
 
 
-def check_inception(
-    settings: InceptionSettings, data: Path | None, execution: Execution = _AUTOMATIC
-) -> DataRecord:
+def check_inception(settings: InceptionSettings, data: Path | None, execution: Execution = _AUTOMATIC) -> DataRecord:
     """Refuse what training would refuse, without training."""
     from bnrepro.inception.backend import choose_backend
 
@@ -53,9 +51,7 @@ def train_inception(
         )
     workers = decoding_workers(execution)
     with ExitStack() as held:
-        held.enter_context(
-            seated()
-        )  # before torch's slow import, so that runs started together see each other
+        held.enter_context(seated())  # before torch's slow import, so that runs started together see each other
         from bnrepro.inception.backend import choose_backend
         from bnrepro.inception.distributed import joined
         from bnrepro.inception.trainer import InceptionTrainer
@@ -66,9 +62,7 @@ def train_inception(
             team.as_leader(lambda: open_images(data, settings, workers)[1])  # the rest then find it cached
         images, record = open_images(data, settings, workers)
         if record.fingerprint != team.as_leader(lambda: record.fingerprint):
-            raise BadInput(
-                f"{record.path} holds other images here than on the first machine. Copy them again."
-            )
+            raise BadInput(f"{record.path} holds other images here than on the first machine. Copy them again.")
         batch_order(settings, images)
         folder = out or DEFAULT_RUNS / run_name(settings, record)
         train_run(

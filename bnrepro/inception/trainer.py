@@ -44,9 +44,7 @@ class InceptionTrainer:
         losses = []
         for now in range(step, step + count):
             if self.settings.dropout:
-                torch.manual_seed(
-                    generator(Purpose.DROPOUT, self.settings.seed, now, self.team.rank).integers(2**63)
-                )
+                torch.manual_seed(generator(Purpose.DROPOUT, self.settings.seed, now, self.team.rank).integers(2**63))
             for group in self.optimizer.param_groups:
                 group["lr"] = self.settings.learning_rate(now, self.training_images)
             losses.append(self.engine.set_gradients(*next(self.batches)))

@@ -83,9 +83,7 @@ class RunFolder:
                 f"{settings.numerics_version}, so the two would not compute the same run. {_REMEDY}"
             )
         if record.steps_done > settings.steps:
-            raise BadInput(
-                f"{self.path} is already at step {record.steps_done:,}. Ask for more --steps. {_REMEDY}"
-            )
+            raise BadInput(f"{self.path} is already at step {record.steps_done:,}. Ask for more --steps. {_REMEDY}")
         if record.steps_done and not (self.path / CHECKPOINT).exists():
             raise BadInput(f"{self.path} has no checkpoint to continue from. {_REMEDY}")
         return record

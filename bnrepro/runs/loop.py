@@ -65,6 +65,7 @@ def train_run(
             status="running",
             settings=settings,
             data=data,
+            accuracy=earlier.accuracy if earlier else None,
             execution=trainer.execution,
             timings=earlier.timings if earlier else Timings(),
         )
@@ -85,9 +86,7 @@ def train_run(
             with suppress(OSError):  # the disk may be the very thing that failed
                 writer.mark("failed" if failed else "interrupted", error=str(error) if failed else None)
             if isinstance(error, OSError):
-                raise RunFailed(
-                    f"{path} stopped: {error}. Mend that, and the same command resumes."
-                ) from error
+                raise RunFailed(f"{path} stopped: {error}. Mend that, and the same command resumes.") from error
             raise
         team.maximum(0)  # no process returns before the record is complete
 

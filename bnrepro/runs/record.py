@@ -62,9 +62,7 @@ class Record(BaseModel):
             return cls.model_validate(content)
         except (OSError, ValueError) as error:
             cause = explain(error) if isinstance(error, ValidationError) else error
-            raise BadInput(
-                f"Cannot read {path}: {cause}. Restore the file, or move its folder away."
-            ) from None
+            raise BadInput(f"Cannot read {path}: {cause}. Restore the file, or move its folder away.") from None
 
     def write(self, path: Path) -> None:
         write_whole(path, json.dumps(self.model_dump(), indent=2) + "\n")
@@ -80,6 +78,7 @@ class RunRecord(Record):
     numerics_version: int
     status: Status
     steps_done: int = 0
+    accuracy: float | None = None  # at the latest evaluation
     error: str | None = None
     settings: SerializeAsAny[Settings]
     execution: dict[str, str | int] = {}

@@ -39,6 +39,7 @@ class FolderWriter(Writer):
     def log(self, position: Position, measurement: Measurement) -> None:
         train_loss = position.loss_sum / position.loss_count if position.loss_count else None
         row = {"step": position.step, "accuracy": measurement.accuracy, "loss": measurement.loss}
+        self.record.accuracy = measurement.accuracy
         self.logs.write_activations(position.step, measurement.percentiles)
         self.logs.write_metrics({**row, "train_loss": train_loss, **measurement.columns})
 

@@ -56,9 +56,7 @@ def _fma_four(a: Four, b: Vector, sums: Four) -> Four:
 
 
 @kernel
-def convolve(
-    y: ndarray, x: ndarray, weight: ndarray, starts: ndarray, pairs: ndarray, accumulate: bool
-) -> None:
+def convolve(y: ndarray, x: ndarray, weight: ndarray, starts: ndarray, pairs: ndarray, accumulate: bool) -> None:
     """y[p, o] = the sum, over p's pairs (q, tap) and all i, of weight[o, tap, i] * x[q, i]."""
     for p in range(y.shape[0]):
         for block in range(weight.shape[0] // 4):

@@ -44,9 +44,7 @@ class FusedEngine:
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
         self.head.eval()
-        return torch.cat(
-            [self.head(self._forward(part, training=False))[: len(part)] for part in images.split(BATCH)]
-        )
+        return torch.cat([self.head(self._forward(part, training=False))[: len(part)] for part in images.split(BATCH)])
 
     def _forward(self, images: Tensor, training: bool) -> Tensor:
         put_examples_last(self.first.image, images.numpy())

@@ -95,9 +95,7 @@ def sum_gradients(
         for c in range(z.shape[1]):
             for lane in range(0, BATCH, LANES):
                 centred = load(z, (p, c, lane)) - moments[MEAN, c]
-                g = _through_nonlinearity(
-                    load(d_y, (p, c, lane)), fma(centred, moments[SCALE, c], shift[c]), relu
-                )
+                g = _through_nonlinearity(load(d_y, (p, c, lane)), fma(centred, moments[SCALE, c], shift[c]), relu)
                 store(d_y, (p, c, lane), g)
                 add_into(sums, (0, c, 0), g)
                 add_into(sums, (1, c, 0), g * centred)

@@ -20,9 +20,7 @@ def max_pool(y: ndarray, x: ndarray, starts: ndarray, pairs: ndarray) -> None:
 
 
 @kernel
-def max_pool_backward(
-    d_x: ndarray, d_y: ndarray, x: ndarray, y: ndarray, starts: ndarray, pairs: ndarray
-) -> None:
+def max_pool_backward(d_x: ndarray, d_y: ndarray, x: ndarray, y: ndarray, starts: ndarray, pairs: ndarray) -> None:
     """Add each gradient to the first position that holds its window's maximum."""
     for p in range(y.shape[0]):
         for c in range(y.shape[1]):

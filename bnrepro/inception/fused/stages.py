@@ -83,9 +83,7 @@ class Convolution(Stage):
     def backward(self) -> None:
         self.d_weight.fill(0)
         convolution.weight_gradient(self.d_weight, self.y.gradient, self.x.values, *self.windows.by_tap)
-        convolution.convolve(
-            self.x.gradient, self.y.gradient, self.weight.T, *self.windows.by_input, self.accumulates
-        )
+        convolution.convolve(self.x.gradient, self.y.gradient, self.weight.T, *self.windows.by_input, self.accumulates)
 
 
 class FirstConvolution(Stage):
@@ -141,9 +139,7 @@ class Nonlinearity(Stage):
 
     def backward(self) -> None:
         g, z = self.y.gradient, self.x.values
-        nonlinearity.sum_gradients(
-            self.d_gamma, self.d_shift, g, z, self.moments, self.shift, self.sums, self.relu
-        )
+        nonlinearity.sum_gradients(self.d_gamma, self.d_shift, g, z, self.moments, self.shift, self.sums, self.relu)
         if self.bn:
             nonlinearity.through_statistics(g, z, self.moments, self.d_gamma, self.d_shift)
 
