@@ -8,6 +8,7 @@ from bnrepro.data.mnist import BinaryImages
 from bnrepro.mnist.draws import Perturbations
 from bnrepro.mnist.network import WatchedSigmoid, as_tensors, build_network
 from bnrepro.runs.checkpoint import State
+from bnrepro.runs.logs import PERCENTILES
 from bnrepro.settings import MnistSettings
 
 
@@ -37,7 +38,7 @@ class TorchEngine:
         self._perturb(noise, keep=None)
         logits = self.network.eval()(self.test_images)
         inputs = torch.stack([self.sigmoids[layer].last_input.T for layer in layers])
-        return logits.T.numpy(), inputs.numpy()
+        return logits.T.numpy(), np.moveaxis(np.percentile(inputs.numpy(), PERCENTILES, axis=-1), 0, -1)
 
     def _perturb(self, noise: np.ndarray | None, keep: np.ndarray | None) -> None:
         for layer, sigmoid in enumerate(self.sigmoids):

@@ -10,7 +10,7 @@ from bnrepro.data.order import BatchOrder
 from bnrepro.errors import BadInput
 from bnrepro.mnist.draws import Perturbations, initial_state, noise_at, perturbations
 from bnrepro.runs.checkpoint import State
-from bnrepro.runs.logs import PERCENTILE_COLUMNS, PERCENTILES
+from bnrepro.runs.logs import PERCENTILE_COLUMNS
 from bnrepro.runs.trainer import Measurement
 from bnrepro.settings.mnist import HIDDEN_LAYERS, MnistSettings
 
@@ -20,7 +20,7 @@ class Engine(Protocol):
         """Take an SGD step for each row of example numbers, and return the losses."""
 
     def evaluate(self, layers: range, noise: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """In inference mode, the logits [class, image] and the sigmoids' inputs [layer, unit, image]."""
+        """In inference mode, the logits [class, image] and the sigmoids' inputs [layer, unit, percentile]."""
 
     def state(self) -> State:
         """The engine's own arrays, not copies."""
@@ -64,13 +64,12 @@ class MnistTrainer:
 
     @np.errstate(all="ignore")  # a diverged network is reported by its loss
     def measure(self, step: int) -> Measurement:
-        logits, inputs = self.engine.evaluate(self.layers, noise=None)
+        logits, percentiles = self.engine.evaluate(self.layers, noise=None)
         accuracy, loss = _score(logits, self.labels)
         noisy = {}
         if self.settings.noise:  # the drift that the noise adds shows only while it is on
-            logits, inputs = self.engine.evaluate(self.layers, noise_at(self.settings, step))
+            logits, percentiles = self.engine.evaluate(self.layers, noise_at(self.settings, step))
             noisy["noisy_accuracy"], _ = _score(logits, self.labels)
-        percentiles = percentiles_in_place(inputs)
         unit = dict(zip(PERCENTILE_COLUMNS, percentiles[-1, self.settings.unit].tolist(), strict=True))
         finite = all(np.isfinite(values).all() for values in (percentiles, *self.state().values()))
         by_layer = {layer + 1: units for layer, units in zip(self.layers, percentiles, strict=True)}
@@ -92,11 +91,3 @@ def _score(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
     relative = logits - logits.max(axis=0)
     losses = np.log(np.exp(relative).sum(axis=0)) - relative[labels, np.arange(len(labels))]
     return float(np.mean(logits.argmax(axis=0) == labels)), float(losses.mean(dtype=np.float64))
-
-
-def percentiles_in_place(values: np.ndarray) -> np.ndarray:
-    """np.percentile over the last axis, but by NumPy's vectorised sort, which is several times quicker."""
-    values.sort()
-    places = (values.shape[-1] - 1) * np.array(PERCENTILES) / 100
-    low, high = values[..., np.floor(places).astype(int)], values[..., np.ceil(places).astype(int)]
-    return low + places % 1 * (high - low)

@@ -101,6 +101,19 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     return types.void(array, index, vector), generate
 
 
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start fetching `array[index]` from memory. It may lie past the array's end."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.bitcast(_address(context, builder, signature, values), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])  # to read, into every cache, as data
+
+    return types.void(array, index), generate
+
+
 @intrinsic(prefer_literal=True)
 def registers(_: Any, count: Any) -> Any:
     """A pointer to a constant number of zeroed vectors. Indexed in short loops, they stay in registers."""
@@ -162,6 +175,18 @@ def total(_: Any, a: Any) -> Any:
         return builder.extract_element(vector, _INT(0))
 
     return _lanewise(emit, a, result=types.float32)
+
+
+@intrinsic
+def interleave(_: Any, a: Any, b: Any) -> Any:
+    """The two vectors that hold a[0], b[0], a[1], b[1] and so on."""
+
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        order = [lane + side for lane in range(LANES) for side in (0, LANES)]
+        halves = [builder.shuffle_vector(a, b, ir.Constant(_INTS, half)) for half in (order[:LANES], order[LANES:])]
+        return cgutils.pack_array(builder, halves)
+
+    return _lanewise(emit, a, b, result=types.UniTuple(_VECTOR, 2))
 
 
 @intrinsic

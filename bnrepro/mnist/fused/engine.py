@@ -4,14 +4,16 @@ import numpy as np
 
 from bnrepro.data.mnist import BinaryImages
 from bnrepro.mnist.draws import Perturbations
-from bnrepro.mnist.fused import passes, units
+from bnrepro.mnist.fused import first_layer, passes, units
 from bnrepro.mnist.fused.products import ROWS, WIDTH
 from bnrepro.runs.checkpoint import State
+from bnrepro.mnist.fused.selection import percentiles
+from bnrepro.simd.vector import LANES
+from bnrepro.runs.logs import PERCENTILES
 from bnrepro.settings.mnist import HIDDEN_LAYERS, HIDDEN_UNITS, MnistSettings
 from bnrepro.simd.jit import aligned_zeros
 
 _OFF = np.zeros((0, 0, 0, 0), np.float32)  # for a perturbation that is not in use
-_SUMMED_TOGETHER = 64  # examples in the first layer's update; their gradients fit the first-level cache
 
 
 class FusedEngine:
@@ -20,7 +22,7 @@ class FusedEngine:
         classes = len(state[f"linear{HIDDEN_LAYERS + 1}.bias"])
         self.net = passes.Network(
             first=aligned_zeros(train.pixels, WIDTH),
-            later=aligned_zeros(HIDDEN_LAYERS, HIDDEN_UNITS, WIDTH),
+            later=aligned_zeros(HIDDEN_LAYERS, WIDTH, WIDTH),
             vectors=aligned_zeros(HIDDEN_LAYERS, units.VECTORS, WIDTH),
             output_bias=aligned_zeros(WIDTH),
             classes=classes,
@@ -37,11 +39,10 @@ class FusedEngine:
             h=aligned_zeros(HIDDEN_LAYERS, rows, WIDTH),
             u=aligned_zeros(HIDDEN_LAYERS, passes.EVALUATED_TOGETHER, WIDTH),
             g=aligned_zeros(2, rows, WIDTH),
-            transposed=aligned_zeros(HIDDEN_UNITS, WIDTH),
-            counts=np.zeros(train.pixels, np.uint8),
-            lit_in=np.zeros((train.pixels, _SUMMED_TOGETHER), np.uint16),
+            transposed=aligned_zeros(WIDTH, WIDTH),
+            marks=np.zeros(train.pixels + 1, np.uint64),
         )
-        self.train, self.test = _sparse(train), _sparse(test)
+        self.train, self.test = _by_edges(train), _by_edges(test)
         self.logits = np.empty((classes, len(test)), np.float32)
         self.inputs = np.empty((HIDDEN_LAYERS, HIDDEN_UNITS, len(test)), np.float32)
 
@@ -56,12 +57,15 @@ class FusedEngine:
         inputs, everyone = self.inputs[layers.start :], np.arange(len(self.test.labels))
         one_step = _OFF if noise is None else noise[None]
         passes.evaluate(self.logits, inputs, self.net, self.scratch, self.test, everyone, one_step, _OFF)
-        return self.logits, inputs
+        found = np.empty((len(layers), HIDDEN_UNITS, len(PERCENTILES)))
+        for out, rows in zip(found, inputs, strict=True):
+            percentiles(out, rows, np.array(PERCENTILES), aligned_zeros(2 * LANES))
+        return self.logits, found
 
     def state(self) -> State:
         net = self.net
         state = {f"linear{HIDDEN_LAYERS + 1}.bias": net.output_bias[: net.classes]}
-        for layer, weight in enumerate([net.first, *net.later], start=1):
+        for layer, weight in enumerate([net.first, *net.later[:, :HIDDEN_UNITS]], start=1):
             state[f"linear{layer}.weight"] = weight[:, : HIDDEN_UNITS if layer <= HIDDEN_LAYERS else net.classes].T
         rows = {".bias": units.SHIFT}
         if net.bn:
@@ -76,8 +80,11 @@ class FusedEngine:
         return state
 
 
-def _sparse(images: BinaryImages) -> passes.Images:
-    starts = np.concatenate([[0], np.bitwise_count(images.bits).sum(axis=1, dtype=np.int64).cumsum()])
-    lit = np.empty(starts[-1] + 1, np.uint16)
-    passes.list_lit_pixels(lit, images.bits)
-    return passes.Images(starts, lit, images.labels.copy())
+def _by_edges(images: BinaryImages) -> first_layer.Images:
+    bits = np.pad(images.bits, ((0, 0), (0, 1)))  # a run may stop one pixel past the end
+    changes = bits ^ (bits >> 1)
+    changes[:, 1:] ^= bits[:, :-1] << 7
+    starts = np.concatenate([[0], np.bitwise_count(changes).sum(axis=1, dtype=np.int64).cumsum()])
+    edges = np.empty(starts[-1] + 1, np.uint16)
+    first_layer.list_set_bits(edges, changes)
+    return first_layer.Images(starts, edges, images.labels.copy())

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from numba import boolean, intp, uint64
 from numpy import ndarray
 
-from bnrepro.mnist.fused import products, units
+from bnrepro.mnist.fused import first_layer, products, units
+from bnrepro.mnist.fused.first_layer import Images
 from bnrepro.settings.mnist import HIDDEN_LAYERS, HIDDEN_UNITS
 from bnrepro.simd.jit import kernel, subroutine
 
-EVALUATED_TOGETHER = 80
+EVALUATED_TOGETHER = 60
 
 
 class Network(NamedTuple):
@@ -24,35 +25,13 @@ class Network(NamedTuple):
     bn: bool
 
 
-class Images(NamedTuple):
-    """Image i's lit pixels are `lit[starts[i]:starts[i + 1]]`."""
-
-    starts: ndarray
-    lit: ndarray
-    labels: ndarray
-
-
 class Scratch(NamedTuple):
     z: ndarray  # [layer, example, unit]: W u, then x_hat; the logits and their gradient come last
     h: ndarray  # the sigmoids' outputs
     u: ndarray  # their inputs, while evaluating
     g: ndarray  # gradients
     transposed: ndarray
-    counts: ndarray  # for each pixel, how many examples light it
-    lit_in: ndarray  # and which
-
-
-@kernel
-def list_lit_pixels(lit: ndarray, bits: ndarray) -> None:
-    """`lit` needs one spare place at its end."""
-    count = 0
-    for image in range(bits.shape[0]):
-        for place in range(bits.shape[1]):
-            byte = bits[image, place]
-            if byte:
-                for bit in range(8):
-                    lit[uint64(count)] = 8 * place + bit
-                    count += (byte >> (7 - bit)) & 1
+    marks: ndarray  # for the first layer
 
 
 @subroutine
@@ -67,7 +46,7 @@ def _forward(
     training: bool,
 ) -> None:
     m, z, h = len(members), scratch.z, scratch.h
-    products.multiply_sparse(z[0], net.first, images.starts, images.lit, members)
+    first_layer.multiply(z[0], net.first, images, members, scratch.marks)
     for layer in range(HIDDEN_LAYERS):
         vectors = net.vectors[layer]
         for unit in range(HIDDEN_UNITS):
@@ -112,9 +91,7 @@ def train(
             products.descend(weight, h[layer], above, m, HIDDEN_UNITS, outputs, lr)
             units.back_through_units(g, h[layer], z[layer], net.vectors[layer], m, net.bn, survival, lr)
             above = g
-        products.descend_sparse(
-            net.first, above, images.starts, images.lit, members, scratch.counts, scratch.lit_in, lr
-        )
+        first_layer.descend(net.first, above, images, members, scratch.marks, lr)
 
 
 @kernel

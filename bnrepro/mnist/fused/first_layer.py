@@ -1,0 +1,116 @@
+"""The first layer, which needs no multiplication because its input is binary.
+
+Lit pixels come in runs, and an image has about half as many ends of runs as lit pixels. So both passes walk
+along the pixels with a running sum, and touch an example only at its edges: where a run starts or stops.
+Examples are taken 64 at a time, one to each bit of a word.
+"""
+
+from typing import NamedTuple
+
+from numba import uint64
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numpy import array, float32, ndarray
+
+from bnrepro.mnist.fused.products import WIDTH
+from bnrepro.simd.jit import inline, kernel, subroutine
+from bnrepro.simd.vector import LANES, broadcast, fma, load, of_width, prefetch, registers, store
+
+_TOGETHER = 64
+_SIGNS = array([-1, 1], float32)
+_SPAN = 7  # vectors of a row that are held in registers at a time
+
+
+class Images(NamedTuple):
+    """Image i differs from its previous pixel at `edges[starts[i]:starts[i + 1]]`. It is dark past both ends."""
+
+    starts: ndarray
+    edges: ndarray
+    labels: ndarray
+
+
+@kernel
+def list_set_bits(places: ndarray, bits: ndarray) -> None:
+    """Each row's set bits, one row after another. `places` needs one spare element at its end."""
+    count = 0
+    for row in range(bits.shape[0]):
+        for column in range(bits.shape[1]):
+            byte = bits[row, column]
+            if byte:
+                for bit in range(8):
+                    places[uint64(count)] = 8 * column + bit
+                    count += (byte >> (7 - bit)) & 1
+
+
+@subroutine
+def _mark_edges(marks: ndarray, images: Images, members: ndarray) -> None:
+    """Set bit k of marks[pixel] where the k-th member has an edge."""
+    for image in members:
+        prefetch(images.edges, (images.starts[image],))
+        prefetch(images.edges, (images.starts[image] + 32,))
+    for pixel in range(len(marks)):
+        marks[pixel] = 0
+    for example, image in enumerate(members):
+        for edge in range(images.starts[image], images.starts[image + 1]):
+            marks[images.edges[uint64(edge)]] |= uint64(1) << uint64(example)
+
+
+@inline
+def _sign(lit: int, example: int) -> float:
+    """+1 where the example's run has just started, and -1 where it has just stopped."""
+    return _SIGNS[(lit >> example) & uint64(1)]
+
+
+@subroutine
+def multiply(out: ndarray, weight: ndarray, images: Images, members: ndarray, marks: ndarray) -> None:
+    """out = x @ weight. A run's weights add up to the running sum where it stops, less that where it starts."""
+    out, weight = of_width(out, WIDTH), of_width(weight, WIDTH)
+    for example in range(len(members)):
+        for column in range(0, WIDTH, LANES):
+            store(out, (example, column), 0.0)
+    for first in range(0, len(members), _TOGETHER):
+        _mark_edges(marks, images, members[first : first + _TOGETHER])
+        for column in range(0, WIDTH, _SPAN * LANES):
+            running, lit = registers(_SPAN), uint64(0)
+            for pixel in range(len(marks)):
+                changed = marks[pixel]
+                lit ^= changed
+                while changed:
+                    example = trailing_zeros(changed)
+                    changed &= changed - uint64(1)
+                    sign = -_sign(lit, example)
+                    for part in range(_SPAN):
+                        at = (uint64(first) + example, column + part * LANES)
+                        store(out, at, fma(running[part], sign, load(out, at)))
+                for part in range(_SPAN):  # between runs the sum starts afresh, and so stays small
+                    running[part] = (
+                        running[part] + load(weight, (pixel, column + part * LANES)) if lit else broadcast(0.0)
+                    )
+
+
+@subroutine
+def descend(weight: ndarray, g: ndarray, images: Images, members: ndarray, marks: ndarray, lr: float) -> None:
+    """weight -= lr * x.T @ g. The running sum is of the gradients of the examples that light the pixel."""
+    weight, g = of_width(weight, WIDTH), of_width(g, WIDTH)
+    for first in range(0, len(members), _TOGETHER):
+        if len(members) > _TOGETHER:  # otherwise the marks are still those of `multiply`
+            _mark_edges(marks, images, members[first : first + _TOGETHER])
+        for column in range(0, WIDTH, _SPAN * LANES):
+            running, lit = registers(_SPAN), uint64(0)
+            for pixel in range(len(marks)):
+                changed = marks[pixel]
+                lit ^= changed
+                if not lit:
+                    for part in range(_SPAN):
+                        running[part] = broadcast(0.0)
+                    continue
+                while changed:
+                    example = trailing_zeros(changed)
+                    changed &= changed - uint64(1)
+                    sign = _sign(lit, example)
+                    for part in range(_SPAN):
+                        running[part] = fma(
+                            load(g, (uint64(first) + example, column + part * LANES)), sign, running[part]
+                        )
+                for part in range(_SPAN):
+                    at = (pixel, column + part * LANES)
+                    store(weight, at, fma(running[part], -lr, load(weight, at)))
