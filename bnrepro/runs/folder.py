@@ -8,7 +8,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from bnrepro.errors import BadInput
-from bnrepro.runs.record import COMPLETE, DataRecord, RunRecord
+from bnrepro.runs.checkpoint import State, load_checkpoint
+from bnrepro.runs.record import COMPLETE, DataRecord, ResultRecord, RunRecord
 from bnrepro.settings import Settings
 from bnrepro.settings.base import dashed, spell
 
@@ -32,6 +33,26 @@ class RunFolder:
 
     def read_record(self) -> RunRecord:
         return RunRecord.read(self.path / RECORD)
+
+    def read_trained(self) -> tuple[RunRecord, int, State]:
+        """The record, and the step and weights of the latest checkpoint."""
+        if not (self.path / RECORD).is_file():
+            raise BadInput(f"{self.path} is not a run: it has no {RECORD}. `bnrepro runs` lists the runs.")
+        record = self.read_record()
+        if record.status == "diverged":
+            raise BadInput(f"{self.path} diverged, so it has no network to measure. Choose another run.")
+        if not (self.path / CHECKPOINT).is_file():
+            raise BadInput(f"{self.path} has no checkpoint. Train it again: {record.settings.command_line()}")
+        position, state = load_checkpoint(self.path / CHECKPOINT)
+        return record, position.step, state
+
+    def claim_for(self, result: ResultRecord) -> None:
+        """Make this the result's folder, unless it holds something else."""
+        earlier = ResultRecord.read(self.path / RESULT) if (self.path / RESULT).exists() else result
+        same = [(each.experiment, each.members, each.data.fingerprint) for each in (earlier, result)]
+        if same[0] != same[1] or (self.path / RECORD).exists():
+            raise BadInput(f"{self.path} holds something else. Choose another --out.")
+        result.write(self.path / RESULT)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -41,13 +41,10 @@ class DataRecord(BaseModel):
     skipped: list[str] = []  # the first hundred, relative to the path
 
 
-class Record(BaseModel):
+class JsonFile(BaseModel):
     """A JSON file that says what the other files in its folder hold."""
 
     format_version: int = FORMAT_VERSION
-    data: DataRecord
-    versions: dict[str, str] = Field(default_factory=library_versions)
-    hardware: dict[str, str | int] = Field(default_factory=describe_hardware)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -66,6 +63,12 @@ class Record(BaseModel):
 
     def write(self, path: Path) -> None:
         write_whole(path, json.dumps(self.model_dump(), indent=2) + "\n")
+
+
+class Record(JsonFile):
+    data: DataRecord
+    versions: dict[str, str] = Field(default_factory=library_versions)
+    hardware: dict[str, str | int] = Field(default_factory=describe_hardware)
 
 
 class Timings(BaseModel):
@@ -92,7 +95,7 @@ class RunRecord(Record):
         model = SETTINGS_BY_COMMAND.get(str(content.get("command")))
         if model is None:
             raise ValueError(f"the command {content.get('command')!r} is not one of this bnrepro's")
-        return content | {"settings": model(**content["settings"])}
+        return content | {"settings": model.model_validate(content["settings"])}
 
 
 class Member(BaseModel):

@@ -1,0 +1,56 @@
+"""The numbers that Ioffe and Szegedy published. None of them was measured here."""
+
+from typing import NamedTuple
+
+CITATION = (
+    "Sergey Ioffe and Christian Szegedy, Batch Normalization: Accelerating Deep Network Training by "
+    "Reducing Internal Covariate Shift, 2015, arXiv:1502.03167"
+)
+
+TARGET_ACCURACY = 0.722
+
+
+class Figure3Row(NamedTuple):
+    steps_to_target: int | None
+    best_accuracy: float
+
+
+FIGURE_3 = {
+    "inception": Figure3Row(31_000_000, 0.722),
+    "bn-baseline": Figure3Row(13_300_000, 0.727),
+    "bn-x5": Figure3Row(2_100_000, 0.730),
+    "bn-x30": Figure3Row(2_700_000, 0.748),
+    "bn-x5-sigmoid": Figure3Row(None, 0.698),
+}
+CONTROLS = {"inception-x5": "diverged", "inception-sigmoid": "stayed at chance"}
+
+
+class Figure4Row(NamedTuple):
+    crops: int
+    models: int
+    top1_error: float
+    top5_error: float
+
+
+FIGURE_4 = {
+    "single crop": Figure4Row(1, 1, 0.252, 0.0782),
+    "multicrop": Figure4Row(144, 1, 0.2199, 0.0582),
+    "ensemble": Figure4Row(144, 6, 0.201, 0.049),
+}
+
+VARIANT_TITLES = {
+    "no-bn": "Without BN",
+    "bn": "With BN",
+    "inception": "Inception",
+    "bn-baseline": "BN-Baseline",
+    "bn-x5": "BN-x5",
+    "bn-x30": "BN-x30",
+    "bn-x5-sigmoid": "BN-x5-Sigmoid",
+    "inception-x5": "Inception-x5",
+    "inception-sigmoid": "Inception-Sigmoid",
+}
+
+
+def speed_up(variant: str) -> float | None:
+    baseline, steps = FIGURE_3["inception"].steps_to_target, FIGURE_3[variant].steps_to_target
+    return baseline / steps if baseline and steps else None
