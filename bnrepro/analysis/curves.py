@@ -1,0 +1,61 @@
+"""Numbers read off an accuracy curve."""
+
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+import pandas as pd
+
+from bnrepro.analysis.run import Run
+
+TARGET_MARGIN = 0.01
+
+
+def smoothed(run: Run) -> pd.Series:
+    """A running median of three evaluations. The last step takes the last three, so that luck there cannot count."""
+    curve = run.curve()
+    if len(curve) < 3:
+        return curve
+    medians = curve.rolling(3, center=True).median().ffill()
+    return medians.fillna(curve)  # the untrained network is left as it is
+
+
+def chance(run: Run) -> float:
+    return 1 / run.record.data.classes
+
+
+def final_accuracy(run: Run) -> float:
+    """The median of the last three evaluations. A diverged network is worth no more than a guess."""
+    return chance(run) if run.diverged else float(smoothed(run).iloc[-1])
+
+
+def best_accuracy(run: Run) -> float:
+    """The running median's highest value."""
+    return float(smoothed(run).max()) if len(run.metrics) else chance(run)
+
+
+def fair_target(baseline: Sequence[Run]) -> float:
+    """A best value is a lucky one, so verdicts aim one point under the baseline's median best."""
+    return median(map(best_accuracy, baseline)) - TARGET_MARGIN
+
+
+def first_reached(curve: pd.Series, target: float) -> float | None:
+    reached = curve.index[curve >= target - 1e-9]
+    return float(reached[0]) if len(reached) else None
+
+
+class Crossing(NamedTuple):
+    steps: float
+    missed: bool
+
+
+def steps_to_target(run: Run, target: float) -> Crossing:
+    """A run that misses counts at its last step: the planned one, or diverging early would look fast."""
+    steps = first_reached(smoothed(run), target)
+    return Crossing(run.settings.steps * run.step_size, True) if steps is None else Crossing(steps, False)
+
+
+def across_seeds(runs: Sequence[Run], column: str = "accuracy") -> pd.DataFrame:
+    """The `mean`, `low` and `high` over the runs, at the steps that all of them logged."""
+    together = pd.concat([run.curve(column) for run in runs], axis=1, join="inner")
+    return pd.DataFrame({"mean": together.mean(axis=1), "low": together.min(axis=1), "high": together.max(axis=1)})

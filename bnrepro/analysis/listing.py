@@ -1,0 +1,47 @@
+"""A row a run, for `runs` and for a sweep's summary.csv."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from bnrepro.analysis.groups import differing_keys
+from bnrepro.analysis.run import Run
+from bnrepro.settings import InceptionSettings
+
+
+def outcome(run: Run) -> dict[str, Any]:
+    """The accuracies are as logged, not smoothed. A diverged run has no final one."""
+    accuracy = run.metrics["accuracy"]
+    return {
+        "status": run.status,
+        "steps_done": run.steps_done,
+        "final_accuracy": float(accuracy.iloc[-1]) if len(accuracy) and not run.diverged else None,
+        "best_accuracy": float(accuracy.max()) if len(accuracy) else None,
+    }
+
+
+def list_runs(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": run.name,
+            "folder": str(run.folder),
+            "command": run.record.command,
+            **outcome(run),
+            "data": run.facts["data"],
+            "settings": run.settings.model_dump(),
+        }
+        for run in runs
+    ]
+
+
+def differences(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """For each run, the facts in which the runs differ. What merely follows from the variant is left out."""
+    keys = [key for key in differing_keys([run.facts for run in runs]) if key != "command"]
+    rows = []
+    for run in runs:
+        settings = run.settings
+        implied = set(type(settings).model_fields) - {*settings.variant_keys, "seed", *settings.changes()}
+        several_kinds = isinstance(settings, InceptionSettings) or len(keys) > 4
+        rows.append(
+            {key: run.facts[key] for key in keys if key in run.facts and not (several_kinds and key in implied)}
+        )
+    return rows
