@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
+from bnrepro.data.image_folder import list_images
 from bnrepro.errors import BadInput
 from bnrepro.inception.dataset import batch_order, decoding_workers, open_images
 from bnrepro.runs.cores import seated
@@ -75,3 +76,11 @@ def train_inception(
             team,
         )
     return folder
+
+
+def network_size(settings: InceptionSettings, data: Path | None = None) -> tuple[int, int]:
+    """The number of classes and of parameters. Without data, the classes are ImageNet's or Imagenette's."""
+    from bnrepro.inception.network import build_network, count_parameters
+
+    classes = len(list_images(data).classes) if data else {"paper": 1000, "small": 10}[settings.preset]
+    return classes, count_parameters(build_network(settings, classes))

@@ -142,3 +142,13 @@ class Execution(Checked):
     threads: int | None = Field(
         None, gt=0, le=1024, description="Threads for torch. Default: this run's share of the cores."
     )
+
+
+class Protocol(Checked):
+    """How `evaluate` looks at the validation images."""
+
+    crops: Literal[1, 10, 144] = Field(1, description="Crops of each image, whose probabilities are averaged.")
+    stats: Literal["population", "moving"] = Field(
+        "population", description="Algorithm 2's population statistics, or the moving averages from training."
+    )
+    limit: int | None = Field(None, gt=0, description="Take a seeded sample of this many images.")
