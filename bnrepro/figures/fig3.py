@@ -1,0 +1,65 @@
+"""Figure 3: steps to the target and best accuracy, with the paper's values in columns of their own."""
+
+from bnrepro import paper
+from bnrepro.analysis.discovery import Found
+from bnrepro.analysis.groups import describe_data
+from bnrepro.analysis.race import Entry, race
+from bnrepro.figures.choice import NothingToDraw, choose_variants
+from bnrepro.figures.style import describe_unfinished
+from bnrepro.figures.table import Column, Table
+from bnrepro.settings.plot import PlotOptions
+
+_MODEL = Column("model", "Model")
+_PAPERS = [
+    Column("paper_steps_to_target", f"Paper: steps\nto {paper.TARGET_ACCURACY:.1%}", "{:,.0f}"),
+    Column("paper_speed_up", "Paper:\nspeed-up", "{:.1f}x"),
+    Column("paper_best_accuracy", "Paper:\nbest", "{:.1%}"),
+]
+
+
+def draw(found: Found, options: PlotOptions) -> Table:
+    if options.paper:
+        rows = [[paper.VARIANT_TITLES[variant], *_published(variant)] for variant in paper.FIGURE_3]
+        caption = "The paper's published values, on ImageNet. Nothing here was measured by bnrepro."
+        return Table("Figure 3, as published", [_MODEL, *_PAPERS], rows, caption)
+    try:
+        chosen = choose_variants(found.runs, list(paper.FIGURE_3), list(paper.CONTROLS))
+    except NothingToDraw as error:
+        error.args = (f"{error}\nFor the published table alone, add --paper.",)
+        raise
+    target, entries = race(chosen, options.target)
+    baseline = entries["inception"].steps if "inception" in entries else None
+    data = describe_data(chosen.values())
+    columns = [
+        _MODEL,
+        Column("seeds", "Seeds"),
+        Column("steps_to_target", "Steps to\ntarget" if target is None else f"Steps to\n{target:.1%}", "{:,.0f}"),
+        Column("speed_up", "Speed-up", "{:.1f}x"),
+        Column("best_accuracy", "Best\naccuracy", "{:.1%}"),
+        Column("best_step", "At step", "{:,.0f}"),
+    ]
+    rows = [[*_measured(entry, target, baseline), *_published(variant)] for variant, entry in entries.items()]
+    rule = "The target was fixed by hand." if options.target else "The target is Inception's own best."
+    caption = (
+        f"Ours: {data}. {rule if target is not None else 'There is no target without Inception or --target.'} "
+        "Steps are of 32 examples, read off the mean curve of the seeds. The paper's columns are on ImageNet."
+    )
+    return Table("Figure 3", columns + _PAPERS, rows, caption, (("target", target or ""), ("data", data)))
+
+
+def _measured(entry: Entry, target: float | None, baseline: float | None) -> list[str | float | None]:
+    runs, curve = entry.group.runs, entry.curve
+    label = entry.group.label
+    if any(run.status != "finished" for run in runs) and entry.outcome != "diverged":
+        label += f" ({describe_unfinished(runs)})"
+    outcome = entry.outcome if target is not None or entry.outcome == "diverged" else "no target"
+    speed_up = baseline / entry.steps if baseline and entry.steps else None
+    best = [float(curve.max()), float(curve.idxmax())] if len(curve) else [None, None]
+    return [label, entry.seeds, outcome, speed_up, *best]
+
+
+def _published(variant: str) -> list[str | float | None]:
+    if variant in paper.CONTROLS:
+        return [paper.CONTROLS[variant], None, None]
+    row = paper.FIGURE_3[variant]
+    return [row.steps_to_target or "never", paper.speed_up(variant), row.best_accuracy]

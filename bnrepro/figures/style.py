@@ -1,0 +1,134 @@
+"""The one style, and the pieces that figures share. No pyplot, so no display is ever needed."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from bnrepro.analysis.curves import across_seeds
+from bnrepro.analysis.groups import Group
+from bnrepro.analysis.run import Run
+from bnrepro.errors import BadInput
+from bnrepro.settings.plot import PlotOptions
+
+# Okabe and Ito's colours, which stay distinct with any colour blindness. Dashes back them up in greyscale.
+BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, BLACK = (
+    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222"),
+)
+GREY = "#666666"
+_COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, BLACK)
+_DASHES = ("-", "--", "-.", ":")
+_VARIANT_LINES = {
+    "no-bn": (VERMILION, "--"),
+    "bn": (BLUE, "-"),
+    "inception": (BLACK, "--"),
+    "bn-baseline": (VERMILION, "-."),
+    "bn-x5": (GREEN, "-"),
+    "bn-x30": (BLUE, "-"),
+    "bn-x5-sigmoid": (PURPLE, (0, (4, 1))),
+    "inception-x5": (ORANGE, ":"),
+    "inception-sigmoid": (SKY, ":"),
+}
+_LARGEST_INCHES = 50
+
+
+def variant_line(variant: str) -> dict[str, Any]:
+    return dict(zip(("color", "linestyle"), _VARIANT_LINES[variant], strict=True))
+
+
+def nth_line(number: int) -> dict[str, Any]:
+    return {"color": _COLOURS[number % len(_COLOURS)], "linestyle": _DASHES[number % len(_DASHES)]}
+
+
+def styled(options: PlotOptions) -> AbstractContextManager[None]:
+    style: dict[Any, Any] = {
+        "font.size": 10 * options.font_scale,
+        "axes.titlesize": "medium",
+        "axes.titlelocation": "left",
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.grid": True,
+        "grid.color": "#E8E8E8",
+        "axes.axisbelow": True,
+        "legend.frameon": False,
+        "lines.linewidth": 1.6,
+        "text.parse_math": False,  # a $ in a user's name stays a $
+        "text.usetex": False,
+        "savefig.dpi": 150,
+        "pdf.fonttype": 42,
+        "svg.hashsalt": "bnrepro",
+    }
+    return matplotlib.rc_context(style)
+
+
+def new_figure(options: PlotOptions, width: float, height: float) -> Figure:
+    if options.size:
+        try:
+            width, height = map(float, options.size.lower().replace(",", "x").split("x"))
+        except ValueError:
+            width = math.nan
+        if not (1 <= width <= _LARGEST_INCHES and 1 <= height <= _LARGEST_INCHES):
+            raise BadInput(f"--size takes inches from 1 to {_LARGEST_INCHES}, such as 10x4, not '{options.size}'.")
+    else:
+        width, height = (side * max(1, options.font_scale) ** 0.5 for side in (width, height))
+    return Figure((width, height), layout="constrained")
+
+
+def add_caption(figure: Figure, options: PlotOptions, *sentences: str) -> Figure:
+    if options.caption:
+        size = 8.5 * options.font_scale
+        letters = int(figure.get_figwidth() * 72 / (0.55 * size))
+        text = textwrap.fill(" ".join(filter(None, sentences)), letters, break_on_hyphens=False)
+        figure.supxlabel(text, x=0.008, ha="left", fontsize=size, color=GREY)
+    return figure
+
+
+def short_count(value: float, _position: object = None) -> str:
+    for size, suffix in ((1e6, "M"), (1e3, "K")):
+        if abs(value) >= size:
+            return f"{value / size:g}{suffix}"
+    return f"{value:g}"
+
+
+def steps_axis(axes: Axes, label: str = "Steps") -> None:
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+    axes.xaxis.set_major_formatter(FuncFormatter(short_count))
+    axes.set_xlabel(label)
+    axes.set_xlim(left=0)
+
+
+def draw_group(axes: Axes, group: Group, line: dict[str, Any], label: str, column: str = "accuracy") -> None:
+    """The finished seeds as a mean and a band. Any other is drawn alone, with a mark where it ends."""
+    finished = [run for run in group.runs if run.status == "finished"]
+    if unfinished := [run for run in group.runs if run not in finished]:
+        label += f" ({describe_unfinished(group.runs)})"
+    if finished:
+        seeds = across_seeds(finished, column)
+        axes.plot(seeds["mean"], label=label, **line)
+        axes.fill_between(seeds.index, seeds["low"], seeds["high"], color=line["color"], alpha=0.18, linewidth=0)
+    for run in unfinished:
+        first = not finished and run is unfinished[0]
+        mark = {"marker": "X" if run.diverged else ">", "markevery": [-1], "clip_on": True}
+        curve = run.curve(column) if column in run.metrics else run.curve()[:0]
+        axes.plot(curve, label=label if first else None, linewidth=1, **(mark if len(curve) else {}), **line)
+
+
+def describe_unfinished(runs: Sequence[Run]) -> str:
+    statuses = [run.status for run in runs if run.status != "finished"]
+    if len(runs) == 1:
+        return f"{statuses[0]} at step {runs[0].steps_done if runs[0].diverged else runs[0].last_step:,}"
+    return ", ".join(f"{statuses.count(status)} of {len(runs)} {status}" for status in dict.fromkeys(statuses))
+
+
+def describe_seeds(groups: Sequence[Group]) -> str:
+    counts = sorted({len(group.runs) for group in groups})
+    if counts == [1]:
+        return "One seed."
+    number = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
+    return f"Lines are means of {number} seeds, and bands their range."

@@ -1,0 +1,132 @@
+"""A result against one setting, with a line for each value of another and a band over seeds."""
+
+from collections.abc import Callable, Sequence
+from statistics import mean
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bnrepro.analysis.curves import chance
+from bnrepro.analysis.discovery import WHERE_KEYS, Found, known_key
+from bnrepro.analysis.groups import Group, ask_to_choose, choose_family, describe_data, differing_keys, families
+from bnrepro.analysis.run import Run
+from bnrepro.errors import BadInput
+from bnrepro.figures import style
+from bnrepro.figures.choice import NothingToDraw, logged
+from bnrepro.figures.curves import check_line_count, groups_with
+from bnrepro.figures.fig1 import describe_mnist
+from bnrepro.settings import MnistSettings
+from bnrepro.settings.base import dashed, spell, spell_all
+from bnrepro.settings.plot import PlotOptions
+
+_AXIS_TITLES = {
+    "lr": "Learning rate",
+    "init_std": "Standard deviation of the initial weights",
+    "batch_size": "Batch size",
+}
+
+
+def draw(found: Found, options: PlotOptions) -> Figure:
+    groups, column = groups_with(found, options.column)
+    x, by = _choose_axes(groups, options)
+    # A variant brings settings of its own, which vary with it.
+    implied = [key for key in groups[0].settings.model_dump() if not any(key in g.changes for g in groups)]
+    varied = [x, *([by] if by else []), *([k for k in implied if k != "preset"] if "variant" in (x, by) else [])]
+    varied += ["fingerprint"] if "data" in varied else []
+    candidates = families([group for group in groups if x in group.facts], *varied)
+    several = [family for family in candidates if len({group.facts[x] for group in family}) > 1]
+    if not candidates:
+        raise BadInput(f"These runs have no setting '{dashed(x)}'. Choose another --x.")
+    if len(several or candidates) > 1:
+        raise ask_to_choose("this sweep", [family[0] for family in several or candidates], varied)
+    return _draw((several or candidates)[0], x, by, column, options)
+
+
+def against(setting: str, sweep: str) -> Callable[[Found, PlotOptions], Figure]:
+    """The figure of a shipped MNIST sweep: accuracy against one setting, with and without BN."""
+
+    def draw_one(found: Found, options: PlotOptions) -> Figure:
+        groups = logged([run for run in found.runs if run.record.command == MnistSettings.command])
+        candidates = [f for f in families(groups, "bn", setting) if len({group.facts[setting] for group in f}) > 2]
+        if not candidates:
+            raise NothingToDraw(f"runs at three or more values of {dashed(setting)}", f"bnrepro sweep {sweep}")
+        return _draw(choose_family(candidates, "bn", setting), setting, "bn", "accuracy", options)
+
+    return draw_one
+
+
+def _choose_axes(groups: Sequence[Group], options: PlotOptions) -> tuple[str, str | None]:
+    x, by = (known_key(key, WHERE_KEYS) if key else None for key in (options.x, options.by))
+    if "seed" in (x, by):
+        raise BadInput("Seeds make the band, so --x and --by take other settings.")
+    chosen_by_hand = {key for group in groups for key in (*group.changes, *group.settings.variant_keys)}
+    free = [key for key in differing_keys([g.facts for g in groups]) if key in chosen_by_hand - {x, by}]
+    free.sort(key=lambda key: (key in ("bn", "variant"), -len({group.facts.get(key) for group in groups})))
+    if not (x or free):
+        raise BadInput("These runs differ only by seed, so there is no setting to plot against. Try `plot curves`.")
+    x = x or free.pop(0)
+    return x, by or (free[-1] if free else None)
+
+
+def _result(run: Run, column: str, best: bool) -> float | None:
+    values = run.metrics[column].dropna()
+    if run.diverged and not (best and len(values)):
+        return chance(run) if column == "accuracy" else None
+    if not len(values):
+        return None
+    return float(values.iloc[-1] if not best else values.min() if "loss" in column else values.max())
+
+
+def _draw(groups: list[Group], x: str, by: str | None, column: str, options: PlotOptions) -> Figure:
+    values = list(dict.fromkeys(group.facts[x] for group in groups))
+    numeric = not isinstance(values[0], bool | str)
+    values = sorted(values) if numeric else values
+    places = {value: value if numeric else place for place, value in enumerate(values)}
+    lines: dict[Any, list[Group]] = {}
+    for group in sorted(groups, key=lambda group: places[group.facts[x]]):
+        lines.setdefault(group.facts.get(by) if by else None, []).append(group)
+    check_line_count(len(lines))
+
+    figure = style.new_figure(options, 8, 4.6)
+    axes = figure.subplots()
+    by_variant = by in groups[0].settings.variant_keys[:1]
+    for number, (value, members) in enumerate(lines.items() if by_variant else sorted(lines.items())):
+        line = style.variant_line(members[0].variant) if by_variant else style.nth_line(number)
+        label = members[0].title if by_variant or not by else spell_all({by: value})
+        _draw_line(axes, {places[group.facts[x]]: group for group in members}, column, options.best, line, label)
+
+    if numeric and values[0] > 0 and values[-1] / values[0] >= 10:
+        axes.set_xscale("log")
+        axes.minorticks_off()
+    ticked = values[:: 1 + len(values) // 13]
+    axes.set_xticks([places[value] for value in ticked], list(map(spell, ticked)), rotation=0 if numeric else 15)
+    axes.set(xlabel=_AXIS_TITLES.get(x, dashed(x)), ylabel=f"{'Best' if options.best else 'Final'} {column}")
+    if by:
+        figure.legend(loc="outside right upper")
+    runs = [run for group in groups for run in group.runs]
+    mnist = isinstance(groups[0].settings, MnistSettings)
+    return style.add_caption(
+        figure,
+        options,
+        describe_mnist(groups, [x, by or x]) if mnist else f"{describe_data(groups)}.",
+        style.describe_seeds(groups),
+        "A cross marks a setting where a run diverged; its accuracy counts as chance." * any(r.diverged for r in runs),
+        "A triangle marks one with a run that is not finished." * any(not run.complete for run in runs),
+    )
+
+
+def _draw_line(axes: Axes, groups: dict[Any, Group], column: str, best: bool, line: dict[str, Any], label: str) -> None:
+    points = []
+    for place, group in groups.items():
+        counted = [run for run in group.runs if run.complete] or group.runs
+        results = [value for run in counted if (value := _result(run, column, best)) is not None]
+        if not results:
+            continue
+        points.append((place, mean(results), min(results), max(results)))
+        if any(run.status != "finished" for run in group.runs):
+            marker = "X" if any(run.diverged for run in group.runs) else ">"
+            axes.plot(place, mean(results), marker, color=line["color"], markersize=10)
+    places, means, lows, highs = zip(*points, strict=True) if points else ((), (), (), ())
+    axes.plot(places, means, marker="o", markersize=4, label=label, **line)
+    axes.fill_between(places, lows, highs, color=line["color"], alpha=0.18, linewidth=0)

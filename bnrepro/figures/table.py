@@ -1,0 +1,92 @@
+"""A table of results, as CSV, Markdown, LaTeX or a picture. Whatever is in a cell stays text."""
+
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from bnrepro.runs.tables import to_csv
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from bnrepro.settings.plot import PlotOptions
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
+_LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
+
+
+class Column(NamedTuple):
+    key: str  # its name in a CSV, which holds plain numbers
+    title: str
+    number_format: str = "{}"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[Column]
+    rows: list[list[str | float | None]]
+    caption: str
+    about: tuple[tuple[str, str | float], ...] = ()  # the caption's facts, as further columns of a CSV
+
+    @property
+    def titles(self) -> list[str]:
+        return [column.title for column in self.columns]
+
+    def text_rows(self) -> list[list[str]]:
+        return [
+            [
+                "" if cell is None else cell if isinstance(cell, str) else column.number_format.format(cell)
+                for column, cell in zip(self.columns, row, strict=True)
+            ]
+            for row in self.rows
+        ]
+
+    def csv(self) -> str:
+        def plain(cell: str | float | None) -> object:
+            return cell if not isinstance(cell, float) else int(cell) if cell.is_integer() else round(cell, 6)
+
+        header = [column.key for column in self.columns] + [key for key, _ in self.about]
+        return to_csv(header, [[*map(plain, row), *(plain(value) for _, value in self.about)] for row in self.rows])
+
+    def markdown(self) -> str:
+        def escaped(text: str) -> str:
+            return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", " ".join(text.split()))
+
+        lines = [f"| {' | '.join(map(escaped, row))} |" for row in (self.titles, *self.text_rows())]
+        lines.insert(1, "|---|" + "--:|" * (len(self.columns) - 1))
+        return "\n".join([*lines, "", escaped(self.caption), ""])
+
+    def latex(self) -> str:
+        def escaped(text: str) -> str:
+            return " ".join(text.split()).translate(str.maketrans(_LATEX))
+
+        header, *body = (" & ".join(map(escaped, row)) + r" \\" for row in (self.titles, *self.text_rows()))
+        opening = [r"\begin{table}", r"\centering", rf"\begin{{tabular}}{{l{'r' * (len(self.columns) - 1)}}}"]
+        closing = [r"\end{tabular}", rf"\caption{{{escaped(self.caption)}}}", r"\end{table}", ""]
+        return "\n".join([*opening, r"\hline", header, r"\hline", *body, r"\hline", *closing])
+
+    def figure(self, options: "PlotOptions") -> "Figure":
+        from bnrepro.figures.style import BLACK, GREY, add_caption, new_figure
+
+        rows = [self.titles, *self.text_rows()]
+        widths = [max(len(line) for row in rows for line in row[c].split("\n")) + 3 for c in range(len(self.columns))]
+        scale = options.font_scale / max(1, options.font_scale) ** 0.5
+        figure = new_figure(options, max(6, 0.083 * sum(widths)) * scale, (0.3 * len(rows) + 1.2) * scale)
+        axes = figure.subplots()
+        axes.set(xlim=(0, sum(widths)), ylim=(len(rows) - 0.4, -1.4), title=self.title)
+        axes.set_axis_off()
+        for line, row in enumerate(rows):
+            for place, text in enumerate(row):
+                axes.text(
+                    sum(widths[: place + 1]) if place else 0,
+                    line or -0.4,
+                    text,
+                    ha="right" if place else "left",
+                    va="center",
+                    color=GREY if self.columns[place].key.startswith("paper") else BLACK,
+                )
+        for height, weight in ((-1.25, 1.2), (0.45, 0.6), (len(rows) - 0.5, 1.2)):
+            axes.axhline(height, color=BLACK, linewidth=weight)
+        return add_caption(figure, options, self.caption)
