@@ -1,0 +1,66 @@
+"""The commands that only read run folders."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bnrepro.cli.flags import Folders, Json, Where, flags_from
+from bnrepro.cli.terminal import print_json, print_table
+from bnrepro.settings.base import spell_all
+from bnrepro.settings.plot import PlotOptions
+
+log = logging.getLogger(__name__)
+
+_FIGURES = "fig1, fig2, fig3, fig4, activations, curves, sweep, learning-rate, initialisation, batch-size, bias-growth, jacobian or noise."
+
+
+@flags_from("options", PlotOptions, "The figure")
+def plot(
+    name: Annotated[str, typer.Argument(help=_FIGURES)],
+    options: dict[str, Any],
+    folders: Folders = None,
+    where: Where = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="png, svg or pdf; tables also csv, md or tex.", show_default="results/figures/NAME.png"
+        ),
+    ] = None,
+) -> None:
+    """Draw a figure or a table from the runs."""
+    checked = PlotOptions.parse(options)
+    from bnrepro.figures import plot as plotting
+    from bnrepro.figures.table import Table
+
+    path, drawn = plotting.plot(name, folders or [], out, where or [], checked)
+    if isinstance(drawn, Table):
+        print_table(drawn.titles, drawn.text_rows(), range(1, len(drawn.columns)), drawn.caption)
+    print(path)
+
+
+def runs(folders: Folders = None, where: Where = None, as_json: Json = False) -> None:
+    """List the runs, and the settings in which they differ."""
+    from bnrepro.analysis.discovery import find
+    from bnrepro.analysis.listing import differences, list_runs
+
+    found = find(folders or [], where or [])
+    found.warn_of_absent()
+    listed = list_runs(found.runs)
+    if not listed:
+        log.warning("No run matches." if where else "Found no runs. To make one:\n  bnrepro train-mnist --bn")
+    if as_json:
+        print_json(listed)
+    elif listed:
+        rows = [
+            [
+                run["name"],
+                run["status"],
+                f"{run['steps_done']:,}",
+                "" if run["best_accuracy"] is None else f"{run['best_accuracy']:.2%}",
+                spell_all(differing),
+            ]
+            for run, differing in zip(listed, differences(found.runs), strict=True)
+        ]
+        print_table(["Run", "Status", "Steps", "Best", "Differs by"], rows, right=(2, 3))

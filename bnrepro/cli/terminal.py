@@ -1,0 +1,98 @@
+"""Results go to stdout; progress and messages go to stderr. Users' text is never read as markup."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from bnrepro.runs.trainer import Progress, ProgressCallback
+
+_SECONDS_BETWEEN_LINES = 10
+_PIPE_WIDTH = 1000  # so that a table's row stays one line
+
+_messages = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def speaks() -> bool:
+    """Under torchrun, only the first process does."""
+    return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+def complain(message: str) -> None:
+    _messages.print(message, style="red")
+
+
+class MessageHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if speaks():
+            _messages.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=2, allow_nan=False))
+
+
+def print_table(
+    titles: Sequence[str], rows: Sequence[Sequence[str | Text]], right: Sequence[int] = (), note: str = ""
+) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for place, title in enumerate(titles):
+        table.add_column(title, justify="right" if place in right else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console.print(table)
+    if note:
+        console.print(f"\n{note}", style="dim")
+
+
+@contextmanager
+def progress_display() -> Iterator["ProgressCallback"]:
+    """A bar on a terminal, and an occasional plain line in a pipe."""
+    if not (_messages.is_terminal and speaks()):
+        yield _PlainLines()
+        return
+    from rich import progress as bars
+    from rich.table import Column
+
+    display = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False, table_column=Column(max_width=30, no_wrap=True)),
+        bars.BarColumn(bar_width=None),
+        bars.MofNCompleteColumn(),
+        bars.TextColumn("{task.fields[note]}", markup=False),
+        bars.TimeRemainingColumn(compact=True),
+        console=_messages,
+        transient=True,
+        speed_estimate_period=300,
+        redirect_stdout=False,
+    )
+    tasks: dict[str, bars.TaskID] = {}
+
+    def show(progress: "Progress") -> None:
+        if progress.label not in tasks:
+            tasks[progress.label] = display.add_task(progress.label, completed=progress.done, note="")
+        display.update(tasks[progress.label], completed=progress.done, total=progress.total, note=progress.note)
+
+    with display:
+        yield show
+
+
+class _PlainLines:
+    def __init__(self) -> None:
+        self.last = time.monotonic()
+
+    def __call__(self, progress: "Progress") -> None:
+        if speaks() and time.monotonic() - self.last >= _SECONDS_BETWEEN_LINES:
+            self.last = time.monotonic()
+            _messages.print(f"{progress.label}: {progress.done:,}/{progress.total:,} {progress.note}".rstrip())

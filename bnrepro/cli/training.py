@@ -1,0 +1,145 @@
+"""The commands that train or run a network."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bnrepro.cli.flags import Force, Json, flags_from
+from bnrepro.cli.terminal import print_json, print_table, progress_display, speaks
+from bnrepro.paper import VARIANT_TITLES
+from bnrepro.settings import Execution, InceptionSettings, MnistSettings
+from bnrepro.settings.base import dashed, spell
+from bnrepro.settings.inception import VARIANTS, Protocol
+from bnrepro.settings.plot import UnitChoice
+
+Given = dict[str, Any]
+IdxData = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="A folder of IDX files.", show_default="bundled MNIST")
+]
+RunOut = Annotated[Path | None, typer.Option(metavar="RUN", help="The run's folder.", show_default="in results/runs")]
+
+
+def _print_outcome(folder: Path) -> None:
+    from bnrepro.runs.folder import RunFolder
+
+    if speaks():
+        record = RunFolder(folder).read_record()
+        scored = record.status == "finished" and record.accuracy is not None
+        accuracy = f", accuracy {record.accuracy:.2%}" if scored else ""
+        print(f"{folder}: {record.status} at step {record.steps_done:,}{accuracy}")
+
+
+@flags_from("settings", MnistSettings, "Settings")
+def train_mnist(settings: Given, data: IdxData = None, out: RunOut = None, force: Force = False) -> None:
+    """Train the network of Figure 1. The same command again resumes it."""
+    checked = MnistSettings.parse(settings)
+    from bnrepro import mnist
+
+    with progress_display() as progress:
+        folder = mnist.train_mnist(checked, data, out, force, progress)
+    _print_outcome(folder)
+
+
+@flags_from("shown", UnitChoice, "The table")
+@flags_from("settings", MnistSettings, "Settings", leave_out=("bn", "all_layers", "unit"))
+def track_activations(
+    settings: Given,
+    shown: Given,
+    data: IdxData = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The pair's parent.", show_default="results/runs")
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Train both MNIST networks alike, log every hidden layer, and compare their drift."""
+    choice = UnitChoice.parse(shown)
+    checked = MnistSettings.parse(settings | {"bn": True, "unit": choice.unit or 0})
+    from bnrepro import mnist
+    from bnrepro.analysis.discovery import find
+    from bnrepro.analysis.drift import drift_by_layer
+
+    with progress_display() as progress:
+        folders = mnist.track_activations(checked, data, out, force, progress)
+    for folder in folders:
+        _print_outcome(folder)
+    drifts = drift_by_layer(find(folders).runs, choice.layer, choice.unit)
+    rows = [[str(row.layer), VARIANT_TITLES[row.variant], f"{row.drift:.3f}", f"{row.relative:.3f}"] for row in drifts]
+    which = "The median over each layer's units" if choice.unit is None else f"Unit {choice.unit}"
+    print()
+    print_table(
+        ["Layer", "Network", "Drift", "Relative drift"],
+        rows,
+        (2, 3),
+        f"{which}. Draw it with: bnrepro plot activations",
+    )
+
+
+@flags_from("execution", Execution, "How it is computed (may change on resume)")
+@flags_from(
+    "settings", InceptionSettings, "Settings (the variant and the preset fill in the rest)", ("variant", "processes")
+)
+def imagenet_variant(
+    name: Annotated[str, typer.Argument(help=f"One of: {', '.join(VARIANTS)}.")],
+    settings: Given,
+    execution: Given,
+    data: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Holds train/ and val/.", show_default="Imagenette")
+    ] = None,
+    out: RunOut = None,
+    force: Force = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the settings and the parameter count.")] = False,
+) -> None:
+    """Train an Inception variant of Figures 2 and 3. The same command again resumes it."""
+    from bnrepro.inception import train
+
+    checked = InceptionSettings.parse(settings | {"variant": name, "processes": train.launched_processes()})
+    how = Execution.parse(execution)
+    if dry_run:
+        classes, parameters = train.network_size(checked, data)
+        rows = [[dashed(key), spell(value)] for key, value in checked.model_dump().items()]
+        print_table(["Setting", "Value"], [*rows, ["classes", str(classes)], ["parameters", f"{parameters:,}"]])
+        return
+    with progress_display() as progress:
+        folder = train.train_inception(checked, data, out, how, force, progress)
+    _print_outcome(folder)
+
+
+@flags_from("execution", Execution, "How it is computed", leave_out=("engine",))
+@flags_from("protocol", Protocol, "Options")
+def evaluate(
+    runs: Annotated[list[Path], typer.Argument(help="One Inception run, or several for an ensemble.")],
+    protocol: Given,
+    execution: Given,
+    data: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The images.", show_default="where they last were")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="An ensemble's folder.", show_default="beside the runs")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Top-1 and top-5 accuracy of a run or an ensemble, saved for Figure 4."""
+    checked, how = Protocol.parse(protocol), Execution.parse(execution)
+    from bnrepro.inception import evaluate as evaluation
+
+    with progress_display() as progress:
+        result = evaluation.evaluate(runs, checked, data, out, how, progress)
+    if as_json:
+        print_json(result)
+        return
+    counts = [f"{result[key]:,}" for key in ("models", "crops", "images")]
+    print_table(
+        ["Data", "Preset", "Statistics", "Models", "Crops", "Images", "Top-1", "Top-5"],
+        [
+            [
+                result["data"],
+                result["preset"],
+                result["stats"],
+                *counts,
+                f"{result['top1']:.2%}",
+                f"{result['top5']:.2%}",
+            ]
+        ],
+        right=range(3, 8),
+    )
