@@ -41,19 +41,23 @@ def choose_backend(execution: Execution, settings: InceptionSettings) -> Backend
     device = choose_device("cpu" if (execution.engine, execution.device) == ("fused", "auto") else execution.device)
     needs = {
         "the CPU": device.type == "cpu",
-        "fp32": execution.precision != "bf16",
         "the small preset": settings.preset == "small",
         f"a batch-size of {BATCH}": settings.batch_size == BATCH,
         "a single process": settings.processes == 1,
         "convolutional BN": not settings.per_activation_bn,
     }
+    if execution.engine != "torch" and all(needs.values()):
+        from bnrepro.simd.vector import HAS_BF16
+
+        native_bf16 = HAS_BF16
+        needs["fp32 on this CPU"] = HAS_BF16 or execution.precision != "bf16"
+    else:
+        native_bf16 = has_native_bf16(device)
     unmet = [need for need, met in needs.items() if not met]
     if execution.engine == "fused" and unmet:
         raise BadInput(f"The fused engine needs {' and '.join(unmet)}. Use --engine torch.")
     fused = execution.engine != "torch" and not unmet
-    precision = execution.precision
-    if precision == "auto":
-        precision = "bf16" if not fused and has_native_bf16(device) else "fp32"
+    precision = ("bf16" if native_bf16 else "fp32") if execution.precision == "auto" else execution.precision
     threads = execution.threads or (1 if fused else share_of_cores())
     return Backend(device, "fused" if fused else "torch", precision, threads, decoding_workers(execution))
 

@@ -35,7 +35,7 @@ class InceptionTrainer:
         if backend.engine == "fused":
             from bnrepro.inception.fused.engine import FusedEngine
 
-            self.engine: FusedEngine | TorchEngine = FusedEngine(self.network, settings.image_size)
+            self.engine: FusedEngine | TorchEngine = FusedEngine(self.network, settings.image_size, backend.precision)
         else:
             self.engine = TorchEngine(self.network, backend, distributed=team.size > 1)
 

@@ -135,9 +135,7 @@ class Execution(Checked):
     engine: Literal["auto", "fused", "torch"] = Field(
         "auto", description="auto takes the fused CPU kernels where they apply: the small preset at batch 32."
     )
-    precision: Literal["auto", "fp32", "bf16"] = Field(
-        "auto", description="auto gives the torch engine bf16 where the hardware has it."
-    )
+    precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="auto takes bf16 where the hardware has it.")
     workers: int | None = Field(None, ge=0, le=256, description="Threads that decode images. Default: one a core.")
     threads: int | None = Field(
         None, gt=0, le=1024, description="Threads for torch. Default: this run's share of the cores."

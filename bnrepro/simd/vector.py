@@ -1,8 +1,8 @@
 """A Numba type for one vector register of float32s, with arithmetic operators.
 
 Numba's own vectoriser does not keep a tile of sums in registers, which is where a matrix product gets its
-speed. These operations are plain LLVM vector instructions, so they compile for any CPU. A scalar operand
-stands for a vector with that value in every lane. Nothing here checks bounds.
+speed. These operations are plain LLVM vector instructions, so all but the bf16 product compile for any CPU.
+A scalar operand stands for a vector with that value in every lane. Nothing here checks bounds.
 """
 
 import operator
@@ -18,9 +18,11 @@ from numba.extending import intrinsic, models, overload, register_model
 
 from bnrepro.simd.jit import inline
 
-# Wider than the hardware's registers, a tile of sums would spill to memory.
 _FEATURES = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
-LANES = 16 if "+avx512f" in (get_host_cpu_features() if _FEATURES is None else _FEATURES) else 8
+_FEATURES = get_host_cpu_features() if _FEATURES is None else _FEATURES
+# Wider than the hardware's registers, a tile of sums would spill to memory.
+LANES = 16 if "+avx512f" in _FEATURES else 8
+HAS_BF16 = "+avx512bf16" in _FEATURES
 
 Vector = Any  # for annotations: the values exist only inside compiled code
 
@@ -146,6 +148,37 @@ def broadcast(_: Any, scalar: Any) -> Any:
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c, in one instruction where the CPU has it."""
     return _lanewise(_llvm("fmuladd"), a, b, c)
+
+
+@intrinsic
+def pack_bf16(_: Any, a: Any, b: Any) -> Any:
+    """Round both to bf16, and put them side by side in each lane."""
+
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        half, shift, upper = (ir.Constant(_INTS, [value] * LANES) for value in (0x8000, 16, 0xFFFF0000))
+        low, high = (builder.add(builder.bitcast(vector, _INTS), half) for vector in (a, b))
+        return builder.bitcast(builder.or_(builder.lshr(low, shift), builder.and_(high, upper)), _FLOATS)
+
+    return _lanewise(emit, a, b)
+
+
+@intrinsic
+def fma_or_bf16(_: Any, packed: Any, a: Any, b: Any, c: Any) -> Any:
+    """`fma` if `packed` is None. Otherwise a and b are from `pack_bf16`, and c gains both pairs' products.
+
+    Numba tells None by its type, so the choice is made while compiling. The packed form needs HAS_BF16.
+    """
+
+    def emit_packed(builder: Any, a: Any, b: Any, c: Any) -> Any:
+        # LLVM upgrades this older signature, for which llvmlite has the types, to its current one.
+        kind = ir.FunctionType(_FLOATS, [_FLOATS, _INTS, _INTS])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
+        return builder.call(function, [c, builder.bitcast(a, _INTS), builder.bitcast(b, _INTS)])
+
+    signature, emit_code = _lanewise(_llvm("fmuladd") if packed == types.none else emit_packed, a, b, c)
+    return _VECTOR(packed, a, b, c), lambda context, builder, _, values: emit_code(
+        context, builder, signature, values[1:]
+    )
 
 
 @intrinsic

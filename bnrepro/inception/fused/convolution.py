@@ -3,14 +3,17 @@
 With the weights transposed and the windows read by input, `convolve` also gives the input's gradient.
 """
 
+from typing import Literal
+
 from numba import uint64
 from numpy import ndarray
 
 from bnrepro.inception.fused import BATCH
 from bnrepro.simd.jit import inline, kernel
-from bnrepro.simd.vector import LANES, Vector, broadcast, fma, load, store, total
+from bnrepro.simd.vector import LANES, Vector, broadcast, fma_or_bf16, load, store, total
 
 Four = tuple[Vector, Vector, Vector, Vector]
+Packed = Literal[True] | None  # whether the two factors hold pairs of bf16, as packing.py makes them
 
 # Positions summed at a time for the weight gradient: few enough to stay in the first-level cache.
 _POSITIONS = 32
@@ -51,12 +54,19 @@ def _store_four(x: ndarray, position: int, channel: int, lane: int, four: Four) 
 
 
 @inline
-def _fma_four(a: Four, b: Vector, sums: Four) -> Four:
-    return fma(a[0], b, sums[0]), fma(a[1], b, sums[1]), fma(a[2], b, sums[2]), fma(a[3], b, sums[3])
+def _fma_four(packed: Packed, a: Four, b: Vector, sums: Four) -> Four:
+    return (
+        fma_or_bf16(packed, a[0], b, sums[0]),
+        fma_or_bf16(packed, a[1], b, sums[1]),
+        fma_or_bf16(packed, a[2], b, sums[2]),
+        fma_or_bf16(packed, a[3], b, sums[3]),
+    )
 
 
 @kernel
-def convolve(y: ndarray, x: ndarray, weight: ndarray, starts: ndarray, pairs: ndarray, accumulate: bool) -> None:
+def convolve(
+    y: ndarray, x: ndarray, weight: ndarray, starts: ndarray, pairs: ndarray, accumulate: bool, packed: Packed
+) -> None:
     """y[p, o] = the sum, over p's pairs (q, tap) and all i, of weight[o, tap, i] * x[q, i]."""
     for p in range(y.shape[0]):
         for block in range(weight.shape[0] // 4):
@@ -73,8 +83,8 @@ def convolve(y: ndarray, x: ndarray, weight: ndarray, starts: ndarray, pairs: nd
                             weight[uint64(o + 2), tap, uint64(i)],
                             weight[uint64(o + 3), tap, uint64(i)],
                         )
-                        left = _fma_four(w, load(x, (q, i, lane)), left)
-                        right = _fma_four(w, load(x, (q, i, lane + LANES)), right)
+                        left = _fma_four(packed, w, load(x, (q, i, lane)), left)
+                        right = _fma_four(packed, w, load(x, (q, i, lane + LANES)), right)
                 _store_four(y, p, o, lane, left)
                 _store_four(y, p, o, lane + LANES, right)
 
@@ -89,7 +99,9 @@ def _add_totals(d_weight: ndarray, o: int, tap: int, i: int, sums: Four) -> None
 
 
 @kernel
-def weight_gradient(d_weight: ndarray, d_y: ndarray, x: ndarray, starts: ndarray, pairs: ndarray) -> None:
+def weight_gradient(
+    d_weight: ndarray, d_y: ndarray, x: ndarray, starts: ndarray, pairs: ndarray, packed: Packed
+) -> None:
     """d_weight[o, tap, i] += the sum, over the tap's pairs (p, q) and the examples, of d_y[p, o] * x[q, i]."""
     for offset in range(0, d_y.shape[0], _POSITIONS):
         for tap in range(d_weight.shape[1]):
@@ -100,10 +112,10 @@ def weight_gradient(d_weight: ndarray, d_y: ndarray, x: ndarray, starts: ndarray
                     a, b, c, d = _zeros(), _zeros(), _zeros(), _zeros()
                     for pair in range(first, last):
                         p, q = pairs[uint64(pair), 0], pairs[uint64(pair), 1]
-                        for lane in range(0, BATCH, LANES):
+                        for lane in range(0, BATCH if packed is None else BATCH // 2, LANES):
                             g, inputs = _load_four(d_y, p, o, lane), _load_four(x, q, i, lane)
-                            a, b = _fma_four(g, inputs[0], a), _fma_four(g, inputs[1], b)
-                            c, d = _fma_four(g, inputs[2], c), _fma_four(g, inputs[3], d)
+                            a, b = _fma_four(packed, g, inputs[0], a), _fma_four(packed, g, inputs[1], b)
+                            c, d = _fma_four(packed, g, inputs[2], c), _fma_four(packed, g, inputs[3], d)
                     _add_totals(d_weight, o, tap, i, a)
                     _add_totals(d_weight, o, tap, i + 1, b)
                     _add_totals(d_weight, o, tap, i + 2, c)

@@ -1,6 +1,7 @@
 """Run a network's body as a list of stages, and its head in torch."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 from bnrepro.inception.fused import BATCH
 from bnrepro.inception.fused.convolution import put_examples_last
 from bnrepro.inception.fused.stages import (
+    Bf16Convolution,
     Convolution,
     FirstConvolution,
     Map,
     Nonlinearity,
+    PackedMaps,
     Pool,
     ResponseNorm,
     Stage,
@@ -21,7 +24,8 @@ from bnrepro.inception.layers import Branches, LocalResponseNorm, SeparableConv
 
 
 class FusedEngine:
-    def __init__(self, network: nn.Sequential, image_size: int) -> None:
+    def __init__(self, network: nn.Sequential, image_size: int, precision: str = "fp32") -> None:
+        self.convolution = partial(Bf16Convolution, room=PackedMaps()) if precision == "bf16" else Convolution
         body, self.head = network
         stem, *modules = body.children()
         separable, *layers = stem.children()
@@ -67,7 +71,7 @@ class FusedEngine:
                     before_nonlinearity = layer
                     continue
                 case nn.Conv2d():
-                    stage, before_nonlinearity = Convolution(x, layer.weight, layer.stride[0]), layer.bias
+                    stage, before_nonlinearity = self.convolution(x, layer.weight, layer.stride[0]), layer.bias
                 case nn.ReLU() | nn.Sigmoid() if before_nonlinearity is not None:
                     stage = Nonlinearity(x, before_nonlinearity, relu=isinstance(layer, nn.ReLU))
                 case nn.MaxPool2d() | nn.AvgPool2d():

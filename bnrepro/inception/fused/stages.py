@@ -7,17 +7,17 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor, nn
 
-from bnrepro.inception.fused import BATCH, convolution, nonlinearity, pooling
+from bnrepro.inception.fused import BATCH, convolution, nonlinearity, packing, pooling
 from bnrepro.inception.fused.windows import row_windows, windows
 from bnrepro.inception.layers import LocalResponseNorm, SeparableConv
 from bnrepro.simd.jit import aligned_zeros
 from bnrepro.simd.vector import LANES
 
 
-def _zero_map(side: int, channels: int) -> np.ndarray:
+def _zero_map(side: int, channels: int, lanes: int = BATCH) -> np.ndarray:
     # The spare channel stops positions a power of two apart from sharing cache sets.
     # The spare position gives 1x1 maps the same Numba type.
-    return aligned_zeros(max(side * side, 2), channels + 1, BATCH)[: side * side, :channels]
+    return aligned_zeros(max(side * side, 2), channels + 1, lanes)[: side * side, :channels]
 
 
 @dataclass
@@ -38,6 +38,15 @@ class Map:
 
     def part(self, first: int, count: int) -> "Map":
         return Map(self.side, self.values[:, first : first + count], self.gradient[:, first : first + count])
+
+
+class PackedMaps(dict[tuple[int, int, str], tuple[np.ndarray, np.ndarray]]):
+    """Room for a map packed by channel and by example. Stages share it, so that it stays in the cache."""
+
+    def __missing__(self, key: tuple[int, int, str]) -> tuple[np.ndarray, np.ndarray]:
+        side, channels, _role = key
+        self[key] = _zero_map(side, channels // 2), _zero_map(side, channels, BATCH // 2)
+        return self[key]
 
 
 def _array(tensor: Tensor | None) -> np.ndarray:
@@ -78,12 +87,46 @@ class Convolution(Stage):
         self.weight, self.d_weight = _by_tap(_array(weight)), _by_tap(_gradient(weight))
 
     def forward(self, training: bool) -> None:
-        convolution.convolve(self.y.values, self.x.values, self.weight, *self.windows.by_output, False)
+        convolution.convolve(self.y.values, self.x.values, self.weight, *self.windows.by_output, False, None)
 
     def backward(self) -> None:
         self.d_weight.fill(0)
-        convolution.weight_gradient(self.d_weight, self.y.gradient, self.x.values, *self.windows.by_tap)
-        convolution.convolve(self.x.gradient, self.y.gradient, self.weight.T, *self.windows.by_input, self.accumulates)
+        convolution.weight_gradient(self.d_weight, self.y.gradient, self.x.values, *self.windows.by_tap, None)
+        convolution.convolve(
+            self.x.gradient, self.y.gradient, self.weight.T, *self.windows.by_input, self.accumulates, None
+        )
+
+
+class Bf16Convolution(Convolution):
+    """The same with factors rounded to bf16, two to a lane. Sums, and everything that is stored, stay fp32."""
+
+    def __init__(self, x: Map, weight: Tensor, stride: int, room: PackedMaps) -> None:
+        super().__init__(x, weight, stride)
+        outputs, taps, inputs = self.weight.shape
+        self.weight_by_input = aligned_zeros(outputs, taps, inputs // 2)
+        self.weight_by_output = aligned_zeros(outputs // 2, taps, inputs)
+        self.neighbours = [each.view(np.uint32).reshape(-1) for each in (self.weight_by_input, self.weight)]
+        self.rows = [each.view(np.uint32).reshape(len(each), -1) for each in (self.weight_by_output, self.weight)]
+        self.x_by_channel, self.x_by_example = room[x.side, inputs, "input"]
+        self.g_by_channel, self.g_by_example = room[self.y.side, outputs, "gradient"]
+
+    def forward(self, training: bool) -> None:
+        packing.pack_neighbours(*self.neighbours)
+        packing.pack_channels(self.x_by_channel, self.x.values)
+        convolution.convolve(
+            self.y.values, self.x_by_channel, self.weight_by_input, *self.windows.by_output, False, True
+        )
+
+    def backward(self) -> None:
+        packing.pack_examples(self.x_by_example, self.x.values)
+        packing.pack_examples(self.g_by_example, self.y.gradient)
+        self.d_weight.fill(0)
+        convolution.weight_gradient(self.d_weight, self.g_by_example, self.x_by_example, *self.windows.by_tap, True)
+        packing.pack_rows(*self.rows)
+        packing.pack_channels(self.g_by_channel, self.y.gradient)
+        convolution.convolve(
+            self.x.gradient, self.g_by_channel, self.weight_by_output.T, *self.windows.by_input, self.accumulates, True
+        )
 
 
 class FirstConvolution(Stage):
@@ -103,11 +146,11 @@ class FirstConvolution(Stage):
 
     def forward(self, training: bool) -> None:
         self.weight = self.layer.dense_weight().permute(0, 2, 3, 1).flatten(2)
-        convolution.convolve(self.y.values, self.rows, _array(self.weight), *self.windows.by_output, False)
+        convolution.convolve(self.y.values, self.rows, _array(self.weight), *self.windows.by_output, False, None)
 
     def backward(self) -> None:
         d_weight = torch.zeros_like(self.weight)
-        convolution.weight_gradient(_array(d_weight), self.y.gradient, self.rows, *self.windows.by_tap)
+        convolution.weight_gradient(_array(d_weight), self.y.gradient, self.rows, *self.windows.by_tap, None)
         self.layer.depthwise.weight.grad = self.layer.pointwise.weight.grad = None
         self.weight.backward(d_weight)
 

@@ -6,12 +6,12 @@ from bnrepro.data.mnist import BinaryImages
 from bnrepro.mnist.draws import Perturbations
 from bnrepro.mnist.fused import first_layer, passes, units
 from bnrepro.mnist.fused.products import ROWS, WIDTH
-from bnrepro.runs.checkpoint import State
 from bnrepro.mnist.fused.selection import percentiles
-from bnrepro.simd.vector import LANES
+from bnrepro.runs.checkpoint import State
 from bnrepro.runs.logs import PERCENTILES
 from bnrepro.settings.mnist import HIDDEN_LAYERS, HIDDEN_UNITS, MnistSettings
 from bnrepro.simd.jit import aligned_zeros
+from bnrepro.simd.vector import LANES
 
 _OFF = np.zeros((0, 0, 0, 0), np.float32)  # for a perturbation that is not in use
 

@@ -3,7 +3,7 @@
 from numba import uint64
 from numpy import ndarray
 
-from bnrepro.simd.jit import inline, subroutine
+from bnrepro.simd.jit import subroutine
 from bnrepro.simd.vector import LANES, fma, interleave, load, of_width, registers, store
 
 WIDTH = 112
