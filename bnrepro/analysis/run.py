@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from bnrepro.analysis.logs import read_activations, read_metrics
-from bnrepro.runs.folder import ACTIVATIONS, MEASUREMENTS, METRICS, RunFolder
+from bnrepro.runs.folder import ACTIVATIONS, METRICS, RunFolder
 from bnrepro.runs.measurements import Finding, read_findings
 from bnrepro.runs.record import COMPLETE, ResultRecord, RunRecord
 from bnrepro.settings import Settings
@@ -98,8 +98,8 @@ class Run:
 
     def completeness(self) -> tuple[Any, ...]:
         """Of two copies of a run, the one with more to show counts."""
-        files = (self.folder / MEASUREMENTS).exists(), self.activations_file.exists()
-        return not self.absent, self.last_step, *files, self.facts.get("all_layers", False)
+        logs = self.activations_file.exists(), len(self.findings), self.facts.get("all_layers", False)
+        return self.complete, not self.absent, self.last_step, *logs
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,211 @@
+"""Section 4.2: Inception. Each verdict is about the data and the preset that it names."""
+
+from functools import partial
+
+from bnrepro import paper
+from bnrepro.analysis.claims.measures import gain, per_seed, speed_up
+from bnrepro.analysis.curves import best_accuracy
+from bnrepro.analysis.evaluations import Comparison, best_comparison
+from bnrepro.analysis.evidence import Evidence, NotRun, Sample
+from bnrepro.analysis.groups import Group
+from bnrepro.analysis.run import Run
+from bnrepro.analysis.verdicts import Claim, Test
+
+_VARIANTS = ["bnrepro sweep inception"]
+_HE, _NO_BN = ["bnrepro sweep inception-he"], [*_VARIANTS, "bnrepro sweep inception-no-bn"]
+_MEMBERS = "results/runs/inception/bn-x30_*"
+_EVALUATE = [*_VARIANTS, *(f"bnrepro evaluate {_MEMBERS} --limit 1000 --crops {crops}" for crops in (1, 144))]
+
+
+def _faster(variant: str, evidence: Evidence) -> Sample:
+    return speed_up(evidence.variants("inception", variant))
+
+
+def _faster_with_he(evidence: Evidence) -> Sample:
+    return _faster("bn-baseline", evidence.narrowed(init="he"))
+
+
+def _x5_without_and_with_bn(evidence: Evidence) -> list[Group]:
+    return evidence.cells({"variant": "bn-x5", "bn": False}, {"variant": "bn-x5", "bn": True})
+
+
+def _changes_alone(evidence: Evidence) -> Sample:
+    without_bn, _ = _x5_without_and_with_bn(evidence)
+    alike = evidence.narrowed(**{key: without_bn.facts[key] for key in ("fingerprint", "preset")})
+    return speed_up([*alike.variants("inception"), without_bn])
+
+
+def _x30_lead(evidence: Evidence) -> Sample:
+    groups = evidence.variants("bn-x30", "inception", "bn-baseline", "bn-x5", "bn-x5-sigmoid")
+    sample = per_seed(groups, best_accuracy)
+    means = sample.values.mean(axis=0)
+    sample.ours = "; ".join(f"{group.label} {mean:.1%}" for group, mean in zip(groups, means, strict=True)) + "."
+    sample.values = sample.values[:, 0] - sample.values[:, 1:].max(axis=1)
+    return sample
+
+
+def _early_accuracy(run: Run) -> float:
+    """The mean over the first fifth of training."""
+    accuracy = run.metrics["accuracy"]
+    return float(accuracy[(accuracy.index > 0) & (accuracy.index <= run.settings.steps / 5)].mean())
+
+
+def _diverged(evidence: Evidence) -> Sample:
+    groups = evidence.variants("inception-x5")
+    sample, best = per_seed(groups, lambda run: run.diverged), per_seed(groups, best_accuracy).values.mean()
+    sample.values = sample.values.ravel()
+    sample.ours = (
+        f"{sample.values.sum():g} of {len(sample.values)} diverged within {groups[0].settings.steps:,} steps. "
+        f"Their best accuracy is {best:.1%}."
+    )
+    return sample
+
+
+def _thorough_shuffling(evidence: Evidence) -> Sample:
+    return gain(evidence.cells(*({"variant": "bn-x5", "thorough_shuffle": on} for on in (False, True))), best_accuracy)
+
+
+def _evaluated(evidence: Evidence, *crops: int) -> Comparison:
+    comparison = best_comparison(evidence.found)
+    if comparison is None or not comparison.single.keys() >= set(crops):
+        raise NotRun
+    return comparison
+
+
+def _multicrop(evidence: Evidence) -> Sample:
+    comparison = _evaluated(evidence, 1, 144)
+    one, many = comparison.mean_correct(1), comparison.mean_correct(144)
+    ours = f"Top-1 error: {1 - one.mean():.1%} with one crop and {1 - many.mean():.1%} with 144."
+    return Sample(many - one, comparison.groups, ours, paired_on="images")
+
+
+def _ensemble(evidence: Evidence) -> Sample:
+    comparison = _evaluated(evidence)
+    shared = comparison.single.keys() & comparison.ensemble.keys()
+    if not shared:
+        raise NotRun
+    crops = max(shared)
+    alone, together = comparison.mean_correct(crops), comparison.ensemble[crops].correct
+    ours = (
+        f"Top-1 error at {crops} crops: {1 - alone.mean():.1%} for a member and "
+        f"{1 - together.mean():.1%} for the {len(comparison.members)} together."
+    )
+    return Sample(together - alone, comparison.groups, ours, paired_on="images")
+
+
+def _published_steps(variant: str) -> str:
+    steps, baseline = (paper.FIGURE_3[name].steps_to_target for name in (variant, "inception"))
+    return f"{steps:,} steps to {paper.TARGET_ACCURACY:.1%}, against Inception's {baseline:,}."
+
+
+def _published_best(*variants: str) -> str:
+    return (
+        "; ".join(f"{paper.VARIANT_TITLES[name]} {paper.FIGURE_3[name].best_accuracy:.1%}" for name in variants) + "."
+    )
+
+
+def _published_errors(*rows: str) -> str:
+    return "Top-1 error: " + "; ".join(f"{row} {paper.FIGURE_4[row].top1_error:.2%}" for row in rows) + "."
+
+
+CLAIMS = [
+    Claim(
+        "shuffling",
+        "4.2.1",
+        "Thorough shuffling raises accuracy.",
+        Test(
+            "BN-x5's best accuracy, with thorough shuffling minus without",
+            _thorough_shuffling,
+            "points",
+            0,
+            [*_VARIANTS, "bnrepro sweep inception-shuffling"],
+        ),
+        paper="About 1% better.",
+    ),
+    Claim(
+        "baseline-faster",
+        "4.2.2",
+        "BN alone matches Inception in under half the steps.",
+        Test(
+            "Inception's steps to the target over BN-Baseline's", partial(_faster, "bn-baseline"), "ratio", 2, _VARIANTS
+        ),
+        paper=_published_steps("bn-baseline"),
+        controls=[Test("With He weights instead of Xavier", _faster_with_he, "ratio", 2, _HE)],
+        figure="fig2",
+    ),
+    Claim(
+        "x5-faster",
+        "4.2.2",
+        "BN-x5 matches Inception in far fewer steps.",
+        # "Far fewer" is taken as more than its five times higher rate would explain.
+        Test("Inception's steps to the target over BN-x5's", partial(_faster, "bn-x5"), "ratio", 5, _VARIANTS),
+        paper=_published_steps("bn-x5"),
+        controls=[
+            Test("Against the paper's own 14 times", partial(_faster, "bn-x5"), "ratio", 14, _VARIANTS),
+            Test("The other changes of 4.2.1 without BN: the speed-up", _changes_alone, "ratio", 5, _NO_BN),
+            Test(
+                "What BN adds to those changes, in best accuracy",
+                lambda evidence: gain(_x5_without_and_with_bn(evidence), best_accuracy),
+                "points",
+                0,
+                _NO_BN,
+            ),
+        ],
+        figure="fig3",
+    ),
+    Claim(
+        "x30-higher",
+        "4.2.2",
+        "BN-x30 starts slower than BN-x5, and ends highest.",
+        Test("BN-x30's best accuracy minus the best of the other four variants'", _x30_lead, "points", 0, _VARIANTS),
+        paper=_published_best(*paper.FIGURE_3),
+        controls=[
+            Test(
+                "It starts slower: BN-x5's lead over the first fifth of training",
+                lambda evidence: gain(evidence.variants("bn-x30", "bn-x5"), _early_accuracy),
+                "points",
+                0,
+                _VARIANTS,
+            )
+        ],
+        figure="fig2",
+    ),
+    Claim(
+        "x5-diverges",
+        "4.2.2",
+        "Without BN, five times the rate diverges.",
+        Test("The share of Inception-x5 runs that diverge", _diverged, "share", 0.5, _VARIANTS),
+        paper="The parameters overflowed.",
+        figure="fig2",
+    ),
+    Claim(
+        "sigmoid",
+        "4.2.2",
+        "A sigmoid Inception trains with BN, and stays at chance without.",
+        Test(
+            "BN-x5-Sigmoid's best accuracy minus Inception-Sigmoid's",
+            lambda evidence: gain(evidence.variants("inception-sigmoid", "bn-x5-sigmoid"), best_accuracy),
+            "points",
+            0.5,
+            _VARIANTS,
+        ),
+        paper=f"{_published_best('bn-x5-sigmoid')} Without BN, chance.",
+        figure="fig2",
+    ),
+    Claim(
+        "multicrop",
+        "4.2.3",
+        "Averaging over 144 crops lowers the error.",
+        Test("Top-1 accuracy with 144 crops minus with one", _multicrop, "points", 0, _EVALUATE),
+        paper=_published_errors("single crop", "multicrop"),
+        figure="fig4",
+    ),
+    Claim(
+        "ensemble",
+        "4.2.3",
+        "An ensemble lowers the error further.",
+        Test("The ensemble's top-1 accuracy minus its members' mean", _ensemble, "points", 0, _EVALUATE),
+        paper=_published_errors("multicrop", "ensemble"),
+        figure="fig4",
+    ),
+]

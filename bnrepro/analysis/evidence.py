@@ -1,0 +1,95 @@
+"""Find the runs that a claim needs, paired by seed, or say why that cannot be done."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bnrepro.analysis.discovery import Found, some
+from bnrepro.analysis.groups import Group, choose_each, choose_family, families, group_runs
+from bnrepro.analysis.run import Run
+
+
+class NotRun(Exception):
+    """The runs or measurements are not there."""
+
+
+class Undecided(Exception):
+    """They are there, but cannot settle the claim. The message says why."""
+
+
+@dataclass
+class Sample:
+    """A claim's measure, once for each seed or image."""
+
+    values: np.ndarray
+    groups: Sequence[Group] = ()
+    ours: str = ""  # the numbers behind the measure
+    notes: list[str] = field(default_factory=list)
+    paired_on: str = "seeds"
+    flattered: bool = False  # a miss counted at its last step, in the claim's favour
+
+
+class Evidence:
+    def __init__(self, found: Found) -> None:
+        self.found = found
+        self.groups = group_runs([*found.runs, *found.absent])
+
+    def variants(self, *names: str) -> list[Group]:
+        """Each variant's group at default settings, else its only group."""
+        # A group whose BN was switched is a control, and no stand-in for its variant.
+        chosen = choose_each([group for group in self.groups if "bn" not in group.changes], names)
+        if len(chosen) < len(names):
+            raise NotRun
+        return list(chosen.values())
+
+    def cells(self, *cells: Mapping[str, Any]) -> list[Group]:
+        """A group for each set of values, all alike in every other setting."""
+        varied = list(dict.fromkeys(key for cell in cells for key in cell))
+        candidates = []
+        for family in families([group for group in self.groups if group.facts.keys() >= set(varied)], *varied):
+            matched = [next((g for g in family if cell.items() <= g.facts.items()), None) for cell in cells]
+            if all(matched):
+                candidates.append([group for group in matched if group])
+        if not candidates:
+            raise NotRun
+        return choose_family(candidates, *varied)
+
+    def mnist_pair(self, **settings: Any) -> list[Group]:
+        """Without BN, and with."""
+        return self.cells({"bn": False, **settings}, {"bn": True, **settings})
+
+    def narrowed(self, **facts: Any) -> "Evidence":
+        """The evidence of those runs alone that have these settings."""
+
+        def fitting(runs: Iterable[Run]) -> list[Run]:
+            return [run for run in runs if facts.items() <= run.facts.items()]
+
+        return Evidence(Found(fitting(self.found.runs), self.found.results, fitting(self.found.absent)))
+
+
+def paired(groups: Sequence[Group], usable: Callable[[Run], object] = bool) -> tuple[list[list[Run]], list[str]]:
+    """For each seed that is complete and usable in every group, its runs; and notes on the seeds left out."""
+    runs = [run for group in groups for run in group.runs]
+    unfinished = [run for run in runs if not run.complete]
+    if owed := [run for run in unfinished if run.sweep]:
+        names = some([f"{run.name} ({run.status})" for run in owed])
+        raise Undecided(f"The sweep {owed[0].sweep} is incomplete: {names}.")
+    by_seed = [{run.settings.seed: run for run in group.runs if run.complete and usable(run)} for group in groups]
+    seeds = sorted(set.intersection(*map(set, by_seed)))
+    notes = [f"Left out as unfinished: {some([run.name for run in unfinished])}."] if unfinished else []
+    if not all(by_seed) and not unfinished:
+        raise NotRun
+    if not seeds:
+        raise Undecided(" ".join(["No seed is complete in every group.", *notes]))
+    if unpaired := sorted(set().union(*by_seed).difference(seeds)):
+        notes.append(f"Seeds without a partner: {some(list(map(str, unpaired)))}.")
+    if diverged := [each[seed].name for seed in seeds for each in by_seed if each[seed].diverged]:
+        notes.append(f"Diverged: {some(diverged)}.")
+    return [[each[seed] for each in by_seed] for seed in seeds], notes
+
+
+def finding(run: Run, experiment: str, quantity: str, condition: str = "") -> float | None:
+    wanted = experiment, condition, quantity
+    return next((each.value for each in run.findings if each[1:4] == wanted), None)

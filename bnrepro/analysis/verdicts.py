@@ -1,0 +1,163 @@
+"""From a claim's sample to its verdict: a paired 95% t-interval against the effect that the claim must show."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from scipy.special import stdtrit
+
+from bnrepro.analysis.evidence import Evidence, NotRun, Sample, Undecided
+from bnrepro.analysis.groups import Ambiguous, describe_data
+
+Verdict = Literal["holds", "does-not-hold", "inconclusive", "not-run"]
+# A ratio is averaged as its logarithm. An error is exact, so it gets a tolerance instead of an interval.
+Scale = Literal["ratio", "points", "number", "share", "error"]
+
+FEWEST_SEEDS = 3
+_FORMATS = {"ratio": "{:.3g}x", "points": "{:+.2f}", "number": "{:.3g}", "share": "{:.0%}", "error": "{:.0e}"}
+
+
+@dataclass(frozen=True)
+class Test:
+    measure: str
+    sample: Callable[[Evidence], Sample]
+    scale: Scale
+    effect: float | None  # the measure must be above it, or an error below. None only describes.
+    commands: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Claim:
+    id: str
+    section: str
+    says: str
+    test: Test
+    paper: str = ""  # the paper's own numbers
+    controls: Sequence[Test] = ()
+    figure: str | None = None
+    is_papers_result: bool = True
+
+
+@dataclass
+class Reading:
+    test: Test
+    verdict: Verdict | None
+    estimate: float | None = None
+    interval: tuple[float, float] | None = None
+    sample: Sample | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def data(self) -> str:
+        return describe_data(self.sample.groups) if self.sample else ""
+
+    @property
+    def count(self) -> str:
+        if self.sample is None:
+            return ""
+        return "one seed" if len(self.sample.values) == 1 else f"{len(self.sample.values):,} {self.sample.paired_on}"
+
+    @property
+    def measured(self) -> str:
+        if self.estimate is None:
+            return ""
+        bounds = f" [{self._text(self.interval[0])}, {self._text(self.interval[1])}]" if self.interval else ""
+        return self._text(self.estimate) + (" points" if self.test.scale == "points" else "") + bounds
+
+    @property
+    def needed(self) -> str:
+        effect, scale = self.test.effect, self.test.scale
+        if effect is None:
+            return ""
+        return (
+            f"> {100 * effect:g}" if scale == "points" else f"{'<' if scale == 'error' else '>'} {self._text(effect)}"
+        )
+
+    def _text(self, value: float) -> str:
+        return _FORMATS[self.test.scale].format(100 * value if self.test.scale == "points" else value)
+
+    def as_json(self) -> dict[str, Any]:
+        def finite(value: float | None) -> float | None:
+            return value if value is not None and math.isfinite(value) else None
+
+        sample = self.sample or Sample(np.empty(0))
+        return {
+            "verdict": self.verdict,
+            "measure": self.test.measure,
+            "scale": self.test.scale,
+            "effect": self.test.effect,
+            "estimate": finite(self.estimate),
+            "interval": self.interval and [finite(bound) for bound in self.interval],
+            "n": len(sample.values),
+            "paired_on": sample.paired_on,
+            "values": [finite(value) for value in sample.values.tolist()] if sample.paired_on == "seeds" else None,
+            "ours": sample.ours,
+            "data": self.data,
+            "groups": [group.label for group in sample.groups],
+            "notes": self.notes,
+            "command": " && ".join(self.test.commands),
+        }
+
+
+def t_interval(values: np.ndarray) -> tuple[float, float]:
+    half_width = stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / math.sqrt(len(values))
+    return float(values.mean() - half_width), float(values.mean() + half_width)
+
+
+def read(test: Test, evidence: Evidence) -> Reading:
+    try:
+        return judge(test, test.sample(evidence))
+    except NotRun:
+        return Reading(test, "not-run")
+    except (Undecided, Ambiguous) as reason:
+        return Reading(test, "inconclusive", notes=[str(reason)])
+
+
+@np.errstate(all="ignore")
+def judge(test: Test, sample: Sample) -> Reading:
+    reading = Reading(test, None if test.effect is None else "inconclusive", sample=sample, notes=list(sample.notes))
+    if test.scale == "error":
+        reading.estimate = float(sample.values.max())
+        reading.verdict = "holds" if reading.estimate < (test.effect or 0) else "does-not-hold"
+        return reading
+
+    values, restore = (np.log(sample.values), np.exp) if test.scale == "ratio" else (sample.values, float)
+    if not np.isfinite(values).all():
+        reading.notes.append("The measure is undefined for some of the runs.")
+        return reading
+    reading.estimate = float(restore(values.mean()))
+    if len(values) < FEWEST_SEEDS:
+        if len(values) > 1 or test.effect is not None:
+            reading.notes.append(f"An interval needs {FEWEST_SEEDS} {sample.paired_on}.")
+        return reading
+
+    # Rounded, so that a measure that always equals the effect cannot clear it by a rounding error.
+    low, high = reading.interval = tuple(round(float(restore(bound)), 12) for bound in t_interval(values))  # type: ignore[assignment]
+    if low == high:
+        reading.notes.append("Every value is the same, so the interval has no width and overstates the certainty.")
+    if test.effect is not None and low > test.effect and sample.flattered:
+        reading.notes.append("The interval clears the effect, but only by counting a miss as an arrival.")
+    elif test.effect is not None:
+        reading.verdict = "holds" if low > test.effect else "does-not-hold" if high <= test.effect else "inconclusive"
+    return reading
+
+
+@dataclass
+class Judgement:
+    claim: Claim
+    reading: Reading
+    controls: list[Reading]
+
+    def as_json(self) -> dict[str, Any]:
+        claim = self.claim
+        about = {"section": claim.section, "says": claim.says, "paper": claim.paper}
+        controls = [control.as_json() for control in self.controls]
+        return {
+            "id": claim.id,
+            **self.reading.as_json(),
+            **about,
+            "papers_result": claim.is_papers_result,
+            "controls": controls,
+        }
