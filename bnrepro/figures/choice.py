@@ -1,9 +1,7 @@
 """Pick a figure's runs, and say how to make those that are missing."""
 
 import logging
-import shlex
 from collections.abc import Sequence
-from typing import Any
 
 from bnrepro.analysis.groups import Group, choose_each, group_runs
 from bnrepro.analysis.run import Run
@@ -41,13 +39,8 @@ def choose_variants(runs: Sequence[Run], needed: Sequence[str], optional: Sequen
 
 
 def _command(variant: str, beside: Group | None) -> str:
-    shared: dict[str, Any] = {}
+    data = beside.runs[0].record.data.path if beside else None
     if variant in MNIST_PAIR:
-        shared = beside.settings.model_dump() if beside else {}
-        command = MnistSettings.parse(shared | {"bn": variant == "bn", "noise": 0.0}).command_line()
-    else:
-        command = InceptionSettings(
-            variant=variant, preset=beside.facts["preset"] if beside else "small"
-        ).command_line()
-    path = beside.runs[0].record.data.path if beside else None
-    return f"{command} --data {shlex.quote(path)}" if path else command
+        alike = beside.settings if beside else MnistSettings()
+        return alike.model_copy(update={"bn": variant == "bn", "noise": 0.0}).command_line(data)
+    return InceptionSettings(variant=variant, preset=beside.facts["preset"] if beside else "small").command_line(data)

@@ -22,16 +22,6 @@ def launched_processes() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
 
 
-def check_inception(settings: InceptionSettings, data: Path | None, execution: Execution = _AUTOMATIC) -> DataRecord:
-    """Refuse what training would refuse, without training."""
-    from bnrepro.inception.backend import choose_backend
-
-    choose_backend(execution, settings)
-    images, record = open_images(data, settings, decoding_workers(execution))
-    batch_order(settings, images)
-    return record
-
-
 def run_name(settings: InceptionSettings, data: DataRecord) -> str:
     return settings.folder_name(data.fingerprint[:6])
 

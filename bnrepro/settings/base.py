@@ -2,7 +2,9 @@
 
 import difflib
 import hashlib
+import shlex
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -110,12 +112,14 @@ class Settings(Checked):
             name = f"{name[: _LONGEST_NAME - 13]}~{hashlib.sha256(name.encode()).hexdigest()[:12]}"
         return "_".join([name, *([f"data-{data_tag}"] if data_tag else []), f"seed-{self.seed}"])
 
-    def command_line(self) -> str:
-        """The command that trains this run, but for its --data."""
+    def command_line(self, data: Path | str | None = None) -> str:
+        """The command that trains this run."""
         words = ["bnrepro", self.base_command()]
         for key, value in (self.changes() | ({"seed": self.seed} if self.seed else {})).items():
-            if isinstance(value, bool):
+            if key == "processes":
+                words[0] = f"torchrun --nproc-per-node {value} -m bnrepro"
+            elif isinstance(value, bool):
                 words.append(f"--{'' if value else 'no-'}{dashed(key)}")
             else:
                 words.append(f"--{dashed(key)} {spell(value)}")
-        return " ".join(words)
+        return " ".join([*words, *(["--data", shlex.quote(str(data))] if data else [])])

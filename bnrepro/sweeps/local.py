@@ -1,0 +1,120 @@
+"""Run tasks on this machine, in long-lived workers that pay for imports and data only once."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import traceback
+from collections import deque
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+
+from bnrepro.errors import BnreproError, Stopped
+from bnrepro.runs.signals import deferred_signals
+from bnrepro.sweeps.plan import Task
+from bnrepro.sweeps.tally import Tally
+
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_SAVE = 30  # for a worker that is asked to stop
+
+
+class _Worker:
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def give(self, task: Task) -> None:
+        self.task = task
+        with suppress(OSError):  # if it has died, the next read says so
+            self.connection.send(task)
+
+
+def run_locally(tally: Tally, jobs: int) -> None:
+    queue, said = deque(tally.pending), set()
+    busy: dict[Connection, _Worker] = {}
+    everyone: list[_Worker] = []
+
+    def employ(worker: _Worker | None = None) -> None:
+        if queue:
+            if worker is None:
+                everyone.append(worker := _Worker())
+            worker.give(queue.popleft())
+            busy[worker.connection] = worker
+
+    with deferred_signals() as stop:
+        try:
+            for _ in range(jobs):
+                employ()
+            while busy and not stop.signal_number:
+                for worker in [busy[each] for each in wait(list(busy), timeout=0.2)]:  # type: ignore[index]
+                    kind, content = _hear(worker)
+                    if kind == "progress":
+                        tally.advance(worker.task, int(content))
+                    elif kind == "message" and content not in said:
+                        said.add(content)
+                        log.info("%s", content)
+                    elif kind in ("ended", "died") and not stop.signal_number:
+                        del busy[worker.connection]
+                        tally.end(worker.task, content)
+                        employ(worker if kind == "ended" else None)
+        finally:
+            _dismiss(everyone)
+        if stop.signal_number:
+            raise Stopped(stop.signal_number)
+
+
+def _hear(worker: _Worker) -> tuple[str, str]:
+    try:
+        return worker.connection.recv()
+    except (EOFError, OSError):
+        worker.process.join()
+        return "died", f"its worker ended with status {worker.process.exitcode}. The same command resumes it."
+
+
+def _dismiss(workers: list[_Worker]) -> None:
+    for worker in workers:
+        worker.process.terminate()
+    deadline = time.monotonic() + _SECONDS_TO_SAVE
+    for worker in workers:
+        worker.process.join(max(0, deadline - time.monotonic()))
+        worker.process.kill()
+        worker.process.join()
+
+
+def _serve(connection: Connection) -> None:
+    def tell(kind: str, content: object) -> None:
+        with suppress(OSError):  # the sweep is gone, and _follow_parent is about to end this too
+            connection.send((kind, content))
+
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            tell("message", record.getMessage())
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep decides what Ctrl-C means
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    logging.getLogger("bnrepro").addHandler(Forward())
+    logging.getLogger("bnrepro").setLevel(logging.INFO)
+    with suppress(EOFError, OSError, Stopped, KeyboardInterrupt):
+        while True:
+            task, failure = connection.recv(), None
+            try:
+                task.train(lambda progress: tell("progress", progress.total - progress.done))
+            except Stopped:
+                raise
+            except Exception as error:
+                failure = str(error) if isinstance(error, BnreproError | OSError) else traceback.format_exc()
+            tell("ended", failure)
+
+
+def _follow_parent() -> None:
+    """End at once if the sweep is killed, so that the next call finds the run's lock free."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
