@@ -13,7 +13,10 @@ from bnrepro.settings.plot import PlotOptions
 
 log = logging.getLogger(__name__)
 
-_FIGURES = "fig1, fig2, fig3, fig4, activations, curves, sweep, learning-rate, initialisation, batch-size, bias-growth, jacobian or noise."
+_FIGURES = (
+    "fig1, fig2, fig3, fig4, activations, curves, sweep, "
+    "learning-rate, initialisation, batch-size, dropout, noise, bias-growth or jacobian."
+)
 
 
 @flags_from("options", PlotOptions, "The figure")

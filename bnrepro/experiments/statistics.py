@@ -1,0 +1,45 @@
+"""What Algorithm 2's population statistics are worth: against moving averages, and on shifted data."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bnrepro.batchnorm import with_population_statistics
+from bnrepro.errors import BadInput
+from bnrepro.experiments.trained import Trained, Values, accuracy
+from bnrepro.mnist.network import as_tensors
+
+_FLIPPED = 0.1
+
+
+def moving_average(trained: Trained) -> Values:
+    test = as_tensors(trained.test)
+    yield "stats=moving", "accuracy", accuracy(trained.network, *test)
+    population = with_population_statistics(trained.network, trained.training_batches())
+    yield "stats=population", "accuracy", accuracy(population, *test)
+
+
+def thickened(images: Tensor, _random: torch.Generator) -> Tensor:
+    """Every stroke grows by a pixel on each side."""
+    side = math.isqrt(images.shape[1])
+    if side * side != images.shape[1]:
+        raise BadInput("The adaptation experiment needs square images.")
+    return F.max_pool2d(images.view(-1, 1, side, side), 3, stride=1, padding=1).flatten(1)
+
+
+def speckled(images: Tensor, random: torch.Generator) -> Tensor:
+    return torch.where(torch.rand(images.shape, generator=random) < _FLIPPED, 1 - images, images)
+
+
+def adaptation(trained: Trained) -> Values:
+    """The new statistics come from shifted training images without their labels. No weight changes."""
+    images, labels = as_tensors(trained.test)
+    original = with_population_statistics(trained.network, trained.training_batches())
+    for shift in (thickened, speckled):
+        random = torch.Generator().manual_seed(trained.settings.seed)
+        shifted = shift(images, random)
+        adapted = with_population_statistics(original, (shift(batch, random) for batch in trained.training_batches()))
+        yield f"{shift.__name__} stats=original", "accuracy", accuracy(original, shifted, labels)
+        yield f"{shift.__name__} stats=recomputed", "accuracy", accuracy(adapted, shifted, labels)
