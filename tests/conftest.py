@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from bnrepro.machine import cache_folder
+from tests.helpers import write_idx, write_photos
+
+settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Compiled kernels are shared with the user's cache. Everything else that tests cache is thrown away.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder() / "kernels"))
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BNREPRO_CACHE", str(tmp_path / ".cache"))
+
+
+@pytest.fixture
+def idx():
+    return write_idx(Path("idx"))
+
+
+@pytest.fixture
+def photos():
+    return write_photos(Path("photos"))
