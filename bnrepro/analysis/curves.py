@@ -56,6 +56,5 @@ def steps_to_target(run: Run, target: float) -> Crossing:
 
 
 def across_seeds(runs: Sequence[Run], column: str = "accuracy") -> pd.DataFrame:
-    """The `mean`, `low` and `high` over the runs, at the steps that all of them logged."""
-    together = pd.concat([run.curve(column) for run in runs], axis=1, join="inner")
-    return pd.DataFrame({"mean": together.mean(axis=1), "low": together.min(axis=1), "high": together.max(axis=1)})
+    """A column for each run, at the steps that all of them logged."""
+    return pd.concat([run.curve(column) for run in runs], axis=1, join="inner")

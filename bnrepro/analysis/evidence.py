@@ -28,6 +28,7 @@ class Sample:
     ours: str = ""  # the numbers behind the measure
     notes: list[str] = field(default_factory=list)
     paired_on: str = "seeds"
+    data: str = ""  # where there are no groups to say
     flattered: bool = False  # a miss counted at its last step, in the claim's favour
 
 

@@ -30,7 +30,7 @@ class Entry:
 def mean_curve(group: Group) -> tuple[pd.Series, int]:
     """Over the finished seeds, or as far as the others have all come if there is none."""
     runs = [run for run in group.runs if run.status == "finished"] or group.runs
-    return across_seeds(runs)["mean"], len(runs)
+    return across_seeds(runs).mean(axis=1), len(runs)
 
 
 def race(groups: Mapping[str, Group], target: float | None) -> tuple[float | None, dict[str, Entry]]:

@@ -51,13 +51,17 @@ class Reading:
 
     @property
     def data(self) -> str:
-        return describe_data(self.sample.groups) if self.sample else ""
+        return self.sample.data or describe_data(self.sample.groups) if self.sample else ""
 
     @property
     def count(self) -> str:
         if self.sample is None:
             return ""
         return "one seed" if len(self.sample.values) == 1 else f"{len(self.sample.values):,} {self.sample.paired_on}"
+
+    @property
+    def basis(self) -> str:
+        return "; ".join(filter(None, [self.count, self.data]))
 
     @property
     def measured(self) -> str:
@@ -129,7 +133,7 @@ def judge(test: Test, sample: Sample) -> Reading:
         return reading
     reading.estimate = float(restore(values.mean()))
     if len(values) < FEWEST_SEEDS:
-        if len(values) > 1 or test.effect is not None:
+        if test.effect is not None:
             reading.notes.append(f"An interval needs {FEWEST_SEEDS} {sample.paired_on}.")
         return reading
 

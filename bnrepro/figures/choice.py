@@ -24,6 +24,10 @@ def logged(runs: Sequence[Run]) -> list[Group]:
     return group_runs(run for run in runs if len(run.metrics) or run.diverged)
 
 
+def logged_mnist(runs: Sequence[Run]) -> list[Group]:
+    return logged([run for run in runs if isinstance(run.settings, MnistSettings)])
+
+
 def choose_variants(runs: Sequence[Run], needed: Sequence[str], optional: Sequence[str] = ()) -> dict[str, Group]:
     variants = [*needed, *optional]
     chosen = choose_each(logged([run for run in runs if run.settings.variant_name in variants]), variants)

@@ -31,9 +31,8 @@ def draw(found: Found, options: PlotOptions) -> Figure:
 
     for variant, group in chosen.items():
         style.draw_group(accuracy, group, style.variant_line(variant), group.title)
-    lowest = min(run.metrics["accuracy"].max() for group in groups for run in group.runs)
     evaluated = "Held-out" if any(group.facts["holdout"] for group in groups) else "Test"
-    accuracy.set(title=f"(a) {evaluated} accuracy", ylim=(_PAPERS_FLOOR if lowest > _PAPERS_FLOOR + 0.05 else 0, 1))
+    accuracy.set(title=f"(a) {evaluated} accuracy", ylim=(accuracy_floor(groups), 1))
     accuracy.legend(loc="lower right")
 
     layer, shown = options.layer or HIDDEN_LAYERS, []
@@ -58,6 +57,12 @@ def draw(found: Found, options: PlotOptions) -> Figure:
         f"(b, c) The 15th, 50th and 85th percentile, over the {evaluated.lower()} images, of the input to one",
         f"sigmoid of hidden layer {layer}: {'; '.join(shown)}.",
     )
+
+
+def accuracy_floor(groups: Sequence[Group]) -> float:
+    """The paper's axis, unless a run would be lost under it."""
+    lowest = min(run.metrics["accuracy"].max() for group in groups for run in group.runs)
+    return _PAPERS_FLOOR if lowest > _PAPERS_FLOOR + 0.05 else 0
 
 
 def _one_unit(run: Run, layer: int, unit: int | None) -> tuple[pd.DataFrame, str]:

@@ -19,7 +19,7 @@ def draw(found: Found, options: PlotOptions) -> Figure:
     for variant, entry in entries.items():
         line = style.variant_line(variant)
         style.draw_group(axes, entry.group, line, entry.group.label)
-        if entry.steps is not None:
+        if entry.steps is not None and target is not None:
             axes.plot(entry.steps, target, "D", color=line["color"], markeredgecolor="white", markersize=8, zorder=5)
     if target is not None:
         origin = "Target" if options.target else "Inception's best"

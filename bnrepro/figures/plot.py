@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from bnrepro.analysis.discovery import Found, find
 from bnrepro.errors import BadInput
-from bnrepro.figures import activations, curves, fig1, fig2, fig3, fig4, style, sweep
+from bnrepro.figures import activations, bias_growth, curves, fig1, fig2, fig3, fig4, jacobian, noise, style, sweep
 from bnrepro.figures.table import Table
 from bnrepro.files import write_whole
 from bnrepro.settings.base import suggest
@@ -27,6 +27,10 @@ FIGURES: dict[str, Callable[[Found, PlotOptions], Figure | Table]] = {
     "learning-rate": sweep.against("lr", "learning-rate"),
     "initialisation": sweep.against("init_std", "initialisation"),
     "batch-size": sweep.against("batch_size", "batch-size"),
+    "dropout": sweep.against("dropout", "dropout"),
+    "noise": noise.draw,
+    "bias-growth": bias_growth.draw,
+    "jacobian": jacobian.draw,
 }
 
 _TABLE_FORMATS = {".csv": Table.csv, ".md": Table.markdown, ".tex": Table.latex}

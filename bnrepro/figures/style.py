@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import matplotlib
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
@@ -103,18 +104,22 @@ def steps_axis(axes: Axes, label: str = "Steps") -> None:
     axes.set_xlim(left=0)
 
 
+def draw_band(axes: Axes, seeds: pd.DataFrame, line: dict[str, Any], label: str) -> None:
+    """The mean and the range of the columns."""
+    axes.plot(seeds.mean(axis=1), label=label, **line)
+    axes.fill_between(seeds.index, seeds.min(axis=1), seeds.max(axis=1), color=line["color"], alpha=0.18, linewidth=0)
+
+
 def draw_group(axes: Axes, group: Group, line: dict[str, Any], label: str, column: str = "accuracy") -> None:
     """The finished seeds as a mean and a band. Any other is drawn alone, with a mark where it ends."""
     finished = [run for run in group.runs if run.status == "finished"]
     if unfinished := [run for run in group.runs if run not in finished]:
         label += f" ({describe_unfinished(group.runs)})"
     if finished:
-        seeds = across_seeds(finished, column)
-        axes.plot(seeds["mean"], label=label, **line)
-        axes.fill_between(seeds.index, seeds["low"], seeds["high"], color=line["color"], alpha=0.18, linewidth=0)
+        draw_band(axes, across_seeds(finished, column), line, label)
     for run in unfinished:
         first = not finished and run is unfinished[0]
-        mark = {"marker": "X" if run.diverged else ">", "markevery": [-1], "clip_on": True}
+        mark: dict[str, Any] = {"marker": "X" if run.diverged else ">", "markevery": [-1]}
         curve = run.curve(column) if column in run.metrics else run.curve()[:0]
         axes.plot(curve, label=label if first else None, linewidth=1, **(mark if len(curve) else {}), **line)
 

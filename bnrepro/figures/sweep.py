@@ -13,7 +13,7 @@ from bnrepro.analysis.groups import Group, ask_to_choose, choose_family, describ
 from bnrepro.analysis.run import Run
 from bnrepro.errors import BadInput
 from bnrepro.figures import style
-from bnrepro.figures.choice import NothingToDraw, logged
+from bnrepro.figures.choice import NothingToDraw, logged_mnist
 from bnrepro.figures.curves import check_line_count, groups_with
 from bnrepro.figures.fig1 import describe_mnist
 from bnrepro.settings import MnistSettings
@@ -24,6 +24,7 @@ _AXIS_TITLES = {
     "lr": "Learning rate",
     "init_std": "Standard deviation of the initial weights",
     "batch_size": "Batch size",
+    "dropout": "Dropout",
 }
 
 
@@ -47,11 +48,13 @@ def against(setting: str, sweep: str) -> Callable[[Found, PlotOptions], Figure]:
     """The figure of a shipped MNIST sweep: accuracy against one setting, with and without BN."""
 
     def draw_one(found: Found, options: PlotOptions) -> Figure:
-        groups = logged([run for run in found.runs if run.record.command == MnistSettings.command])
-        candidates = [f for f in families(groups, "bn", setting) if len({group.facts[setting] for group in f}) > 2]
-        if not candidates:
-            raise NothingToDraw(f"runs at three or more values of {dashed(setting)}", f"bnrepro sweep {sweep}")
-        return _draw(choose_family(candidates, "bn", setting), setting, "bn", "accuracy", options)
+        groups = [group for group in logged_mnist(found.runs) if not group.facts["holdout"]]
+        counted = [(len({group.facts[setting] for group in each}), each) for each in families(groups, "bn", setting)]
+        most = max((count for count, _ in counted), default=0)
+        if most < 2:
+            raise NothingToDraw(f"runs at several values of {dashed(setting)}", f"bnrepro sweep {sweep}")
+        family = choose_family([each for count, each in counted if count == most], "bn", setting)
+        return _draw(family, setting, "bn", "accuracy", options)
 
     return draw_one
 

@@ -12,11 +12,15 @@ from bnrepro.settings.base import suggest
 CLAIMS = {claim.id: claim for part in (method, training, mnist, inception, beyond) for claim in part.CLAIMS}
 
 
-def verify(found: Found, ids: Sequence[str] = ()) -> list[Judgement]:
-    """Judge these claims, or all of them, from the runs that were found."""
+def check_ids(ids: Sequence[str]) -> None:
     for name in ids:
         if name not in CLAIMS:
             raise BadInput(f"There is no claim '{name}'. {suggest(name, CLAIMS)}")
+
+
+def verify(found: Found, ids: Sequence[str] = ()) -> list[Judgement]:
+    """Judge these claims, or all of them, from the runs that were found."""
+    check_ids(ids)
     evidence = Evidence(found)
     return [
         Judgement(claim, read(claim.test, evidence), [read(control, evidence) for control in claim.controls])

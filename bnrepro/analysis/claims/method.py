@@ -8,34 +8,45 @@ import pandas as pd
 from bnrepro.analysis.claims.measures import FIG1, measured
 from bnrepro.analysis.discovery import Found
 from bnrepro.analysis.evidence import Evidence, NotRun, Sample
+from bnrepro.analysis.run import Result
 from bnrepro.analysis.verdicts import Claim, Test
 
 TOLERANCE = 1e-9  # in float64
 _BIAS_GROWTH = ["bnrepro experiment bias-growth"]
 
 
-def bias_growth_log(found: Found) -> pd.DataFrame:
-    """Indexed by (normalization, seed, step), with a column for each quantity."""
+def bias_growth_result(found: Found) -> Result:
     results = [result for result in found.results if result.record.experiment == "bias-growth" and result.findings]
     if not results:
         raise NotRun
-    log = pd.DataFrame(results[0].findings)
+    return results[0]
+
+
+def bias_growth_log(found: Found) -> pd.DataFrame:
+    """Indexed by (normalization, seed, step), with a column for each quantity."""
+    log = pd.DataFrame(bias_growth_result(found).findings)
     log[["normalization", "seed"]] = log["condition"].str.extract(r"(\S+) seed=(\d+)")
     return log.pivot_table("value", ["normalization", "seed", "step"], "quantity")
+
+
+def _data(evidence: Evidence) -> str:
+    return bias_growth_result(evidence.found).record.data.name
 
 
 def _second_half(evidence: Evidence, quantity: str) -> Sample:
     by_step = bias_growth_log(evidence.found).xs("centred-outside")[quantity].unstack("step")
     halfway, end = by_step.iloc[:, by_step.shape[1] // 2], by_step.iloc[:, -1]
     ours = f"The {quantity} is {halfway.mean():.3g} at step {halfway.name:,} and {end.mean():.3g} at step {end.name:,}."
-    return Sample((end / halfway).to_numpy(), ours=ours)
+    return Sample((end / halfway).to_numpy(), ours=ours, data=_data(evidence))
 
 
 def _blow_up(evidence: Evidence, quantity: str) -> Sample:
     ends = bias_growth_log(evidence.found)[quantity].groupby(["normalization", "seed"]).last()
     outside, inside = ends["scaled-outside"], ends["bn"]
     return Sample(
-        np.asarray(outside / inside), ours=f"{outside.mean():.3g} outside the step, {inside.mean():.3g} inside."
+        np.asarray(outside / inside),
+        ours=f"{outside.mean():.3g} outside the step, {inside.mean():.3g} inside.",
+        data=_data(evidence),
     )
 
 

@@ -35,7 +35,7 @@ def _steadier(groups: Sequence[Group], kind: str = "relative") -> Sample:
     return sample
 
 
-def _at_own_best_rates(evidence: Evidence) -> list[Group]:
+def at_own_best_rates(evidence: Evidence) -> list[Group]:
     """The test images play no part in the choice."""
     plain, bn = accuracies(evidence, "lr", RATES, holdout=HELD_OUT).values.mean(axis=0).argmax(axis=1)
     return evidence.cells({"bn": False, "lr": RATES[plain], "holdout": 0}, {"bn": True, "lr": RATES[bn], "holdout": 0})
@@ -53,7 +53,7 @@ def _figure_1(measure: str, compare: Callable[[Sequence[Group]], Sample], scale:
         ("With a higher rate, 0.5", partial(Evidence.mnist_pair, lr=0.5), ["bnrepro sweep fig1-high-rate"]),
         (
             "Each at its own best rate, chosen on held-out training images",
-            _at_own_best_rates,
+            at_own_best_rates,
             ["bnrepro sweep learning-rate-holdout", "bnrepro sweep learning-rate"],
         ),
     ]

@@ -1,0 +1,40 @@
+"""Section 2: the bias that grows while the loss stands still."""
+
+from matplotlib.figure import Figure
+
+from bnrepro.analysis.claims.method import bias_growth_log, bias_growth_result
+from bnrepro.analysis.discovery import Found
+from bnrepro.analysis.evidence import NotRun
+from bnrepro.figures import style
+from bnrepro.figures.choice import NothingToDraw
+from bnrepro.settings.plot import PlotOptions
+
+_LINES = {
+    "bn": "BN: both inside the gradient step",
+    "centred-outside": "Centred outside it",
+    "scaled-outside": "Centred and scaled outside it",
+}
+_PANELS = {"bias": "Norm of the bias", "loss": "Loss", "weights": "Norm of the weights"}
+
+
+def draw(found: Found, options: PlotOptions) -> Figure:
+    try:
+        log = bias_growth_log(found)
+    except NotRun:
+        raise NothingToDraw("measurements of the growing bias", "bnrepro experiment bias-growth") from None
+    figure = style.new_figure(options, 11, 3.9)
+    panels = figure.subplots(1, len(_PANELS))
+    for axes, (quantity, title) in zip(panels, _PANELS.items(), strict=True):
+        for number, (normalization, label) in enumerate(_LINES.items()):
+            seeds = log[quantity].xs(normalization).unstack("seed")
+            style.draw_band(axes, seeds, style.nth_line(number), label)
+        axes.set(title=title, ylim=(0, None))
+        style.steps_axis(axes)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(_LINES))
+    data = bias_growth_result(found).record.data.name
+    return style.add_caption(
+        figure,
+        options,
+        f"{data}. One normalized linear layer, fitted to one-hot labels by squared error with plain SGD.",
+        f"Lines are means of {seeds.shape[1]} seeds, and bands their range.",
+    )
