@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import bnrepro
-from bnrepro.cli import batches, reading, training
+from bnrepro.cli import batches, judging, reading, training
 from bnrepro.cli.terminal import MessageHandler, complain
 from bnrepro.errors import BnreproError, Stopped
 
@@ -22,9 +22,9 @@ app = typer.Typer(
 )
 for command in (training.train_mnist, training.track_activations, training.imagenet_variant, training.evaluate):
     app.command(rich_help_panel="Train and measure")(command)
-for command in (batches.sweep, batches.experiment):
+for command in (judging.reproduce, batches.sweep, batches.experiment):
     app.command(rich_help_panel="Many runs")(command)
-for command in (reading.plot, reading.runs):
+for command in (reading.plot, reading.runs, judging.verify, judging.report):
     app.command(rich_help_panel="Read the results")(command)
 
 

@@ -42,9 +42,8 @@ def sweep(
     with progress_display() as progress:
         outcome = sweeping.run_sweep(file, out, jobs, shard, launcher, data, progress)
     failed = len(outcome.failures)
-    print(
-        f"{outcome.folder}: {outcome.trained} trained, {outcome.runs - outcome.trained - failed} already done, {failed} failed"
-    )
+    done_before = outcome.runs - outcome.trained - failed
+    print(f"{outcome.folder}: {outcome.trained} trained, {done_before} already done, {failed} failed")
     if outcome.summary:
         print(outcome.summary)
     if failed:

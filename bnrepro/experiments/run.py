@@ -81,7 +81,8 @@ def _bias_growth(folder: Path, data: Path | None, progress: ProgressCallback) ->
             from bnrepro.experiments.bias_growth import NORMALIZATIONS, SEEDS, train_layer
 
             torch.set_num_threads(1)
-            cases, findings = list(itertools.product(NORMALIZATIONS, range(SEEDS))), []
+            cases = list(itertools.product(NORMALIZATIONS, range(SEEDS)))
+            findings: list[Finding] = []
             for done, (normalization, seed) in enumerate(cases):
                 progress(Progress("bias-growth", done, len(cases), "runs"))
                 findings += train_layer(digits, normalization, seed)

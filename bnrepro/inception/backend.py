@@ -68,7 +68,7 @@ def choose_device(name: str) -> torch.device:
         alone = "WORLD_SIZE" not in os.environ  # torch.distributed does not support mps
         name = "cuda" if present["cuda"] else "mps" if present["mps"] and alone else "cpu"
     kind, _, number = name.partition(":")
-    index = int(number or (os.environ.get("LOCAL_RANK", 0) if kind == "cuda" else 0))
+    index = int(number or (os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else "0"))
     if index >= present[kind]:
         raise BadInput(f"There is no device {name} here: torch finds {present[kind]} of that kind. Use --device cpu.")
     return torch.device(kind, index) if kind == "cuda" else torch.device(kind)

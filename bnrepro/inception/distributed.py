@@ -20,7 +20,7 @@ class DistributedTeam(Team):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Bookkeeping goes by the CPU, and waits as long as checking all of ImageNet may take.
-        self.group = dist.new_group(backend="gloo", timeout=timedelta(hours=12))
+        self.group: Any = dist.new_group(backend="gloo", timeout=timedelta(hours=12))
 
     def as_leader(self, action: Callable[[], T]) -> T:
         outcome: list[Any] = [None]

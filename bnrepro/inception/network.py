@@ -23,7 +23,7 @@ def build_network(settings: InceptionSettings, classes: int) -> nn.Sequential:
     )
     network = nn.Sequential(OrderedDict(body=nn.Sequential(body), head=head))
     _initialize(network, settings)
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last)
 
 
 def count_parameters(network: nn.Module) -> int:

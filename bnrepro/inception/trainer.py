@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator
+from typing import Any
 
 import numpy as np
 import torch
@@ -98,7 +99,7 @@ def rank_of_label(scores: Tensor, labels: Tensor) -> Tensor:
 
 def _optimizer(network: nn.Module, settings: InceptionSettings) -> torch.optim.SGD:
     weights = {layer.weight for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)}
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in network.parameters() if p in weights], "weight_decay": settings.weight_decay},
         {"params": [p for p in network.parameters() if p not in weights]},  # biases, gamma and beta
     ]

@@ -24,7 +24,7 @@ COMPLETE: tuple[Status, ...] = ("finished", "diverged")
 def library_versions() -> dict[str, str]:
     """The versions of the libraries that this process computes with."""
     loaded = (name for name in ("numpy", "numba", "torch") if name in sys.modules)
-    libraries = {name: str(sys.modules[name].__version__) for name in loaded}
+    libraries: dict[str, str] = {name: str(sys.modules[name].__version__) for name in loaded}
     return {"bnrepro": bnrepro.__version__, "python": platform.python_version(), **libraries}
 
 

@@ -56,12 +56,12 @@ class InceptionSettings(Settings):
     variant_keys: ClassVar[tuple[str, ...]] = ("variant", "preset")
 
     variant: str = Field(description=f"One of: {', '.join(VARIANTS)}.")
-    preset: Literal["small", "paper"] = Field("small", description="For a laptop, or at the paper's full size.")
+    preset: Literal["small", "paper"] = Field(default="small", description="For a laptop, or at the paper's full size.")
     steps: Steps
     seed: Seed = 0
     eval_every: EvalEvery
-    batch_size: int = Field(PAPER_BATCH, gt=0, le=4096, description="Examples a step, in each process.")
-    processes: int = Field(1, gt=0, description="Set by torchrun. The global batch is this times batch-size.")
+    batch_size: int = Field(default=PAPER_BATCH, gt=0, le=4096, description="Examples a step, in each process.")
+    processes: int = Field(default=1, gt=0, description="Set by torchrun. The global batch is this times batch-size.")
     bn: bool = Field(description="BN before each nonlinearity.")
     activation: Literal["relu", "sigmoid"] = Field(description="The nonlinearity.")
 
@@ -73,9 +73,9 @@ class InceptionSettings(Settings):
     thorough_shuffle: bool = Field(description="Change 6: batches get new members every epoch.")
     distortion: float = Field(ge=0, le=2, description="Change 7: the strength of photometric distortion.")
 
-    init: Literal["xavier", "he"] = Field("xavier", description="The variance of the initial weights.")
-    init_gain: float = Field(1.0, gt=0, le=1e6, description="Multiplies the convolutions' initial weights.")
-    per_activation_bn: bool = Field(False, description="Non-convolutional BN in the last hidden layers.")
+    init: Literal["xavier", "he"] = Field(default="xavier", description="The variance of the initial weights.")
+    init_gain: float = Field(default=1.0, gt=0, le=1e6, description="Multiplies the convolutions' initial weights.")
+    per_activation_bn: bool = Field(default=False, description="Non-convolutional BN in the last hidden layers.")
     width: float = Field(gt=0, le=4, description="Channels, as a fraction of the paper's.")
     image_size: int = Field(ge=16, le=512, description="The side of the network's input, in pixels.")
 
@@ -128,25 +128,29 @@ class Execution(Checked):
     """How an Inception run is computed. These are recorded, but may change when it resumes."""
 
     device: str = Field(
-        "auto",
+        default="auto",
         pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$",
         description="cpu, cuda, cuda:N or mps. auto takes a GPU where there is one.",
     )
     engine: Literal["auto", "fused", "torch"] = Field(
-        "auto", description="auto takes the fused CPU kernels where they apply: the small preset at batch 32."
+        default="auto", description="auto takes the fused CPU kernels where they apply: the small preset at batch 32."
     )
-    precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="auto takes bf16 where the hardware has it.")
-    workers: int | None = Field(None, ge=0, le=256, description="Threads that decode images. Default: one a core.")
+    precision: Literal["auto", "fp32", "bf16"] = Field(
+        default="auto", description="auto takes bf16 where the hardware has it."
+    )
+    workers: int | None = Field(
+        default=None, ge=0, le=256, description="Threads that decode images. Default: one a core."
+    )
     threads: int | None = Field(
-        None, gt=0, le=1024, description="Threads for torch. Default: this run's share of the cores."
+        default=None, gt=0, le=1024, description="Threads for torch. Default: this run's share of the cores."
     )
 
 
 class Protocol(Checked):
     """How `evaluate` looks at the validation images."""
 
-    crops: Literal[1, 10, 144] = Field(1, description="Crops of each image, whose probabilities are averaged.")
+    crops: Literal[1, 10, 144] = Field(default=1, description="Crops of each image, whose probabilities are averaged.")
     stats: Literal["population", "moving"] = Field(
-        "population", description="Algorithm 2's population statistics, or the moving averages from training."
+        default="population", description="Algorithm 2's population statistics, or the moving averages from training."
     )
-    limit: int | None = Field(None, gt=0, description="Take a seeded sample of this many images.")
+    limit: int | None = Field(default=None, gt=0, description="Take a seeded sample of this many images.")

@@ -16,25 +16,27 @@ class MnistSettings(Settings):
     numerics_version: ClassVar[int] = 1
     variant_keys: ClassVar[tuple[str, ...]] = ("bn",)
 
-    bn: bool = Field(False, description="BN on every hidden layer.")
+    bn: bool = Field(default=False, description="BN on every hidden layer.")
     steps: Steps = 50_000
     seed: Seed = 0
-    lr: float = Field(0.1, gt=0, le=1e30, description="The learning rate of plain SGD.")
-    init_std: float = Field(0.1, ge=0, le=1e30, description="The standard deviation of the initial weights.")
-    batch_size: int = Field(60, gt=0, le=60_000, description="Examples a step.")
+    lr: float = Field(default=0.1, gt=0, le=1e30, description="The learning rate of plain SGD.")
+    init_std: float = Field(default=0.1, ge=0, le=1e30, description="The standard deviation of the initial weights.")
+    batch_size: int = Field(default=60, gt=0, le=60_000, description="Examples a step.")
     eval_every: EvalEvery = 500
-    engine: Literal["fused", "torch"] = Field("fused", description="Compiled kernels, or plain PyTorch.")
-    unit: int = Field(0, ge=0, lt=HIDDEN_UNITS, description="The unit whose percentiles go into metrics.csv.")
-    all_layers: bool = Field(False, description="Log the percentiles of every hidden layer, not only the last.")
-    dropout: float = Field(0.0, ge=0, lt=1, description="The share of hidden units dropped while training.")
+    engine: Literal["fused", "torch"] = Field(default="fused", description="Compiled kernels, or plain PyTorch.")
+    unit: int = Field(default=0, ge=0, lt=HIDDEN_UNITS, description="The unit whose percentiles go into metrics.csv.")
+    all_layers: bool = Field(default=False, description="Log the percentiles of every hidden layer, not only the last.")
+    dropout: float = Field(default=0.0, ge=0, lt=1, description="The share of hidden units dropped while training.")
     noise: float = Field(
-        0.0,
+        default=0.0,
         ge=0,
         le=100,
         description="The size of noise after BN, whose mean and variance change every step.",
     )
-    train_size: int = Field(0, ge=0, description="Train on the first N images only. 0 takes them all.")
-    holdout: int = Field(0, ge=0, description="Keep the last N training images out, and evaluate on them instead.")
+    train_size: int = Field(default=0, ge=0, description="Train on the first N images only. 0 takes them all.")
+    holdout: int = Field(
+        default=0, ge=0, description="Keep the last N training images out, and evaluate on them instead."
+    )
 
     @model_validator(mode="after")
     def _check_bn(self) -> Self:

@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 from bnrepro.simd.jit import inline
 
@@ -24,6 +24,7 @@ _FEATURES = get_host_cpu_features() if _FEATURES is None else _FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8
 HAS_BF16 = "+avx512bf16" in _FEATURES
 
+intrinsic: Any = numba.extending.intrinsic  # callers leave out the first parameter, which its type does not say
 Vector = Any  # for annotations: the values exist only inside compiled code
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)

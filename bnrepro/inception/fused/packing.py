@@ -1,7 +1,7 @@
 """Round a product's factors to bf16, in pairs along the dimension that the product sums over."""
 
 from numba import uint32, uint64
-from numpy import ndarray
+from numpy import integer, ndarray
 
 from bnrepro.inception.fused import BATCH
 from bnrepro.simd.jit import inline, kernel
@@ -25,7 +25,7 @@ def pack_examples(out: ndarray, x: ndarray) -> None:
 
 
 @inline
-def _pair(low: int, high: int) -> int:
+def _pair(low: int, high: int) -> integer:
     """`pack_bf16` for the bits of two floats, since a row of weights may not fill whole vectors."""
     return uint32(uint32(low + 0x8000) >> 16) | uint32(uint32(high + 0x8000) & 0xFFFF0000)
 

@@ -1,0 +1,118 @@
+"""The commands that give verdicts."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from bnrepro.cli.flags import Folders, Jobs, Json, Where
+from bnrepro.cli.terminal import print_json, print_table, progress_display
+from bnrepro.errors import BnreproError, RunFailed
+
+if TYPE_CHECKING:
+    from bnrepro.analysis.verdicts import Judgement, Reading
+
+_COLOURS = {"holds": "bold blue", "does-not-hold": "bold red", "inconclusive": "yellow", "not-run": "dim"}
+
+
+def verify(
+    folders: Folders = None,
+    claim: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Only this claim, in detail. Repeatable.")
+    ] = None,
+    require: Annotated[list[str] | None, typer.Option(metavar="ID", help="Exit 1 unless it holds. Repeatable.")] = None,
+    where: Where = None,
+    as_json: Json = False,
+) -> None:
+    """Give a verdict on each of the paper's claims."""
+    from bnrepro.analysis import claims
+    from bnrepro.analysis.discovery import find
+
+    claims.check_ids(required := require or [])
+    found = find(folders or [], where or [])
+    found.warn_of_absent()
+    judgements = claims.verify(found, [*claim, *required] if claim else [])
+    if as_json:
+        print_json([judgement.as_json() for judgement in judgements])
+    elif claim:
+        for judgement in judgements:
+            _print_in_detail(judgement)
+    else:
+        _print_summary(judgements)
+    verdicts = {each.claim.id: each.reading.verdict for each in judgements}
+    if unmet := [f"{name} is {verdicts[name]}" for name in required if verdicts[name] != "holds"]:
+        raise BnreproError(f"A required claim is not shown to hold: {', '.join(unmet)}.")
+
+
+def _cells(reading: "Reading") -> list[str | Text]:
+    verdict = Text(reading.verdict or "", _COLOURS.get(reading.verdict or "", ""))
+    return [verdict, reading.measured, reading.needed]
+
+
+def _print_summary(judgements: list["Judgement"]) -> None:
+    data = list(dict.fromkeys(each.reading.data for each in judgements if each.reading.data))
+    rows, remarks = [], [f"[{number}] {name}" for number, name in enumerate(data, start=1)]
+    commands: dict[str, list[str]] = {}
+    for each in judgements:
+        name, reading = each.claim.id, each.reading
+        source = f"{reading.count} [{data.index(reading.data) + 1}]" if reading.data else reading.count
+        rows.append([name + ("" if each.claim.is_papers_result else " *"), *_cells(reading), source])
+        if reading.notes:
+            remarks.append(f"{name}: {' '.join(reading.notes)}")
+        if reading.verdict == "not-run":
+            commands.setdefault(" && ".join(reading.test.commands), []).append(name)
+    remarks += [f"To settle {', '.join(names)}:\n  {command}" for command, names in commands.items()]
+    if not all(each.claim.is_papers_result for each in judgements):
+        remarks.append("* Not a result of the paper.")
+    remarks.append("For a claim's measure and its controls: bnrepro verify --claim ID")
+    print_table(["Claim", "Verdict", "Measured [95%]", "Needs", "On"], rows, note="\n".join(remarks))
+
+
+def _print_in_detail(judgement: "Judgement") -> None:
+    claim = judgement.claim
+    print(f"{claim.id} ({claim.section}): {claim.says}")
+    if claim.paper:
+        print(f"The paper's, on ImageNet: {claim.paper}")
+    for reading in (judgement.reading, *judgement.controls):
+        print(f"\n  {'Measure' if reading is judgement.reading else 'Control'}: {reading.test.measure}")
+        needs = f", needs {reading.needed}" if reading.needed else ""
+        outcome = ": ".join(filter(None, [reading.verdict, reading.measured])) + needs
+        evidence = [reading.sample.ours, f"On {reading.basis}."] if reading.sample else []
+        to_run = [" && ".join(reading.test.commands)] if reading.verdict == "not-run" else []
+        for line in filter(None, [outcome, *evidence, *reading.notes, *to_run]):
+            print(f"    {line}")
+    print()
+
+
+def report(
+    folders: Folders = None,
+    where: Where = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The page.", show_default="results/report.html")
+    ] = None,
+    figures: Annotated[Path | None, typer.Option(metavar="DIR", help="Save its figures here too.")] = None,
+) -> None:
+    """Write the verdicts and figures as one self-contained HTML page."""
+    from bnrepro.figures.report import write_report
+
+    print(write_report(folders or [], out, where or [], figures).page)
+
+
+def reproduce(
+    suite: Annotated[str, typer.Option(metavar="fig1|mnist|inception|all", help="How much of the paper.")] = "fig1",
+    jobs: Jobs = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Inception's photographs.", show_default="Imagenette")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets runs/, figures/ and report.html.")] = Path("results"),
+) -> None:
+    """Train what is missing, then write the figures, the verdicts and the report."""
+    from bnrepro import reproduce as suites
+
+    with progress_display() as progress:
+        made, failures = suites.reproduce(suite, out, jobs, data, progress)
+    _print_summary([each for each in made.judgements if each.reading.verdict != "not-run"])
+    print("", made.page, *made.figures, sep="\n")
+    if failures:
+        raise RunFailed(f"{len(failures)} runs failed. The same command tries them again.")

@@ -1,0 +1,123 @@
+"""The suites: train what is missing, then draw and report."""
+
+import logging
+from pathlib import Path
+
+from bnrepro.analysis.discovery import Found, find
+from bnrepro.analysis.evaluations import best_comparison
+from bnrepro.errors import BadInput
+from bnrepro.experiments.run import run_experiment
+from bnrepro.figures.report import Report, write_report
+from bnrepro.machine import usable_cores
+from bnrepro.mnist import track_activations
+from bnrepro.runs.trainer import ProgressCallback, no_progress
+from bnrepro.settings import InceptionSettings, MnistSettings, Settings
+from bnrepro.settings.base import suggest
+from bnrepro.settings.inception import Protocol
+from bnrepro.sweeps.grid import read_grid
+from bnrepro.sweeps.plan import plan
+from bnrepro.sweeps.sweep import run_sweep
+
+log = logging.getLogger(__name__)
+
+_MNIST_SWEEPS = (
+    *("fig1", "fig1-more-seeds", "fig1-high-rate", "noise", "dropout"),
+    *("learning-rate", "learning-rate-holdout", "initialisation", "batch-size"),
+)
+_INCEPTION_SWEEPS = ("inception", "inception-shuffling", "inception-no-bn", "inception-he")
+SUITES = {
+    "fig1": ("fig1",),
+    "mnist": _MNIST_SWEEPS,
+    "inception": _INCEPTION_SWEEPS,
+    "all": _MNIST_SWEEPS + _INCEPTION_SWEEPS,
+}
+# Each experiment, and the sweeps whose networks it measures.
+_EXPERIMENTS = {
+    "algebra": ["fig1"],
+    "jacobian": ["fig1"],
+    "adaptation": ["fig1"],
+    "moving-average": ["fig1", "batch-size"],
+}
+_FIGURE_4_IMAGES = 1000
+
+# Rough costs on one core, for the forecast alone.
+_SECONDS_A_STEP = {MnistSettings.command: 0.0002, InceptionSettings.command: 0.04}
+_SECONDS_TO_REPORT, _SECONDS_TO_MEASURE, _SECONDS_TO_EVALUATE = 20, 60, 300
+
+
+def reproduce(
+    suite: str = "fig1",
+    out: Path = Path("results"),
+    jobs: int | None = None,
+    data: Path | None = None,
+    progress: ProgressCallback = no_progress,
+) -> tuple[Report, dict[Path, str]]:
+    """Fill `out` with runs/, figures/ and report.html. Return the report, and why any runs failed.
+
+    `data` is the photographs, if not Imagenette.
+    """
+    if suite not in SUITES:
+        raise BadInput(f"There is no suite '{suite}'. {suggest(suite, SUITES)}")
+    sweeps = {name: data if name in _INCEPTION_SWEEPS else None for name in SUITES[suite]}
+    if data and "inception" not in sweeps:
+        raise BadInput(f"--data is for the photographs of the inception suite. The {suite} suite needs none.")
+    runs, cores = out / "runs", min(jobs or usable_cores(), usable_cores())
+    seconds = forecast(sweeps, runs, cores)
+    log.info("The %s suite should take about %s, at %s runs at a time.", suite, _duration(seconds), cores)
+
+    failures: dict[Path, str] = {}
+    for name, photographs in sweeps.items():
+        failures |= run_sweep(name, runs / name, jobs, data=photographs, progress=progress).failures
+    if "batch-size" in sweeps:
+        _measure_mnist(runs, progress)
+    if "inception" in sweeps:
+        _evaluate_ensemble(runs / "inception", data, progress)
+
+    return write_report([runs], out / "report.html", figures=out / "figures"), failures
+
+
+def forecast(sweeps: dict[str, Path | None], runs: Path, cores: int) -> float:
+    """Seconds for what is still to do. It downloads nothing, so it knows Inception's runs by their settings."""
+
+    seconds = _SECONDS_TO_REPORT + _SECONDS_TO_MEASURE * ("batch-size" in sweeps)
+    seconds += _SECONDS_TO_EVALUATE * ("inception" in sweeps)
+    core_seconds = 0.0
+    for name in sweeps:
+        earlier = find([runs / name]).runs if (runs / name).is_dir() else []
+        done: dict[Settings, int] = {
+            r.settings: r.settings.steps if r.diverged else r.record.steps_done for r in earlier
+        }
+        for job in read_grid(name).jobs:
+            core_seconds += (job.settings.steps - done.get(job.settings, 0)) * _SECONDS_A_STEP[job.settings.command]
+    return seconds + core_seconds / cores
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{round(seconds, -1):.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
+
+
+def _measure_mnist(runs: Path, progress: ProgressCallback) -> None:
+
+    track_activations(MnistSettings(), out=runs / "activations", progress=progress)
+    run_experiment("bias-growth", [runs], progress=progress)
+    for name, sweeps in _EXPERIMENTS.items():
+        run_experiment(name, [runs / sweep for sweep in sweeps], progress=progress)
+
+
+def _evaluate_ensemble(sweep: Path, data: Path | None, progress: ProgressCallback) -> None:
+    from bnrepro.inception.evaluate import evaluate
+
+    planned = {task.folder for task in plan(read_grid("inception", data), sweep)}
+    found = find([sweep], ["variant=bn-x30", "status=finished"])
+    members = [run for run in found.runs if run.folder in planned]
+    earlier = best_comparison(Found(members, found.results))
+    for crops in (1, 10, 144):
+        if members and not (earlier and crops in earlier.ensemble):
+            evaluate(
+                [run.folder for run in members],
+                Protocol.parse({"crops": crops, "limit": _FIGURE_4_IMAGES}),
+                data,
+                progress=progress,
+            )
