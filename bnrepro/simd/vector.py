@@ -224,6 +224,12 @@ def interleave(_: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def trailing_zeros(_: Any, word: Any) -> Any:
+    """The place of a non-zero integer's lowest set bit."""
+    return word(word), lambda context, builder, signature, values: builder.cttz(values[0], cgutils.true_bit)
+
+
+@intrinsic
 def _low_bits_to_exponent(_: Any, a: Any) -> Any:
     def emit(builder: Any, vector: Any) -> Any:
         shifted = builder.shl(builder.bitcast(vector, _INTS), ir.Constant(_INTS, [23] * LANES))

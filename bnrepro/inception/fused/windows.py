@@ -29,11 +29,9 @@ def _group(links: np.ndarray, column: int, groups: int) -> Groups:
     return Groups(starts.astype(np.uint32), np.delete(ordered, column, axis=1).astype(np.uint32, order="C"))
 
 
-def _windows(
-    output_side: int, outputs: np.ndarray, inputs: np.ndarray, taps: np.ndarray, taps_in_kernel: int
-) -> Windows:
-    links = np.stack([outputs, inputs, taps], axis=1)
-    by_input = _group(links, 1, inputs.max() + 1)
+def _windows(output_side: int, links: np.ndarray, taps_in_kernel: int) -> Windows:
+    """`links` has a row of (output, input, tap) for each product."""
+    by_input = _group(links, 1, links[:, 1].max() + 1)
     return Windows(output_side, _group(links, 0, output_side**2), by_input, _group(links, 2, taps_in_kernel))
 
 
@@ -45,7 +43,7 @@ def windows(side: int, size: int, stride: int) -> Windows:
     y, x = row * stride + tap_row - size // 2, column * stride + tap_column - size // 2
     inside = (y >= 0) & (y < side) & (x >= 0) & (x < side)
     links = row * output_side + column, y * side + x, tap_row * size + tap_column
-    return _windows(output_side, *(part[inside] for part in links), taps_in_kernel=size * size)
+    return _windows(output_side, np.stack(links, axis=1)[inside], taps_in_kernel=size * size)
 
 
 def row_windows(side: int, size: int, stride: int) -> Windows:
@@ -55,4 +53,4 @@ def row_windows(side: int, size: int, stride: int) -> Windows:
     y = row * stride + tap - size // 2
     inside = (y >= 0) & (y < side)
     links = row * output_side + column, y * (side + size - 1) + column * stride, tap
-    return _windows(output_side, *(part[inside] for part in links), taps_in_kernel=size)
+    return _windows(output_side, np.stack(links, axis=1)[inside], taps_in_kernel=size)

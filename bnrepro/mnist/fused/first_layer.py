@@ -8,12 +8,11 @@ Examples are taken 64 at a time, one to each bit of a word.
 from typing import NamedTuple
 
 from numba import uint64
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import array, float32, ndarray
 
 from bnrepro.mnist.fused.products import WIDTH
 from bnrepro.simd.jit import inline, kernel, subroutine
-from bnrepro.simd.vector import LANES, broadcast, fma, load, of_width, prefetch, registers, store
+from bnrepro.simd.vector import LANES, broadcast, fma, load, of_width, prefetch, registers, store, trailing_zeros
 
 _TOGETHER = 64
 _SIGNS = array([-1, 1], float32)

@@ -53,7 +53,7 @@ def _percentile(values: ndarray, percent: float, low: float, high: float, lanes:
             under, over = _either_side(values, threshold, lanes)
             return under + place % 1 * (over - under)
         low, high = (threshold, high) if count < wanted else (low, threshold)
-        threshold = float32(0.5 * low + 0.5 * high)
+        threshold = float32(0.5 * low + 0.5 * high)  # type: ignore[assignment]
         if not low < threshold < high:  # no float parts them, so they are equal
             return low
 
