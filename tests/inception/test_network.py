@@ -1,0 +1,127 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from bnrepro.batchnorm import PerActivationBatchNorm, fold_batch_norm
+from bnrepro.inception.fused.engine import FusedEngine
+from bnrepro.inception.fused.stages import Bf16Convolution, Map, PackedMaps
+from bnrepro.inception.layers import LocalResponseNorm
+from bnrepro.inception.network import build_network, count_parameters
+from bnrepro.settings import InceptionSettings
+from bnrepro.simd.vector import HAS_BF16
+from tests.benchmarks.plain_inception import as_plain
+
+FIGURE_5 = {
+    **{"stem": (192, 28), "3a": (256, 28), "3b": (320, 28), "3c": (576, 14), "4a": (576, 14), "4b": (576, 14)},
+    **{"4c": (576, 14), "4d": (576, 14), "4e": (1024, 7), "5a": (1024, 7), "5b": (1024, 7)},
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(("variant", "parameters"), [("bn-x5", 11_188_288), ("inception", 11_178_336)])
+def test_the_papers_network_has_the_tables_sizes(variant, parameters):
+    network = build_network(InceptionSettings(variant=variant, preset="paper"), 1000).eval()
+    assert count_parameters(network) == parameters
+    x, shapes = torch.randn(1, 3, 224, 224), {}
+    for name, module in network.body.named_children():
+        x = module(x)
+        shapes[name] = x.shape[1:3]
+    assert shapes == FIGURE_5
+
+
+@pytest.mark.parametrize("variant", ["inception", "bn-baseline"])
+def test_merged_operators_compute_the_plain_network(variant):
+    network = build_network(InceptionSettings(variant=variant, width=0.0625, dropout=0.0), 5).double()
+    for parameter in network.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    x = torch.randn(3, 3, 64, 64, dtype=torch.float64)
+    assert_close(network(x), as_plain(network)(x))
+
+
+def test_lrn_matches_torch_where_it_matters():
+    x = 100 * torch.randn(2, 12, 3, 3)
+    assert_close(LocalResponseNorm(12)(x), F.local_response_norm(x, 5, alpha=1e-4, beta=0.75))
+
+
+@pytest.mark.parametrize("per_activation_bn", [False, True])
+def test_a_folded_inception_predicts_the_same(per_activation_bn):
+    settings = InceptionSettings(variant="bn-x30", width=0.0625, image_size=40, per_activation_bn=per_activation_bn)
+    network, x = build_network(settings, 5).double(), torch.randn(4, 3, 40, 40, dtype=torch.float64)
+    assert sum(isinstance(layer, PerActivationBatchNorm) for layer in network.modules()) == 4 * per_activation_bn
+    network(x)
+    assert_close(fold_batch_norm(network)(x), network.eval()(x))
+
+
+def test_initial_weights_have_their_variance_and_do_not_depend_on_bn():
+    def weights(**values):
+        network = build_network(InceptionSettings(**{"variant": "bn-x5"} | values), 10)
+        return network.get_submodule("body.5b.three.0").weight.detach()
+
+    assert weights().var() == pytest.approx(1 / 256, rel=0.05)
+    assert weights(init="he", init_gain=3).var() == pytest.approx(9 * 2 / 256, rel=0.05)
+    assert torch.equal(weights(), weights(variant="inception"))
+
+
+def gradient_errors(settings, scale):
+    """Of the fused engine against autograd in float64, for each parameter."""
+    network = build_network(settings, 7)
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.weight.data.uniform_(0.5, 1.5)
+            # Far from the ReLU's kink, where rounding would decide which units pass a gradient.
+            layer.bias.data = (
+                8 * torch.randn(layer.num_features).sign()
+                if settings.activation == "relu"
+                else layer.bias.data.normal_()
+            )
+    reference, engine = copy.deepcopy(network).double(), FusedEngine(network, settings.image_size)
+    x, labels = scale * torch.randn(32, 3, settings.image_size, settings.image_size), torch.randint(7, (32,))
+    engine.set_gradients(x.flip(0), labels)  # whatever one step leaves behind must not reach the next
+    reference(x.flip(0).double())
+    engine.set_gradients(x, labels)
+    F.cross_entropy(reference(x.double()), labels).backward()
+    assert_close(engine.predict(x[:5]).double(), reference.eval()(x[:5].double()), atol=1e-3, rtol=1e-3)
+    largest = max(parameter.grad.norm() for parameter in reference.parameters())
+    pairs = zip(network.parameters(), reference.parameters(), strict=True)
+    return [float((a.grad - b.grad).norm() / (b.grad.norm() + 1e-4 * largest)) for a, b in pairs]
+
+
+@pytest.mark.xdist_group("inception kernels")
+@pytest.mark.parametrize(
+    ("variant", "image_size", "scale"),
+    [("inception", 64, 100), ("bn-x5-sigmoid", 37, 1), ("bn-baseline", 64, 1), ("inception", 17, 1)],
+)
+def test_fused_engine_matches_autograd(variant, image_size, scale):
+    settings = InceptionSettings(variant=variant, width=0.1, image_size=image_size, dropout=0.0)
+    assert max(gradient_errors(settings, scale)) < 0.01
+
+
+@pytest.mark.xdist_group("inception kernels")
+@pytest.mark.skipif(not HAS_BF16, reason="this CPU has no bf16")
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (3, 1), (3, 2)])
+def test_bf16_convolution_is_the_exact_product_of_rounded_factors(size, stride):
+    def examples_last(maps):
+        return maps.detach().flatten(2).permute(2, 1, 0)
+
+    x = torch.randn(32, 12, 7, 7)
+    weight = torch.randn(8, 12, size, size).contiguous(memory_format=torch.channels_last)
+    rounded = [factor.bfloat16().float().requires_grad_() for factor in (x, weight)]
+    y = F.conv2d(*rounded, stride=stride, padding=size // 2)
+    g = torch.randn_like(y)
+    y.backward(g.bfloat16().float())
+
+    stage = Bf16Convolution(Map.zeros(7, 12), weight, stride, PackedMaps())
+    stage.x.values[:], stage.y.gradient[:] = examples_last(x), examples_last(g)
+    stage.forward(training=True)
+    stage.backward()
+    found = torch.from_numpy(stage.y.values), torch.from_numpy(stage.x.gradient), weight.grad
+    for ours, expected in zip(found, (examples_last(y), examples_last(rounded[0].grad), rounded[1].grad), strict=True):
+        assert (ours - expected).norm() < 2e-4 * expected.norm()  # unrounded factors would be ten times further

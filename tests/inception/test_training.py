@@ -1,0 +1,103 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from bnrepro.errors import BadInput, RunFailed
+from bnrepro.inception import train_inception
+from bnrepro.runs.folder import RunFolder
+from bnrepro.settings import Execution, InceptionSettings
+from tests.helpers import ROOT, TINY_FLAGS, TINY_INCEPTION, bnrepro, logs, rows, start, wait_until
+
+ON_CPU = Execution(device="cpu", threads=1)
+
+
+def tiny(variant="bn-baseline", **values):
+    return InceptionSettings(variant=variant, **TINY_INCEPTION | values)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [{}, {"preset": "paper"}, pytest.param({"batch_size": 32}, marks=pytest.mark.xdist_group("inception kernels"))],
+)
+def test_resumed_with_other_workers_and_moved_data_gives_the_same_bytes(photos, values):
+    settings = tiny(steps=14, eval_every=5, **values)
+    whole = train_inception(settings, photos, Path("whole"), Execution(device="cpu", threads=1, workers=0))
+    for steps, workers in ((3, 1), (10, 3), (14, 2)):
+        photos = photos.rename(f"moved {steps}")
+        parts = train_inception(
+            settings.replace(steps=steps), photos, None, Execution(device="cpu", threads=1, workers=workers)
+        )
+    assert logs(parts) == logs(whole)
+    assert RunFolder(parts).read_record().execution["engine"] == ("fused" if "batch_size" in values else "torch")
+    assert (rows(parts)[-1]["examples"], rows(parts)[-1]["evaluated"]) == (str(14 * settings.batch_size), "15")
+
+
+def test_killed_and_resumed_gives_the_same_bytes(photos):
+    flags = ["imagenet-variant", "bn-baseline", *TINY_FLAGS, "--preset", "paper", "--data", photos, "--out", "killed"]
+    flags += ["--steps", 80, "--eval-every", 10]
+    process = start(*flags, "--workers", 2)
+    wait_until(Path("killed/checkpoint.safetensors").exists)
+    process.kill()
+    process.communicate()
+    assert "Resuming" in bnrepro(*flags, "--workers", 0).stderr
+    assert logs("killed") == logs(train_inception(tiny(preset="paper", steps=80, eval_every=10), photos, None, ON_CPU))
+
+
+@pytest.mark.xdist_group("inception kernels")
+def test_it_learns(photos):
+    folder = train_inception(tiny("bn-x5", batch_size=32, steps=100), photos, None, ON_CPU)
+    assert float(rows(folder)[-1]["accuracy"]) > 0.9
+
+
+def test_a_disk_that_goes_away_fails_the_run_resumably(photos):
+    settings, hidden = tiny(preset="paper", steps=12), Path("unplugged")
+
+    def unplug(progress):
+        if progress.done == 2:
+            photos.rename(hidden)
+
+    with pytest.raises(RunFailed, match="Cannot read"):
+        train_inception(settings, photos, Path("run"), ON_CPU, progress=unplug)
+    assert RunFolder(Path("run")).read_record().status == "failed"
+    train_inception(settings, hidden, Path("run"), ON_CPU)
+    assert logs("run") == logs(train_inception(settings, hidden, None, ON_CPU))
+
+
+def test_overflow_is_divergence(photos):
+    folder = train_inception(tiny("inception", lr=1e9, steps=30), photos, None, ON_CPU)
+    assert RunFolder(folder).read_record().status == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("execution", "message"),
+    [({"device": "cuda"}, "no device cuda"), ({"engine": "fused"}, "needs a batch-size of 32")],
+)
+def test_what_the_machine_cannot_do_is_refused_before_any_work(execution, message):
+    with pytest.raises(BadInput, match=message):
+        train_inception(tiny(), Path("not even looked for"), None, Execution(**execution))
+    assert not Path("results").exists()
+
+
+def can_isolate_the_network():
+    return shutil.which("unshare") and not subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode
+
+
+@pytest.mark.skipif(not can_isolate_the_network(), reason="torchrun listens on every interface, so needs unshare")
+def test_two_processes_train_resume_and_end_with_equal_weights(photos):
+    script = ROOT / "tests" / "inception" / "under_torchrun.py"
+    finished = subprocess.run(
+        ["unshare", "-rn", sys.executable, script, "launch", photos], capture_output=True, text=True, timeout=300
+    )
+    assert finished.returncode == 0, finished.stderr
+    first, second = (torch.load(f"weights-{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert logs("resumed") == logs("whole")
+    last = rows("whole")[-1]
+    assert (last["step"], last["examples"], last["evaluated"]) == ("6", "48", "15")
+    assert json.loads(Path("whole/run.json").read_text())["settings"]["processes"] == 2
+    assert finished.stdout.count("finished at step 6") == 1
