@@ -1,0 +1,58 @@
+from pathlib import Path
+
+import pytest
+
+from bnrepro.errors import BadInput
+from bnrepro.reproduce import SUITES
+from bnrepro.sweeps.grid import SHIPPED, read_grid
+from bnrepro.sweeps.sweep import preview, run_sweep
+
+MNIST = 'command = "train-mnist"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MNIST + "[grid]\ninit-sdt = [1]", "Did you mean 'init-std'"),
+        (MNIST + "[gird]\nlr = [1]", "Did you mean 'grid'"),
+        (MNIST + "lr = 1", r"under \[settings\]"),
+        ('command = "train_mnist"', "Did you mean 'train-mnist'"),
+        (MNIST + "[grid]\nsteps = [1, 2]", "cannot be a grid key"),
+        (MNIST + "[grid]\nlr = 0.1", "takes a list"),
+        (MNIST + "[grid]\nlr = []", "takes a list"),
+        (MNIST + "[settings]\nlr = [0.1]", "takes one value"),
+        (MNIST + "[grid]\nlr = [1, 1.0]", "twice"),
+        (MNIST + "[settings]\nlr = 1\n[grid]\nlr = [2]", "both"),
+        (MNIST + "[grid]\nseed = [true]", "seed is True"),
+        (MNIST + "[grid]\nbn = [false, true]\nbatch-size = [2, 1]", "at bn=true batch-size=1: BN needs"),
+        (MNIST + "[grid]\ntrain-size = [100, 70000]", "only 60,000"),
+        (
+            MNIST + f"[grid]\nseed = {list(range(2000))}\nlr = {list(range(2000))}\nunit = {list(range(99))}",
+            "limit is 10,000",
+        ),
+        (MNIST + "[grid]\nbn = [True]", "as TOML"),
+        ('command = "imagenet-variant"\n[grid]\nvariant = ["bn-x5", "bn-x3"]', "Did you mean 'bn-x30'"),
+    ],
+)
+def test_the_whole_grid_is_checked_before_anything_is_written(text, message):
+    Path("sweep.toml").write_text(text)
+    with pytest.raises(BadInput, match=message):
+        run_sweep("sweep.toml")
+    assert not Path("results").exists()
+
+
+def test_a_file_saved_on_windows_reads_the_same():
+    Path("sweep.toml").write_bytes(("\ufeff" + SHIPPED["fig1"].read_text()).replace("\n", "\r\n").encode())
+    assert read_grid("sweep.toml").jobs == read_grid("fig1").jobs
+
+
+def test_shards_share_out_the_grid_exactly():
+    parts = [job for index in (1, 2, 3) for job in preview("fig1", f"{index}/3")]
+    assert len(parts) == 10 and set(parts) == set(preview("fig1"))
+    for shard in ("0/3", "4/3", "1", ""):
+        with pytest.raises(BadInput, match="I/N"):
+            preview("fig1", shard)
+
+
+def test_the_full_suite_runs_every_shipped_sweep():
+    assert {read_grid(name).name for name in SUITES["all"]} == SHIPPED.keys()
