@@ -1,0 +1,150 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from bnrepro.analysis import verdicts
+from bnrepro.analysis.claims import verify
+from bnrepro.analysis.discovery import find
+from bnrepro.analysis.evidence import Sample
+from bnrepro.settings import MnistSettings
+from tests.helpers import REFERENCE, write_run
+
+RUNS = Path("results/runs")
+FIGURE_1 = ("mnist-faster", "mnist-higher", "mnist-stable")
+
+
+def judge(values, scale, effect, **more):
+    return verdicts.judge(verdicts.Test("", None, scale, effect), Sample(np.array(values, float), **more))
+
+
+def reading(claim, where=()):
+    return verify(find(where=where), [claim])[0].reading
+
+
+def test_a_ratios_interval_is_scipys_on_the_logarithms():
+    ratios = [1.5, 2.5, 3, 4]
+    expected = stats.ttest_1samp(np.log(ratios), 0).confidence_interval(0.95)
+    assert judge(ratios, "ratio", 1).interval == pytest.approx(np.exp(expected))
+
+
+@pytest.mark.parametrize(
+    ("values", "scale", "effect", "verdict"),
+    [
+        ([2.9, 3, 3.1], "ratio", 2, "holds"),
+        ([1.4, 1.5, 1.6], "ratio", 2, "does-not-hold"),
+        ([1.5, 2.5, 3], "ratio", 2, "inconclusive"),
+        ([3, 3, 3], "ratio", 3, "does-not-hold"),
+        ([9, 9], "ratio", 2, "inconclusive"),
+        ([1, np.nan, 1], "points", 0, "inconclusive"),
+        ([1e-12], "error", 1e-9, "holds"),
+        ([1e-12, 1e-3], "error", 1e-9, "does-not-hold"),
+        ([np.nan], "error", 1e-9, "does-not-hold"),
+    ],
+)
+def test_the_rule(values, scale, effect, verdict):
+    assert judge(values, scale, effect).verdict == verdict
+
+
+def test_with_no_runs_every_claim_says_what_to_run():
+    judgements = [judgement.as_json() for judgement in verify(find())]
+    assert len(judgements) == 24
+    assert all(each["verdict"] == "not-run" and each["command"].startswith("bnrepro ") for each in judgements)
+
+
+def rising(arrives, top=0.95):
+    return {step: top if step >= arrives else 0.5 for step in range(0, 1001, 100)}
+
+
+def test_a_miss_is_counted_and_marked_but_cannot_win():
+    for seed, arrives in enumerate((400, 500, 500, 2000)):
+        write_run(RUNS / f"plain{seed}", MnistSettings(seed=seed, steps=1000), rising(arrives))
+        write_run(RUNS / f"bn{seed}", MnistSettings(seed=seed, steps=1000, bn=True), rising(100))
+    found = reading("mnist-faster")
+    assert (found.verdict, found.sample.values.tolist()) == ("holds", [4, 5, 5, 10])
+    assert "Missed the target" in found.notes[0] and "plain3" in found.notes[0]
+    assert judge([6, 6.1, 6.2], "ratio", 5, flattered=True).verdict == "inconclusive"
+
+
+def test_runs_with_other_settings_are_not_paired_and_unfinished_ones_are_left_out():
+    for seed in range(4):
+        write_run(RUNS / f"plain{seed}", MnistSettings(seed=seed, steps=1000), rising(500))
+        write_run(RUNS / f"other{seed}", MnistSettings(seed=seed, steps=1000, bn=True, lr=1), rising(100))
+    assert reading("mnist-faster").verdict == "not-run"
+    for seed in range(4):
+        write_run(
+            RUNS / f"bn{seed}",
+            MnistSettings(seed=seed, steps=1000, bn=True),
+            rising(100),
+            "finished" if seed else "failed",
+        )
+    found = reading("mnist-faster")
+    assert len(found.sample.values) == 3 and "bn0" in found.notes[0]
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return {judgement.claim.id: judgement for judgement in verify(find([REFERENCE]))}
+
+
+@pytest.mark.xdist_group("reference")
+def test_the_reference_logs_settle_every_claim_and_control(reference):
+    for judgement in reference.values():
+        assert all(each.sample for each in (judgement.reading, *judgement.controls)), judgement.claim.id
+    counts = {
+        name: len(reference[name].reading.sample.values) for name in ("mnist-stable", "jacobian", "sigmoid", "ensemble")
+    }
+    assert counts == {"mnist-stable": 10, "jacobian": 5, "sigmoid": 3, "ensemble": 1000}
+    assert sum(path.stat().st_size for path in REFERENCE.rglob("*") if path.is_file()) < 15e6
+
+
+def copy_reference(*sweeps):
+    for sweep in sweeps:
+        shutil.copytree(REFERENCE / "runs" / sweep, RUNS / sweep)
+
+
+def swap_logs(first, second):
+    for one, other in zip(sorted(RUNS.glob(first)), sorted(RUNS.glob(second)), strict=True):
+        records = [(folder / "run.json").read_bytes() for folder in (one, other)]
+        one.rename("aside"), other.rename(one), Path("aside").rename(other)
+        for folder, record in zip((one, other), records, strict=True):
+            (folder / "run.json").write_bytes(record)
+
+
+@pytest.mark.parametrize(
+    ("sweep", "first", "second", "claims"),
+    [
+        ("fig1", "mnist-bn_*", "mnist-no-bn_*", [*FIGURE_1]),
+        ("initialisation", "mnist-bn_*", "mnist-no-bn_*", ["initialisation"]),
+        ("batch-size", "mnist-bn_*", "mnist-no-bn_*", ["small-batch"]),
+        ("inception", "bn-x5-sigmoid_*", "inception-sigmoid_*", ["sigmoid"]),
+    ],
+)
+def test_swapping_two_networks_logs_turns_the_verdict(sweep, first, second, claims):
+    copy_reference(sweep)
+    assert {reading(claim).verdict for claim in claims} == {"holds"}
+    swap_logs(f"{sweep}/{first}", f"{sweep}/{second}")
+    assert {reading(claim).verdict for claim in claims} == {"does-not-hold"}
+
+
+@pytest.mark.parametrize("network", ["bn", "no-bn"])
+def test_one_network_against_itself_on_other_seeds_does_not_hold(network):
+    for seed in range(5):
+        for sweep, source, bn in (("fig1", seed, False), ("fig1-more-seeds", seed + 5, True)):
+            folder = Path(
+                shutil.copytree(REFERENCE / "runs" / sweep / f"mnist-{network}_seed-{source}", RUNS / f"{bn}{seed}")
+            )
+            record = json.loads((folder / "run.json").read_text())
+            record["settings"] |= {"bn": bn, "seed": seed}
+            (folder / "run.json").write_text(json.dumps(record))
+    assert {reading(claim).verdict for claim in FIGURE_1} <= {"inconclusive", "does-not-hold"}
+
+
+def test_a_missing_shard_is_named_and_leaves_the_claim_open():
+    copy_reference("fig1")
+    shutil.rmtree(RUNS / "fig1/mnist-bn_seed-3")
+    found = reading("mnist-faster")
+    assert found.verdict == "inconclusive" and "mnist-bn_seed-3 (missing)" in found.notes[0]

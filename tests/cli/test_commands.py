@@ -1,0 +1,123 @@
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from bnrepro import reproduce
+from bnrepro.analysis.claims import CLAIMS
+from bnrepro.cli import app
+from bnrepro.errors import BadInput, BnreproError
+from bnrepro.settings import MnistSettings
+from bnrepro.sweeps import grid
+from tests.helpers import REFERENCE, ROOT, TINY_FLAGS, bnrepro, write_run
+
+
+def invoke(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def imported(*arguments):
+    finished = bnrepro(*arguments, PYTHONPROFILEIMPORTTIME="1")
+    assert finished.returncode == 0
+    return set(re.findall(r"\| +(\w+)$", finished.stderr, re.MULTILINE))
+
+
+def test_each_command_imports_only_what_it_needs():
+    assert imported("--help") & {"typer", "torch", "pandas", "numba", "matplotlib"} == {"typer"}
+    assert imported("train-mnist", "--bn", "--steps", 60) & {"torch", "pandas", "numba"} == {"numba"}
+    assert imported("plot", "fig1") & {"torch", "numba", "pandas"} == {"pandas"}
+    assert Path("results/figures/fig1.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train-mnist --bn --batch-size 1", "at least 2"),
+        ("train-mnist --steps -1", "steps is -1"),
+        ("train-mnist --lr nan", "finite"),
+        ("train-mnist --data [red]", r"\[red\] is not a folder"),
+        ("imagenet-variant bn-x6", "Did you mean"),
+        ("imagenet-variant bn-x5 --device tpu", "device is 'tpu'"),
+        ("evaluate run --crops 5", "1, 10 or 144"),
+        ("plot fig11", "Did you mean 'fig1'"),
+        ("verify --require mnist-fast", "Did you mean 'mnist-faster'"),
+        ("sweep fig2", "Did you mean 'fig1'"),
+        ("reproduce --suite everything", "Choose from"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(arguments, message):
+    with pytest.raises(BadInput, match=message):
+        invoke(*arguments.split())
+    assert not Path("results").exists()
+
+
+def test_bad_input_is_one_message_and_status_2():
+    finished = bnrepro("train-mnist", "--data", "[red]")
+    assert (finished.returncode, finished.stdout) == (2, "")
+    assert finished.stderr.startswith("Error: [red] is not a folder") and finished.stderr.count("\n") == 1
+
+
+def test_track_activations_prints_each_layers_drift(idx):
+    printed = invoke("track-activations", "--data", idx, "--steps", 100, "--out", "pair")
+    assert re.findall(r"^(\d) +(With|Without) BN +\d\.\d+ +\d\.\d+", printed, re.MULTILINE) == [
+        (layer, network) for layer in "123" for network in ("Without", "With")
+    ]
+    assert len(json.loads(invoke("runs", "pair", "--json"))) == 2
+
+
+def test_runs_shows_what_differs_and_names_as_text():
+    write_run(Path("results/runs/[red]x"), MnistSettings(lr=0.5), {0: 0.1, 50: 0.8, 100: 0.7}, "running")
+    write_run(Path("results/runs/plain"), MnistSettings(), {0: 0.1})
+    assert re.search(r"\[red\]x +interrupted +100 +80.00% +lr=0.5 *\n", invoke("runs"))
+
+
+def test_dry_run_needs_no_data():
+    assert re.search("parameters +11,188,288", invoke("imagenet-variant", "bn-x5", "--preset", "paper", "--dry-run"))
+
+
+def test_evaluate_prints_one_json_object(photos):
+    invoke("imagenet-variant", "bn-x30", *TINY_FLAGS, "--steps", 1, "--data", photos, "--out", "run")
+    result = json.loads(invoke("evaluate", "run", "--json", "--limit", 7))
+    assert (result["images"], result["top5"]) == (7, 1) and 0 <= result["top1"] <= 1
+
+
+def test_require_gates_on_the_verdict():
+    figure_1 = REFERENCE / "runs" / "fig1"
+    listed = json.loads(invoke("verify", figure_1, "--require", "mnist-faster", "--json"))
+    assert [each["id"] for each in listed] == list(CLAIMS)
+    with pytest.raises(BnreproError, match="sigmoid is not-run") as refusal:
+        invoke("verify", figure_1, "--claim", "mnist-stable", "--require", "sigmoid")
+    assert refusal.value.exit_status == 1
+
+
+def test_reproduce_trains_only_what_is_missing_and_says_how_long_that_takes(monkeypatch):
+    shutil.copytree(REFERENCE / "runs" / "fig1", "results/runs/fig1")
+    monkeypatch.setattr("bnrepro.sweeps.sweep.run_locally", pytest.fail)
+    assert re.search("mnist-faster +holds", invoke("reproduce"))
+    assert Path("results/figures/fig1.png").exists() and Path("results/report.html").exists()
+    forecasts = [reproduce.forecast({"fig1": None}, Path(folder), 1) for folder in ("results/runs", "elsewhere")]
+    assert forecasts[0] < forecasts[1] / 3
+
+
+def documented_commands():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    lines = [line for page in pages for line in page.read_text(encoding="utf-8").replace("\\\n", " ").splitlines()]
+    tests = [test for claim in CLAIMS.values() for test in (claim.test, *claim.controls)]
+    commands = {line.strip() for line in lines if re.match(r" *bnrepro [a-z]", line)}
+    return sorted(commands | {command for test in tests for command in test.commands})
+
+
+def test_every_documented_command_parses_and_names_a_real_sweep():
+    commands = typer.main.get_command(app).commands
+    assert len(documented_commands()) > 30
+    for line in documented_commands():
+        _, name, *arguments = shlex.split(line, comments=True)
+        file = commands[name].make_context(name, arguments).params.get("file")
+        assert not file or file.endswith(".toml") or file in grid.SHIPPED, line

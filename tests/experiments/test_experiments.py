@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from bnrepro.analysis.claims import verify
+from bnrepro.analysis.discovery import find
+from bnrepro.batchnorm import layers
+from bnrepro.data.mnist import load_digits
+from bnrepro.errors import BadInput
+from bnrepro.experiments import algebra, bias_growth, jacobian, statistics
+from bnrepro.experiments.run import run_experiment
+from bnrepro.experiments.trained import Trained
+from bnrepro.mnist import train_mnist
+from bnrepro.mnist.network import as_tensors
+from bnrepro.settings import MnistSettings
+from tests.helpers import logs, rows
+
+ALGEBRAIC = ["identity", "folding", "bias-cancelled", "scale-invariance"]
+
+
+def trained(idx, bn=True):
+    return train_mnist(MnistSettings(bn=bn, steps=60), idx)
+
+
+def test_the_algebra_holds_and_is_measured_once(idx):
+    trained(idx)
+    run_experiment("algebra")
+    assert [judgement.reading.verdict for judgement in verify(find(), ALGEBRAIC)] == ["holds"] * 4
+    before = logs("results")
+    run_experiment("algebra")
+    assert logs("results") == before
+
+
+def test_each_algebraic_check_fails_on_a_wrong_implementation(idx, monkeypatch):
+    network, right = Trained.open(trained(idx)), layers.batch_normalize
+
+    def neither_centred_nor_scaled(x, gamma, beta, dims=(0,), eps=0):
+        return gamma * x + beta, *right(x, gamma, beta, dims, eps)[1:]
+
+    monkeypatch.setattr(layers, "batch_normalize", neither_centred_nor_scaled)
+    monkeypatch.setattr(algebra, "batch_normalize", neither_centred_nor_scaled)
+    monkeypatch.setattr(
+        algebra,
+        "fold_batch_norm",
+        lambda net: nn.Sequential(*(each for each in net if not isinstance(each, layers.BatchNorm))),
+    )
+    assert all(error > 1e-3 for _, _, error in algebra.measure(network))
+
+
+@pytest.mark.parametrize("bn", [False, True])
+@torch.no_grad()
+def test_jacobian_worked_out_on_paper(idx, bn):
+    run = Trained.open(trained(idx, bn))
+    network, (images, _) = run.network, as_tensors(run.test[:2])
+    with torch.enable_grad():
+        found = jacobian.layer_jacobians(network, images)[0][1]
+    network(images)
+    output = torch.sigmoid(network.sigmoid1.last_input[1])
+    expected = network.linear2.weight * (output * (1 - output))
+    if bn:
+        expected = expected * network.linear1_bn.gamma / torch.sqrt(network.linear2_bn.running_var + 1e-5)[:, None]
+    torch.testing.assert_close(found, expected)
+
+
+def test_moving_averages_give_the_logged_accuracy(idx):
+    folder = trained(idx)
+    values = {condition: value for condition, _, value in statistics.moving_average(Trained.open(folder))}
+    assert values["stats=moving"] == pytest.approx(float(rows(folder)[-1]["accuracy"]))
+
+
+def test_recomputed_statistics_undo_a_shift_that_bn_can_absorb(idx, monkeypatch):
+    def thickened(images, _random):
+        return 3 * images + 50
+
+    monkeypatch.setattr(statistics, "thickened", thickened)
+    values = {condition: value for condition, _, value in statistics.adaptation(Trained.open(trained(idx)))}
+    assert values["thickened stats=original"] < 0.7 and values["thickened stats=recomputed"] > 0.95
+
+
+def test_the_bias_grows_as_worked_out_only_outside_the_gradient_step(idx):
+    def final_bias(normalization):
+        findings = bias_growth.train_layer(load_digits(idx), normalization, seed=0, steps=40)
+        return [finding.value for finding in findings if finding.quantity == "bias"][-1]
+
+    # Each of 4 biases gains rate * 2 * mean(label) / 4 a step.
+    assert final_bias("centred-outside") == pytest.approx(40 * 0.1 * 2 * 0.25 / 4 * 4**0.5, rel=1e-3)
+    assert final_bias("bn") < 1e-5
+
+
+def test_without_runs_it_says_what_to_train():
+    Path("empty").mkdir()
+    with pytest.raises(BadInput, match="bnrepro train-mnist --bn"):
+        run_experiment("adaptation", [Path("empty")])
