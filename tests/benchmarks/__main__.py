@@ -1,0 +1,33 @@
+"""Speed and memory, each as a ratio measured in one go. Run it on an idle Linux machine: make bench"""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from bnrepro.machine import describe_hardware
+from tests.benchmarks import inception, many_runs, mnist
+
+PARTS = {
+    "mnist": mnist.speed,
+    "memory": mnist.memory,
+    "inception": inception.speed,
+    "streaming": inception.memory,
+    "sweep": many_runs.sweep,
+    "reading": many_runs.reading,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("parts", nargs="*", metavar="|".join(PARTS), type=PARTS.__getitem__)
+parser.add_argument("--data", type=Path, help="photographs for Inception; without it, generated JPEGs")
+arguments = parser.parse_args()
+print(describe_hardware())
+missed = 0
+for part in arguments.parts or PARTS.values():
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["BNREPRO_BENCH_DATA"] = str(arguments.data.resolve()) if arguments.data else ""
+        for what, value, passes, bound in part(Path(folder)):
+            missed += not passes
+            print(f"{'ok    ' if passes else 'MISSED'} {what}: {value:.2f} ({bound})", flush=True)
+sys.exit(bool(missed))
