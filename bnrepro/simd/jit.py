@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 # Kernels never allocate, so reference counting (_nrt) is pure overhead. NaN and infinity keep their
 # meaning, because divergence is a result.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
-_INTERNAL = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_INTERNAL: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 @cache
