@@ -54,3 +54,8 @@ VARIANT_TITLES = {
 def speed_up(variant: str) -> float | None:
     baseline, steps = FIGURE_3["inception"].steps_to_target, FIGURE_3[variant].steps_to_target
     return baseline / steps if baseline and steps else None
+
+
+def as_printed(fraction: float) -> str:
+    """A percentage with the paper's own digits, which vary from row to row."""
+    return f"{100 * fraction:g}%"

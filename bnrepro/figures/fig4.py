@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 _KIND = [Column("evaluation", "Evaluation"), Column("crops", "Crops")]
 _PAPERS = [
     Column("paper_models", "Paper:\nmodels"),
-    Column("paper_top1_error", "Paper:\ntop-1 error", "{:.2%}"),
-    Column("paper_top5_error", "Paper:\ntop-5 error", "{:.2%}"),
+    Column("paper_top1_error", "Paper:\ntop-1 error", paper.as_printed),
+    Column("paper_top5_error", "Paper:\ntop-5 error", paper.as_printed),
 ]
 _OURS = [
     Column("models", "Models"),

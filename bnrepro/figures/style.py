@@ -23,8 +23,9 @@ BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, BLACK = (
     *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222"),
 )
 GREY = "#666666"
-_COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, BLACK)
-_DASHES = ("-", "--", "-.", ":")
+# The first two lines are those of the networks without and with BN, which come in that order.
+_COLOURS = (VERMILION, BLUE, GREEN, PURPLE, ORANGE, SKY, BLACK)
+_DASHES = ("--", "-", "-.", ":")
 _VARIANT_LINES = {
     "no-bn": (VERMILION, "--"),
     "bn": (BLUE, "-"),

@@ -1,6 +1,7 @@
 """A table of results, as CSV, Markdown, LaTeX or a picture. Whatever is in a cell stays text."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,7 +20,12 @@ _LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
 class Column(NamedTuple):
     key: str  # its name in a CSV, which holds plain numbers
     title: str
-    number_format: str = "{}"
+    number_format: str | Callable[[float], str] = "{}"
+
+    def text(self, cell: str | float | None) -> str:
+        if cell is None or isinstance(cell, str):
+            return cell or ""
+        return self.number_format(cell) if callable(self.number_format) else self.number_format.format(cell)
 
 
 @dataclass(frozen=True)
@@ -35,13 +41,7 @@ class Table:
         return [column.title for column in self.columns]
 
     def text_rows(self) -> list[list[str]]:
-        return [
-            [
-                "" if cell is None else cell if isinstance(cell, str) else column.number_format.format(cell)
-                for column, cell in zip(self.columns, row, strict=True)
-            ]
-            for row in self.rows
-        ]
+        return [[column.text(cell) for column, cell in zip(self.columns, row, strict=True)] for row in self.rows]
 
     def csv(self) -> str:
         def plain(cell: str | float | None) -> object:

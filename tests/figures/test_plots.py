@@ -98,6 +98,8 @@ def test_figure_3_worked_out_on_paper():
 def test_the_published_table_needs_no_runs():
     _, table = plot("fig3", options=PlotOptions(paper=True))
     assert table.text_rows()[-1] == ["BN-x5-Sigmoid", "never", "", "69.8%"]
+    _, table = plot("fig4", options=PlotOptions(paper=True))
+    assert [row[-2] for row in table.text_rows()] == ["25.2%", "21.99%", "20.1%"]
 
 
 def test_a_sweep_plot_finds_its_axes_and_never_averages_a_third_setting():

@@ -105,7 +105,8 @@ def _published_best(*variants: str) -> str:
 
 
 def _published_errors(*rows: str) -> str:
-    return "Top-1 error: " + "; ".join(f"{row} {paper.FIGURE_4[row].top1_error:.2%}" for row in rows) + "."
+    errors = (f"{row} {paper.as_printed(paper.FIGURE_4[row].top1_error)}" for row in rows)
+    return f"Top-1 error: {'; '.join(errors)}."
 
 
 CLAIMS = [
