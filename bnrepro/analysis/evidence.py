@@ -9,6 +9,7 @@ import numpy as np
 from bnrepro.analysis.discovery import Found, some
 from bnrepro.analysis.groups import Group, choose_each, choose_family, families, group_runs
 from bnrepro.analysis.run import Run
+from bnrepro.settings import MnistSettings, Settings
 
 
 class NotRun(Exception):
@@ -45,11 +46,11 @@ class Evidence:
             raise NotRun
         return list(chosen.values())
 
-    def cells(self, *cells: Mapping[str, Any]) -> list[Group]:
-        """A group for each set of values, all alike in every other setting."""
+    def cells(self, *cells: Mapping[str, Any], kind: type[Settings] = MnistSettings) -> list[Group]:
+        """A group of that kind for each set of values, all alike in every other setting."""
         varied = list(dict.fromkeys(key for cell in cells for key in cell))
         candidates = []
-        for family in families([group for group in self.groups if group.facts.keys() >= set(varied)], *varied):
+        for family in families([group for group in self.groups if isinstance(group.settings, kind)], *varied):
             matched = [next((g for g in family if cell.items() <= g.facts.items()), None) for cell in cells]
             if all(matched):
                 candidates.append([group for group in matched if group])

@@ -10,7 +10,7 @@ from bnrepro.analysis import verdicts
 from bnrepro.analysis.claims import verify
 from bnrepro.analysis.discovery import find
 from bnrepro.analysis.evidence import Sample
-from bnrepro.settings import MnistSettings
+from bnrepro.settings import InceptionSettings, MnistSettings
 from tests.helpers import REFERENCE, write_run
 
 RUNS = Path("results/runs")
@@ -83,6 +83,16 @@ def test_runs_with_other_settings_are_not_paired_and_unfinished_ones_are_left_ou
         )
     found = reading("mnist-faster")
     assert len(found.sample.values) == 3 and "bn0" in found.notes[0]
+
+
+def test_inception_runs_never_stand_in_for_mnist():
+    for seed in range(3):
+        for bn, arrives in ((False, 500), (True, 100)):
+            settings = InceptionSettings(variant="bn-x5", bn=bn, seed=seed, steps=1000)
+            write_run(RUNS / f"{bn}{seed}", settings, rising(arrives), data="photos")
+    write_run(RUNS / "x30", InceptionSettings(variant="bn-x30"), rising(100), data="photos")
+    write_run(RUNS / "mnist", MnistSettings(bn=True), rising(100))
+    assert {reading(claim).verdict for claim in (*FIGURE_1, "folding", "adaptation")} == {"not-run"}
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from bnrepro.analysis.evidence import Evidence, NotRun, Sample
 from bnrepro.analysis.groups import Group
 from bnrepro.analysis.run import Run
 from bnrepro.analysis.verdicts import Claim, Test
+from bnrepro.settings import InceptionSettings
 
 _VARIANTS = ["bnrepro sweep inception"]
 _HE, _NO_BN = ["bnrepro sweep inception-he"], [*_VARIANTS, "bnrepro sweep inception-no-bn"]
@@ -25,12 +26,12 @@ def _faster_with_he(evidence: Evidence) -> Sample:
     return _faster("bn-baseline", evidence.narrowed(init="he"))
 
 
-def _x5_without_and_with_bn(evidence: Evidence) -> list[Group]:
-    return evidence.cells({"variant": "bn-x5", "bn": False}, {"variant": "bn-x5", "bn": True})
+def _x5_without_and_with(setting: str, evidence: Evidence) -> list[Group]:
+    return evidence.cells(*({"variant": "bn-x5", setting: on} for on in (False, True)), kind=InceptionSettings)
 
 
 def _changes_alone(evidence: Evidence) -> Sample:
-    without_bn, _ = _x5_without_and_with_bn(evidence)
+    without_bn, _ = _x5_without_and_with("bn", evidence)
     alike = evidence.narrowed(**{key: without_bn.facts[key] for key in ("fingerprint", "preset")})
     return speed_up([*alike.variants("inception"), without_bn])
 
@@ -62,7 +63,7 @@ def _diverged(evidence: Evidence) -> Sample:
 
 
 def _thorough_shuffling(evidence: Evidence) -> Sample:
-    return gain(evidence.cells(*({"variant": "bn-x5", "thorough_shuffle": on} for on in (False, True))), best_accuracy)
+    return gain(_x5_without_and_with("thorough_shuffle", evidence), best_accuracy)
 
 
 def _evaluated(evidence: Evidence, *crops: int) -> Comparison:
@@ -146,7 +147,7 @@ CLAIMS = [
             Test("The other changes of 4.2.1 without BN: the speed-up", _changes_alone, "ratio", 5, _NO_BN),
             Test(
                 "What BN adds to those changes, in best accuracy",
-                lambda evidence: gain(_x5_without_and_with_bn(evidence), best_accuracy),
+                lambda evidence: gain(_x5_without_and_with("bn", evidence), best_accuracy),
                 "points",
                 0,
                 _NO_BN,
