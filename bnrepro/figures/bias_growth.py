@@ -10,9 +10,9 @@ from bnrepro.figures.choice import NothingToDraw
 from bnrepro.settings.plot import PlotOptions
 
 _LINES = {
-    "bn": "BN: both inside the gradient step",
-    "centred-outside": "Centred outside it",
-    "scaled-outside": "Centred and scaled outside it",
+    "centred-outside": "Centred outside the gradient step",
+    "bn": "BN: centred and scaled inside",
+    "scaled-outside": "Centred and scaled outside",
 }
 _PANELS = {"bias": "Norm of the bias", "loss": "Loss", "weights": "Norm of the weights"}
 

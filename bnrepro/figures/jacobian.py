@@ -31,6 +31,8 @@ def draw(found: Found, options: PlotOptions) -> Figure:
         axes.axhline(1, color=style.GREY, linewidth=0.8)
         axes.set(title=f"From hidden layer {layer - 1} to {layer}", xlabel="Rank", yscale="log")
     panels[0].set_ylabel("Singular value")
+    panels[0].yaxis.set_major_formatter("{x:g}")  # the default needs mathtext, which the style turns off
+    panels[0].yaxis.set_minor_formatter("")
     panels[0].legend(loc="lower left")
     about = "Geometric means over test images, after training."
     return style.add_caption(figure, options, describe_mnist(groups), about, style.describe_seeds(groups))

@@ -128,6 +128,11 @@ def test_users_text_stays_text_everywhere():
     assert "<script" not in page and "<pre>&lt;script&gt;</pre>" in page
 
 
+def test_a_logarithmic_axis_is_labelled_in_plain_numbers():
+    figure = draw("jacobian", find([REFERENCE / "runs" / "fig1"]))
+    assert {"0.01", "1"} <= {label.get_text() for label in figure.axes[0].get_yticklabels()}
+
+
 def test_the_reference_report_has_every_figure_and_needs_no_network():
     report = write_report([REFERENCE], figures=Path("figures"))
     assert {path.stem for path in report.figures} == FIGURES.keys() - {"curves", "sweep"}
