@@ -37,7 +37,9 @@ class Found:
 
 
 def some(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    if len(names) <= most + 1:
+        return ", ".join(names)
+    return f"{', '.join(names[:most])} and {len(names) - most} more"
 
 
 def find(folders: Sequence[Path] = (), where: Sequence[str] = ()) -> Found:

@@ -68,7 +68,9 @@ class Reading:
         if self.estimate is None:
             return ""
         bounds = f" [{self._text(self.interval[0])}, {self._text(self.interval[1])}]" if self.interval else ""
-        return self._text(self.estimate) + (" points" if self.test.scale == "points" else "") + bounds
+        unit = " points" if self.test.scale == "points" else ""
+        miss = ", counting a miss" if self.sample and self.sample.flattered else ""
+        return self._text(self.estimate) + unit + bounds + miss
 
     @property
     def needed(self) -> str:
@@ -153,6 +155,12 @@ class Judgement:
     claim: Claim
     reading: Reading
     controls: list[Reading]
+
+    @property
+    def caveats(self) -> list[Reading]:
+        """The controls that fail although the claim holds. A summary that left them out would say too much."""
+        failed = [control for control in self.controls if control.verdict == "does-not-hold"]
+        return failed if self.reading.verdict == "holds" else []
 
     def as_json(self) -> dict[str, Any]:
         claim = self.claim

@@ -60,6 +60,7 @@ def _print_summary(judgements: list["Judgement"]) -> None:
         rows.append([name + ("" if each.claim.is_papers_result else " *"), *_cells(reading), source])
         if reading.notes:
             remarks.append(f"{name}: {' '.join(reading.notes)}")
+        remarks += [f"{name}: A control does not hold. {c.test.measure}: {c.measured}." for c in each.caveats]
         if reading.verdict == "not-run":
             commands.setdefault(" && ".join(reading.test.commands), []).append(name)
     remarks += [f"To settle {', '.join(names)}:\n  {command}" for command, names in commands.items()]

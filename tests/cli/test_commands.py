@@ -97,6 +97,17 @@ def test_require_gates_on_the_verdict():
     assert refusal.value.exit_status == 1
 
 
+def test_the_summary_shows_a_control_that_fails():
+    for seed in range(3):
+        for bn, dropout, accuracy in ((False, 0, 0.9), (False, 0.2, 0.95), (True, 0, 0.8), (True, 0.2, 0.81)):
+            settings = MnistSettings(bn=bn, dropout=dropout, seed=seed, train_size=5000, steps=500)
+            write_run(Path(f"results/runs/{bn}{dropout}{seed}"), settings, {0: 0.1, 400: accuracy, 500: accuracy})
+    printed = invoke("verify")
+    assert re.search("regulariser +holds", printed)
+    assert "regulariser: A control does not hold. What BN alone adds on those images: -10.00 points" in printed
+    assert "but a control fails" in Path(invoke("report").strip()).read_text()
+
+
 def test_reproduce_trains_only_what_is_missing_and_says_how_long_that_takes(monkeypatch):
     shutil.copytree(REFERENCE / "runs" / "fig1", "results/runs/fig1")
     monkeypatch.setattr("bnrepro.sweeps.sweep.run_locally", pytest.fail)
