@@ -16,7 +16,7 @@ Verdict = Literal["holds", "does-not-hold", "inconclusive", "not-run"]
 Scale = Literal["ratio", "points", "number", "share", "error"]
 
 FEWEST_SEEDS = 3
-_FORMATS = {"ratio": "{:.3g}x", "points": "{:+.2f}", "number": "{:.3g}", "share": "{:.0%}", "error": "{:.0e}"}
+_FORMATS = {"ratio": "{:.3g}x", "number": "{:.3g}", "share": "{:.0%}", "error": "{:.0e}"}
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,9 @@ class Reading:
         )
 
     def _text(self, value: float) -> str:
-        return _FORMATS[self.test.scale].format(100 * value if self.test.scale == "points" else value)
+        if self.test.scale == "points":
+            return f"{100 * value:+.{1 if abs(value) >= 0.1 else 2}f}"
+        return _FORMATS[self.test.scale].format(value)
 
     def as_json(self) -> dict[str, Any]:
         def finite(value: float | None) -> float | None:

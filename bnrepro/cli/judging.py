@@ -47,7 +47,7 @@ def verify(
 
 def _cells(reading: "Reading") -> list[str | Text]:
     verdict = Text(reading.verdict or "", _COLOURS.get(reading.verdict or "", ""))
-    return [verdict, reading.measured, reading.needed]
+    return [verdict, reading.measured.replace(" points", ""), reading.needed]  # to fit 80 columns
 
 
 def _print_summary(judgements: list["Judgement"]) -> None:
@@ -64,6 +64,8 @@ def _print_summary(judgements: list["Judgement"]) -> None:
         if reading.verdict == "not-run":
             commands.setdefault(" && ".join(reading.test.commands), []).append(name)
     remarks += [f"To settle {', '.join(names)}:\n  {command}" for command, names in commands.items()]
+    if any(each.reading.sample and each.claim.test.scale == "points" for each in judgements):
+        remarks.append("A value with a sign is in points of accuracy.")
     if not all(each.claim.is_papers_result for each in judgements):
         remarks.append("* Not a result of the paper.")
     remarks.append("For a claim's measure and its controls: bnrepro verify --claim ID")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from bnrepro.cli.flags import Folders, Json, Where, flags_from
-from bnrepro.cli.terminal import print_json, print_table
+from bnrepro.cli.terminal import print_json, print_table, table_fits
 from bnrepro.settings.base import spell_all
 from bnrepro.settings.plot import PlotOptions
 
@@ -39,7 +39,10 @@ def plot(
 
     path, drawn = plotting.plot(name, folders or [], out, where or [], checked)
     if isinstance(drawn, Table):
-        print_table(drawn.titles, drawn.text_rows(), range(1, len(drawn.columns)), drawn.caption)
+        whole = checked.paper or table_fits(drawn.titles, drawn.text_rows())
+        for part in [drawn] if whole else drawn.ours_then_papers():
+            print_table(part.titles, part.text_rows(), range(1, len(part.columns)), part.caption)
+            print()
     print(path)
 
 

@@ -41,18 +41,33 @@ def print_json(content: object) -> None:
     print(json.dumps(content, indent=2, allow_nan=False))
 
 
-def print_table(
-    titles: Sequence[str], rows: Sequence[Sequence[str | Text]], right: Sequence[int] = (), note: str = ""
-) -> None:
+def _results() -> Console:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
+    return console
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[str | Text]], right: Sequence[int] = ()) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for place, title in enumerate(titles):
         table.add_column(title, justify="right" if place in right else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    console.print(table)
+    return table
+
+
+def table_fits(titles: Sequence[str], rows: Sequence[Sequence[str | Text]]) -> bool:
+    console = _results()
+    unlimited = console.options.update_width(_PIPE_WIDTH)
+    return console.measure(_table(titles, rows), options=unlimited).maximum <= console.width
+
+
+def print_table(
+    titles: Sequence[str], rows: Sequence[Sequence[str | Text]], right: Sequence[int] = (), note: str = ""
+) -> None:
+    console = _results()
+    console.print(_table(titles, rows, right))
     if note:
         console.print(f"\n{note}", style="dim")
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from bnrepro.runs.tables import to_csv
@@ -21,6 +21,10 @@ class Column(NamedTuple):
     key: str  # its name in a CSV, which holds plain numbers
     title: str
     number_format: str | Callable[[float], str] = "{}"
+
+    @property
+    def is_papers(self) -> bool:
+        return self.key.startswith("paper")
 
     def text(self, cell: str | float | None) -> str:
         if cell is None or isinstance(cell, str):
@@ -42,6 +46,16 @@ class Table:
 
     def text_rows(self) -> list[list[str]]:
         return [[column.text(cell) for column, cell in zip(self.columns, row, strict=True)] for row in self.rows]
+
+    def ours_then_papers(self) -> list["Table"]:
+        """The same rows as two narrower tables. The caption goes under the second."""
+
+        def part(papers: bool, caption: str) -> Table:
+            places = [n for n, column in enumerate(self.columns) if n == 0 or column.is_papers == papers]
+            rows = [[row[n] for n in places] for row in self.rows]
+            return replace(self, columns=[self.columns[n] for n in places], rows=rows, caption=caption)
+
+        return [part(False, ""), part(True, self.caption)]
 
     def csv(self) -> str:
         def plain(cell: str | float | None) -> object:
@@ -85,7 +99,7 @@ class Table:
                     text,
                     ha="right" if place else "left",
                     va="center",
-                    color=GREY if self.columns[place].key.startswith("paper") else BLACK,
+                    color=GREY if self.columns[place].is_papers else BLACK,
                 )
         for height, weight in ((-1.25, 1.2), (0.45, 0.6), (len(rows) - 0.5, 1.2)):
             axes.axhline(height, color=BLACK, linewidth=weight)

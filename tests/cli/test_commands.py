@@ -99,13 +99,19 @@ def test_require_gates_on_the_verdict():
 
 def test_the_summary_shows_a_control_that_fails():
     for seed in range(3):
-        for bn, dropout, accuracy in ((False, 0, 0.9), (False, 0.2, 0.95), (True, 0, 0.8), (True, 0.2, 0.81)):
+        for bn, dropout, accuracy in ((False, 0, 0.9), (False, 0.2, 0.95), (True, 0, 0.7), (True, 0.2, 0.71)):
             settings = MnistSettings(bn=bn, dropout=dropout, seed=seed, train_size=5000, steps=500)
             write_run(Path(f"results/runs/{bn}{dropout}{seed}"), settings, {0: 0.1, 400: accuracy, 500: accuracy})
     printed = invoke("verify")
     assert re.search("regulariser +holds", printed)
-    assert "regulariser: A control does not hold. What BN alone adds on those images: -10.00 points" in printed
+    assert "regulariser: A control does not hold. What BN alone adds on those images: -20.0 points" in printed
     assert "but a control fails" in Path(invoke("report").strip()).read_text()
+
+
+def test_figure_3_fits_a_narrow_terminal_without_breaking_a_number():
+    printed = bnrepro("plot", "fig3", REFERENCE, FORCE_COLOR="1", TERM="xterm", COLUMNS="80").stdout
+    assert printed.count("BN-x5-Sigmoid") == 2 and "31,000,000" in printed
+    assert invoke("plot", "fig3", REFERENCE).count("BN-x5-Sigmoid") == 1
 
 
 def test_reproduce_trains_only_what_is_missing_and_says_how_long_that_takes(monkeypatch):
