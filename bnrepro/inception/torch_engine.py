@@ -1,5 +1,7 @@
 """Forward and backward in torch, on any device and in any number of processes."""
 
+import warnings
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,6 +14,9 @@ class TorchEngine:
     def __init__(self, network: nn.Module, backend: Backend, distributed: bool = False) -> None:
         self.network, self.backend = network, backend
         self.model = DistributedDataParallel(network) if distributed else network
+        if distributed:
+            # A 1x1 weight and its gradient can have different strides for the very same layout.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
 
     def set_gradients(self, images: Tensor, labels: Tensor) -> Tensor:
         self.network.train().zero_grad()
