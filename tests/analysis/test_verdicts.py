@@ -11,7 +11,7 @@ from bnrepro.analysis.claims import verify
 from bnrepro.analysis.discovery import find
 from bnrepro.analysis.evidence import Sample
 from bnrepro.settings import InceptionSettings, MnistSettings
-from tests.helpers import REFERENCE, write_run
+from tests.helpers import REFERENCE, ROOT, write_run
 
 RUNS = Path("results/runs")
 FIGURE_1 = ("mnist-faster", "mnist-higher", "mnist-stable")
@@ -110,6 +110,15 @@ def test_the_reference_logs_settle_every_claim_and_control(reference):
     }
     assert counts == {"mnist-stable": 10, "jacobian": 5, "sigmoid": 3, "ensemble": 1000}
     assert sum(path.stat().st_size for path in REFERENCE.rglob("*") if path.is_file()) < 15e6
+
+
+@pytest.mark.xdist_group("reference")
+def test_the_docs_give_the_references_verdicts(reference):
+    lines = (ROOT / "docs" / "claims.md").read_text(encoding="utf-8").splitlines()
+    for name, judgement in reference.items():
+        result = judgement.reading
+        ending = f"| {result.measured} | {result.needed} | {result.verdict} |"
+        assert any(line.startswith(f"| `{name}` |") and line.endswith(ending) for line in lines), name
 
 
 def copy_reference(*sweeps):
