@@ -65,10 +65,16 @@ class Reading:
 
     @property
     def measured(self) -> str:
+        return self._measured(" points" if self.test.scale == "points" else "")
+
+    @property
+    def measured_without_unit(self) -> str:
+        return self._measured("")
+
+    def _measured(self, unit: str) -> str:
         if self.estimate is None:
             return ""
         bounds = f" [{self._text(self.interval[0])}, {self._text(self.interval[1])}]" if self.interval else ""
-        unit = " points" if self.test.scale == "points" else ""
         miss = ", counting a miss" if self.sample and self.sample.flattered else ""
         return self._text(self.estimate) + unit + bounds + miss
 

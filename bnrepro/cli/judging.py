@@ -47,7 +47,7 @@ def verify(
 
 def _cells(reading: "Reading") -> list[str | Text]:
     verdict = Text(reading.verdict or "", _COLOURS.get(reading.verdict or "", ""))
-    return [verdict, reading.measured.replace(" points", ""), reading.needed]  # to fit 80 columns
+    return [verdict, reading.measured_without_unit, reading.needed]  # to fit 80 columns
 
 
 def _print_summary(judgements: list["Judgement"]) -> None:
