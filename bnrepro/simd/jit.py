@@ -87,6 +87,11 @@ def inline(function: Callable[..., Any]) -> Any:
     return numba.njit(forceinline=True, **_INTERNAL)(function)
 
 
+def alias(function: Callable[..., Any]) -> Any:
+    """A one-line call of a subroutine. It is pasted into its caller, or the subroutine would be optimised once more."""
+    return numba.njit(inline="always", **_INTERNAL)(function)
+
+
 class _Arena(threading.local):
     """Small arrays are cut from large ones, for which NumPy asks Linux for huge pages.
 

@@ -284,17 +284,3 @@ def add_into(_: Any, array: Any, index: Any, vector: Any) -> Any:
         builder.store(builder.fadd(builder.load(place, align=4, typ=_FLOATS), values[2]), place, align=4)
 
     return types.void(array, index, _VECTOR), generate
-
-
-_HALF, _SHUFFLES = LANES // 2, LANES.bit_length() - 1
-
-
-@inline
-def transpose_registers(block: Any) -> None:
-    """Turn a square of `registers(LANES)` in place, by perfect shuffles."""
-    shuffled = registers(LANES)
-    for _ in range(_SHUFFLES):
-        for row in range(_HALF):
-            shuffled[2 * row], shuffled[2 * row + 1] = interleave(block[row], block[row + _HALF])
-        for row in range(LANES):
-            block[row] = shuffled[row]

@@ -11,6 +11,7 @@ from bnrepro.inception.fused import BATCH, convolution, packing, tiled
 from bnrepro.inception.fused.maps import Map, Stage, array_of, gradient_of
 from bnrepro.inception.fused.windows import row_windows, windows
 from bnrepro.inception.layers import SeparableConv
+from bnrepro.simd import transposing
 from bnrepro.simd.jit import aligned_zeros
 from bnrepro.simd.tiles import TILE
 
@@ -115,7 +116,7 @@ class TiledConvolution(Bf16Convolution):
         outputs, taps, inputs = self.weight.shape
         self.sums = aligned_zeros(tiled.BLOCK, tiled.BLOCK)
         turned = aligned_zeros(taps * inputs + 2 * TILE, _whole_tiles(outputs // 2))
-        self.turning = turned, self.weight_by_output.reshape(outputs // 2, -1)
+        self.turning = turned, self.weight_by_output.reshape(outputs // 2, -1), outputs // 2, taps * inputs
         self.turned = turned[: taps * inputs].reshape(taps, inputs, -1).swapaxes(0, 1)
 
     def forward(self, training: bool) -> None:
@@ -127,7 +128,7 @@ class TiledConvolution(Bf16Convolution):
         g, x = self.packer.by_example(self.y.gradient), self.packer.transposed(self.x.values)
         tiled.weight_gradient(self.d_weight, g, x, *self.windows.by_tap, self.sums)
         packing.pack_rows(*self.rows)
-        tiled.transpose(*self.turning)
+        transposing.transpose(*self.turning)
         g = self.packer.by_channel(self.y.gradient)
         tiled.convolve(self.x.gradient, g, self.turned, *self.windows.by_input, self.accumulates, self.sums)
 

@@ -10,7 +10,8 @@ from numpy import ndarray
 from bnrepro.inception.fused import BATCH
 from bnrepro.simd.jit import inline, kernel
 from bnrepro.simd.tiles import TILE, configure, load_tile, multiply_tiles, store_tile, zero_tile
-from bnrepro.simd.vector import load, pack_bf16, registers, store, transpose_registers
+from bnrepro.simd.transposing import transpose_registers
+from bnrepro.simd.vector import load, pack_bf16, registers, store
 
 BLOCK = 2 * TILE
 
@@ -106,16 +107,3 @@ def pack_examples_transposed(out: ndarray, x: ndarray) -> None:
             transpose_registers(block)
             for row in range(TILE):
                 store(out, (p, row, first), block[row])
-
-
-@kernel
-def transpose(out: ndarray, matrix: ndarray) -> None:
-    """In whole tiles, for which both have room."""
-    for top in range(0, matrix.shape[0], TILE):
-        for left in range(0, matrix.shape[1], TILE):
-            block = registers(TILE)
-            for row in range(TILE):
-                block[row] = load(matrix, (top + row, left))
-            transpose_registers(block)
-            for row in range(TILE):
-                store(out, (left + row, top), block[row])

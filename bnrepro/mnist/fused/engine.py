@@ -38,21 +38,23 @@ class FusedEngine:
             z=aligned_zeros(depth + 1, rows, WIDTH),
             h=aligned_zeros(depth, rows, WIDTH),
             u=aligned_zeros(rows, WIDTH),
-            g=aligned_zeros(depth, rows, WIDTH),
+            g=aligned_zeros(2, rows, WIDTH),
             transposed=aligned_zeros(WIDTH, WIDTH),
             marks=np.zeros(train.pixels + 1, np.uint64),
         )
+        self.keeping_gradients = self.scratch._replace(g=aligned_zeros(depth, rows, WIDTH))
         self.train, self.test = _by_edges(train), _by_edges(test)
         self.logits = np.empty((classes, len(test)), np.float32)
 
     def train_on(self, step: int, batches: np.ndarray, perturbations: Perturbations, inputs: np.ndarray) -> np.ndarray:
-        return self._train(batches, perturbations, inputs, float(self.settings.lr))
+        return self._train(self.scratch, batches, perturbations, inputs, float(self.settings.lr))
 
     def gradient_norms(
         self, step: int, batch: np.ndarray, perturbations: Perturbations, inputs: np.ndarray
     ) -> np.ndarray:
-        self._train(batch[None], perturbations, inputs, lr=0.0)
-        h, g = (each[:, : len(batch), :UNITS].astype(float) for each in (self.scratch.h, self.scratch.g))
+        scratch = self.keeping_gradients
+        self._train(scratch, batch[None], perturbations, inputs, lr=0.0)
+        h, g = (each[:, : len(batch), :UNITS].astype(float) for each in (scratch.h, scratch.g))
         below = [self.train_images[batch].unpacked(), *h[:-1]]
         return np.array([np.linalg.norm(x.T @ d_z) for x, d_z in zip(below, g, strict=True)])
 
@@ -62,12 +64,14 @@ class FusedEngine:
         passes.run(results, self.net, self.scratch, self.test, everyone, _EVALUATED_TOGETHER, one_step, _OFF, 1.0, 0.0)
         return self.logits + self.net.output_bias[: self.net.classes, None]
 
-    def _train(self, batches: np.ndarray, perturbations: Perturbations, inputs: np.ndarray, lr: float) -> np.ndarray:
+    def _train(
+        self, scratch: passes.Scratch, batches: np.ndarray, perturbations: Perturbations, inputs: np.ndarray, lr: float
+    ) -> np.ndarray:
         noise, keep = (_OFF if each is None else each for each in perturbations)
         # Inputs of another layout would have the kernel compiled anew.
         results = passes.Results(np.empty(len(batches), np.float32), self.logits, np.ascontiguousarray(inputs))
         examples, m, survival = batches.ravel(), batches.shape[1], 1.0 - self.settings.dropout
-        passes.run(results, self.net, self.scratch, self.train, examples, m, noise, keep, survival, lr)
+        passes.run(results, self.net, scratch, self.train, examples, m, noise, keep, survival, lr)
         if results.inputs is not inputs:
             inputs[...] = results.inputs
         return results.losses

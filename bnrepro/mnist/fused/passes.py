@@ -11,6 +11,7 @@ from numpy import ndarray
 
 from bnrepro.mnist.fused import UNITS, first_layer, products, units
 from bnrepro.mnist.fused.first_layer import Images
+from bnrepro.simd import transposing
 from bnrepro.simd.jit import kernel
 
 
@@ -28,7 +29,7 @@ class Scratch(NamedTuple):
     z: ndarray  # [layer, example, unit]: W u, then x_hat; the logits and their gradient come last
     h: ndarray  # the nonlinearities' outputs
     u: ndarray  # [example, unit]: one layer's inputs to them
-    g: ndarray  # the gradient to z
+    g: ndarray  # the gradient to z. Two layers' room is enough, and stays in the cache
     transposed: ndarray
     marks: ndarray  # for the first layer
 
@@ -80,8 +81,8 @@ def run(
         above, outputs = z[depth], net.classes
         results.losses[step] = units.back_through_loss(above, net.output_bias, images.labels, members, outputs, lr)
         for layer in range(depth - 1, -1, -1):
-            g, weight = scratch.g[layer], net.later[layer]
-            products.transpose(scratch.transposed, weight, hidden, outputs)
+            g, weight = scratch.g[layer % len(scratch.g)], net.later[layer]
+            transposing.transpose(scratch.transposed, weight, hidden, outputs)
             products.multiply(g, above, scratch.transposed, m, outputs, hidden)
             products.descend(weight, h[layer], above, m, hidden, outputs, lr)
             if len(keep):
