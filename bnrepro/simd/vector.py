@@ -211,14 +211,34 @@ def total(_: Any, a: Any) -> Any:
     return _lanewise(emit, a, result=types.float32)
 
 
+def _interleaved(builder: Any, a: Any, b: Any) -> list[Any]:
+    order = [lane + side for lane in range(LANES) for side in (0, LANES)]
+    return [builder.shuffle_vector(a, b, ir.Constant(_INTS, half)) for half in (order[:LANES], order[LANES:])]
+
+
+@intrinsic
+def add_totals(_: Any, array: Any, index: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Add each vector's `total` to the four floats from `array[index]` on. Together they need far fewer shuffles."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        a, b, c, d = values[2:]
+        even, odd = builder.fadd(*_interleaved(builder, a, c)), builder.fadd(*_interleaved(builder, b, d))
+        sums = builder.fadd(*_interleaved(builder, even, odd))  # parts of a, b, c, d, a, b and so on
+        while (half := sums.type.count // 2) >= 4:
+            halves = (ir.Constant(ir.VectorType(_INT, half), list(range(first, first + half))) for first in (0, half))
+            sums = builder.fadd(*[builder.shuffle_vector(sums, sums, lanes) for lanes in halves])
+        place = builder.bitcast(address(context, builder, signature, values), sums.type.as_pointer())
+        builder.store(builder.fadd(builder.load(place, align=4, typ=sums.type), sums), place, align=4)
+
+    return types.void(array, index, a, b, c, d), generate
+
+
 @intrinsic
 def interleave(_: Any, a: Any, b: Any) -> Any:
     """The two vectors that hold a[0], b[0], a[1], b[1] and so on."""
 
     def emit(builder: Any, a: Any, b: Any) -> Any:
-        order = [lane + side for lane in range(LANES) for side in (0, LANES)]
-        halves = [builder.shuffle_vector(a, b, ir.Constant(_INTS, half)) for half in (order[:LANES], order[LANES:])]
-        return cgutils.pack_array(builder, halves)
+        return cgutils.pack_array(builder, _interleaved(builder, a, b))
 
     return _lanewise(emit, a, b, result=types.UniTuple(_VECTOR, 2))
 

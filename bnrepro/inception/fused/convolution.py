@@ -3,20 +3,21 @@
 With the weights transposed and the windows read by input, `convolve` also gives the input's gradient.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from numba import uint64
 from numpy import ndarray
 
 from bnrepro.inception.fused import BATCH
 from bnrepro.simd.jit import inline, kernel
-from bnrepro.simd.vector import LANES, Vector, broadcast, fma_or_bf16, load, store, total
+from bnrepro.simd.vector import LANES, add_totals, fma_or_bf16, load, registers, store
 
-Four = tuple[Vector, Vector, Vector, Vector]
 Packed = Literal[True] | None  # whether the two factors hold pairs of bf16, as packing.py makes them
 
 # Positions summed at a time for the weight gradient: few enough to stay in the first-level cache.
 _POSITIONS = 32
+# A bf16 product keeps twelve independent sums busy. AVX-512 has registers for those, and the others do not.
+_MOST_OUTPUTS = 8 if LANES == 16 else 4
 
 
 @kernel
@@ -29,38 +30,34 @@ def put_examples_last(image: ndarray, batch: ndarray) -> None:
                     image[row, column, colour, example] = batch[example, colour, row, column]
 
 
-@inline
-def _zeros() -> Four:
-    zero = broadcast(0.0)
-    return zero, zero, zero, zero
+def _compile_tile(outputs: int) -> Any:
+    """So many outputs from `o` on, at one position. As a constant, that unrolls the loops over them."""
+    size = 2 * outputs
+
+    @inline
+    def tile(
+        y: ndarray, x: ndarray, weight: ndarray, pairs: ndarray, p: int, o: int, add: bool, packed: Packed
+    ) -> None:
+        for lane in range(0, BATCH, 2 * LANES):
+            sums = registers(size)
+            if add:
+                for place in range(size):
+                    sums[place] = load(y, (p, o + place // 2, lane + place % 2 * LANES))
+            for pair in range(len(pairs)):
+                q, tap = pairs[pair, 0], pairs[pair, 1]
+                for i in range(weight.shape[2]):
+                    left, right = load(x, (q, i, lane)), load(x, (q, i, lane + LANES))
+                    for row in range(outputs):
+                        w = weight[uint64(o + row), tap, uint64(i)]
+                        sums[2 * row] = fma_or_bf16(packed, w, left, sums[2 * row])
+                        sums[2 * row + 1] = fma_or_bf16(packed, w, right, sums[2 * row + 1])
+            for place in range(size):
+                store(y, (p, o + place // 2, lane + place % 2 * LANES), sums[place])
+
+    return tile
 
 
-@inline
-def _load_four(x: ndarray, position: int, channel: int, lane: int) -> Four:
-    return (
-        load(x, (position, channel, lane)),
-        load(x, (position, channel + 1, lane)),
-        load(x, (position, channel + 2, lane)),
-        load(x, (position, channel + 3, lane)),
-    )
-
-
-@inline
-def _store_four(x: ndarray, position: int, channel: int, lane: int, four: Four) -> None:
-    store(x, (position, channel, lane), four[0])
-    store(x, (position, channel + 1, lane), four[1])
-    store(x, (position, channel + 2, lane), four[2])
-    store(x, (position, channel + 3, lane), four[3])
-
-
-@inline
-def _fma_four(packed: Packed, a: Four, b: Vector, sums: Four) -> Four:
-    return (
-        fma_or_bf16(packed, a[0], b, sums[0]),
-        fma_or_bf16(packed, a[1], b, sums[1]),
-        fma_or_bf16(packed, a[2], b, sums[2]),
-        fma_or_bf16(packed, a[3], b, sums[3]),
-    )
+_wide, _four = _compile_tile(_MOST_OUTPUTS), _compile_tile(4)
 
 
 @kernel
@@ -68,34 +65,13 @@ def convolve(
     y: ndarray, x: ndarray, weight: ndarray, starts: ndarray, pairs: ndarray, accumulate: bool, packed: Packed
 ) -> None:
     """y[p, o] = the sum, over p's pairs (q, tap) and all i, of weight[o, tap, i] * x[q, i]."""
+    in_wide_tiles = len(weight) - len(weight) % _MOST_OUTPUTS
     for p in range(y.shape[0]):
-        for block in range(weight.shape[0] // 4):
-            o = 4 * block
-            for lane in range(0, BATCH, 2 * LANES):
-                left = _load_four(y, p, o, lane) if accumulate else _zeros()
-                right = _load_four(y, p, o, lane + LANES) if accumulate else _zeros()
-                for pair in range(starts[p], starts[p + 1]):
-                    q, tap = pairs[pair, 0], pairs[pair, 1]
-                    for i in range(weight.shape[2]):
-                        w = (
-                            weight[uint64(o), tap, uint64(i)],
-                            weight[uint64(o + 1), tap, uint64(i)],
-                            weight[uint64(o + 2), tap, uint64(i)],
-                            weight[uint64(o + 3), tap, uint64(i)],
-                        )
-                        left = _fma_four(packed, w, load(x, (q, i, lane)), left)
-                        right = _fma_four(packed, w, load(x, (q, i, lane + LANES)), right)
-                _store_four(y, p, o, lane, left)
-                _store_four(y, p, o, lane + LANES, right)
-
-
-@inline
-def _add_totals(d_weight: ndarray, o: int, tap: int, i: int, sums: Four) -> None:
-    if i < d_weight.shape[2]:  # the first layer's 21 inputs end part of the way through a tile
-        d_weight[uint64(o), uint64(tap), uint64(i)] += total(sums[0])
-        d_weight[uint64(o + 1), uint64(tap), uint64(i)] += total(sums[1])
-        d_weight[uint64(o + 2), uint64(tap), uint64(i)] += total(sums[2])
-        d_weight[uint64(o + 3), uint64(tap), uint64(i)] += total(sums[3])
+        window = pairs[starts[p] : starts[p + 1]]
+        for o in range(0, in_wide_tiles, _MOST_OUTPUTS):
+            _wide(y, x, weight, window, p, o, accumulate, packed)
+        if in_wide_tiles < len(weight):
+            _four(y, x, weight, window, p, in_wide_tiles, accumulate, packed)
 
 
 @kernel
@@ -109,14 +85,13 @@ def weight_gradient(
             last = min(first + _POSITIONS, starts[tap + 1])
             for o in range(0, d_weight.shape[0] if first < last else 0, 4):
                 for i in range(0, d_weight.shape[2], 4):
-                    a, b, c, d = _zeros(), _zeros(), _zeros(), _zeros()
+                    sums = registers(16)  # four outputs by four inputs
                     for pair in range(first, last):
                         p, q = pairs[uint64(pair), 0], pairs[uint64(pair), 1]
                         for lane in range(0, BATCH if packed is None else BATCH // 2, LANES):
-                            g, inputs = _load_four(d_y, p, o, lane), _load_four(x, q, i, lane)
-                            a, b = _fma_four(packed, g, inputs[0], a), _fma_four(packed, g, inputs[1], b)
-                            c, d = _fma_four(packed, g, inputs[2], c), _fma_four(packed, g, inputs[3], d)
-                    _add_totals(d_weight, o, tap, i, a)
-                    _add_totals(d_weight, o, tap, i + 1, b)
-                    _add_totals(d_weight, o, tap, i + 2, c)
-                    _add_totals(d_weight, o, tap, i + 3, d)
+                            for place in range(16):
+                                g, value = load(d_y, (p, o + place // 4, lane)), load(x, (q, i + place % 4, lane))
+                                sums[place] = fma_or_bf16(packed, g, value, sums[place])
+                    for row in range(4):
+                        a, b, c, d = sums[4 * row], sums[4 * row + 1], sums[4 * row + 2], sums[4 * row + 3]
+                        add_totals(d_weight, (o + row, tap, i), a, b, c, d)

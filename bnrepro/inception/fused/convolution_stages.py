@@ -163,7 +163,9 @@ class FirstConvolution(Stage):
         convolution.convolve(self.y.values, self.rows, weight, *self.windows.by_output, False, None)
 
     def _weight_gradient(self, d_weight: np.ndarray) -> None:
-        convolution.weight_gradient(d_weight, self.y.gradient, self.rows, *self.windows.by_tap, None)
+        in_fours = np.zeros((len(d_weight), 7, 24), np.float32)
+        convolution.weight_gradient(in_fours, self.y.gradient, self.rows, *self.windows.by_tap, None)
+        d_weight[:] = in_fours[:, :, :21]
 
 
 class TiledFirstConvolution(FirstConvolution):
