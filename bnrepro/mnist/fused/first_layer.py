@@ -5,18 +5,20 @@ along the pixels with a running sum, and touch an example only at its edges: whe
 Examples are taken 64 at a time, one to each bit of a word.
 """
 
+import math
 from typing import NamedTuple
 
 from numba import uint64
 from numpy import array, float32, ndarray
 
+from bnrepro.mnist.fused import UNITS
 from bnrepro.mnist.fused.products import WIDTH
 from bnrepro.simd.jit import inline, kernel, subroutine
 from bnrepro.simd.vector import LANES, broadcast, fma, load, of_width, prefetch, registers, store, trailing_zeros
 
 _TOGETHER = 64
 _SIGNS = array([-1, 1], float32)
-_SPAN = 7  # vectors of a row that are held in registers at a time
+_SPAN = math.ceil(UNITS / LANES)  # vectors in a row, all held in registers
 
 
 class Images(NamedTuple):
@@ -64,26 +66,23 @@ def multiply(out: ndarray, weight: ndarray, images: Images, members: ndarray, ma
     """out = x @ weight. A run's weights add up to the running sum where it stops, less that where it starts."""
     out, weight = of_width(out, WIDTH), of_width(weight, WIDTH)
     for example in range(len(members)):
-        for column in range(0, WIDTH, LANES):
-            store(out, (example, column), 0.0)
+        for part in range(_SPAN):
+            store(out, (example, part * LANES), 0.0)
     for first in range(0, len(members), _TOGETHER):
         _mark_edges(marks, images, members[first : first + _TOGETHER])
-        for column in range(0, WIDTH, _SPAN * LANES):
-            running, lit = registers(_SPAN), uint64(0)
-            for pixel in range(len(marks)):
-                changed = marks[pixel]
-                lit ^= changed
-                while changed:
-                    example = trailing_zeros(changed)
-                    changed &= changed - uint64(1)
-                    sign = -_sign(lit, example)
-                    for part in range(_SPAN):
-                        at = (uint64(first) + example, column + part * LANES)
-                        store(out, at, fma(running[part], sign, load(out, at)))
-                for part in range(_SPAN):  # between runs the sum starts afresh, and so stays small
-                    running[part] = (
-                        running[part] + load(weight, (pixel, column + part * LANES)) if lit else broadcast(0.0)
-                    )
+        running, lit = registers(_SPAN), uint64(0)
+        for pixel in range(len(marks)):
+            changed = marks[pixel]
+            lit ^= changed
+            while changed:
+                example = trailing_zeros(changed)
+                changed &= changed - uint64(1)
+                sign = -_sign(lit, example)
+                for part in range(_SPAN):
+                    at = (uint64(first) + example, part * LANES)
+                    store(out, at, fma(running[part], sign, load(out, at)))
+            for part in range(_SPAN):  # between runs the sum starts afresh, and so stays small
+                running[part] = running[part] + load(weight, (pixel, part * LANES)) if lit else broadcast(0.0)
 
 
 @subroutine
@@ -93,23 +92,20 @@ def descend(weight: ndarray, g: ndarray, images: Images, members: ndarray, marks
     for first in range(0, len(members), _TOGETHER):
         if len(members) > _TOGETHER:  # otherwise the marks are still those of `multiply`
             _mark_edges(marks, images, members[first : first + _TOGETHER])
-        for column in range(0, WIDTH, _SPAN * LANES):
-            running, lit = registers(_SPAN), uint64(0)
-            for pixel in range(len(marks)):
-                changed = marks[pixel]
-                lit ^= changed
-                if not lit:
-                    for part in range(_SPAN):
-                        running[part] = broadcast(0.0)
-                    continue
-                while changed:
-                    example = trailing_zeros(changed)
-                    changed &= changed - uint64(1)
-                    sign = _sign(lit, example)
-                    for part in range(_SPAN):
-                        running[part] = fma(
-                            load(g, (uint64(first) + example, column + part * LANES)), sign, running[part]
-                        )
+        running, lit = registers(_SPAN), uint64(0)
+        for pixel in range(len(marks)):
+            changed = marks[pixel]
+            lit ^= changed
+            if not lit:
                 for part in range(_SPAN):
-                    at = (pixel, column + part * LANES)
-                    store(weight, at, fma(running[part], -lr, load(weight, at)))
+                    running[part] = broadcast(0.0)
+                continue
+            while changed:
+                example = trailing_zeros(changed)
+                changed &= changed - uint64(1)
+                sign = _sign(lit, example)
+                for part in range(_SPAN):
+                    running[part] = fma(load(g, (uint64(first) + example, part * LANES)), sign, running[part])
+            for part in range(_SPAN):
+                at = (pixel, part * LANES)
+                store(weight, at, fma(running[part], -lr, load(weight, at)))
