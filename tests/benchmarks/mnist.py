@@ -37,10 +37,10 @@ def torch_engine(folder):
 
 def depth(folder):
     cost([*TRAIN, "--steps", 1], folder)
-    ours = seconds(folder, *TRAIN, "--depth", 10, "--steps", 20_000)
-    before, plain, after = ours(), seconds(folder, *PLAIN, 20_000, 10)(), ours()  # on both sides of the long one
-    what = f"20,000 steps at depth 10, {(before + after) / 2:.1f} s, against a tight PyTorch loop's {plain:.1f} s"
-    yield at_least(what, 2 * plain / (before + after), 6)
+    ours, plain = seconds(folder, *TRAIN, "--depth", 10, "--steps", 20_000), seconds(folder, *PLAIN, 20_000, 10)
+    took = in_turns({"ours": ours, "plain": plain})
+    what = f"20,000 steps at depth 10, {took['ours']:.1f} s, against a tight PyTorch loop's {took['plain']:.1f} s"
+    yield at_least(what, took["plain"] / took["ours"], 6)
 
 
 def default_and_preset(folder):
