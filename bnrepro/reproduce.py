@@ -7,7 +7,7 @@ from pathlib import Path
 from bnrepro.analysis.discovery import Found, find
 from bnrepro.analysis.evaluations import best_comparison
 from bnrepro.errors import BadInput
-from bnrepro.experiments.run import EXPERIMENTS, run_experiment
+from bnrepro.experiments.run import run_experiment
 from bnrepro.figures.report import Report, write_report
 from bnrepro.forecast import duration
 from bnrepro.machine import usable_cores
@@ -37,7 +37,8 @@ SUITES = {
     "inception": _INCEPTION_SWEEPS,
     "all": _MNIST_SWEEPS + _INCEPTION_SWEEPS,
 }
-# Each experiment, and the sweeps whose networks it measures.
+_STANDALONE_EXPERIMENTS = ("bias-growth", "gradient-shift")
+# Each other experiment, and the sweeps whose networks it measures.
 _EXPERIMENTS = {
     "algebra": ["fig1"],
     "jacobian": ["fig1"],
@@ -98,7 +99,8 @@ def forecast(sweeps: dict[str, Path | None], runs: Path, cores: int, rehearse: i
     found = find([runs]) if runs.is_dir() else Found()
     measured = {finding.experiment for run in found.runs for finding in run.findings}
     measured |= {result.record.experiment for result in found.results if result.findings}
-    seconds = _SECONDS_TO_REPORT + _SECONDS_TO_MEASURE * ("batch-size" in sweeps and not measured >= set(EXPERIMENTS))
+    unmeasured = {*_STANDALONE_EXPERIMENTS, *_EXPERIMENTS} - measured
+    seconds = _SECONDS_TO_REPORT + _SECONDS_TO_MEASURE * ("batch-size" in sweeps and bool(unmeasured))
     seconds += _SECONDS_TO_EVALUATE * ("inception" in sweeps and "evaluate" not in measured)
     core_seconds = 0.0
     for name in sweeps:
@@ -117,7 +119,7 @@ def _measure_mnist(runs: Path, progress: ProgressCallback, rehearse: int | None)
     track_activations(
         MnistSettings(steps=rehearse) if rehearse else MnistSettings(), out=runs / "activations", progress=progress
     )
-    for name in ("bias-growth", "gradient-shift"):
+    for name in _STANDALONE_EXPERIMENTS:
         run_experiment(name, [runs], progress=progress)
     for name, sweeps in _EXPERIMENTS.items():
         run_experiment(name, [runs / sweep for sweep in sweeps], progress=progress)

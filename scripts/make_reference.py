@@ -9,6 +9,7 @@ from pathlib import Path
 from bnrepro import paper
 from bnrepro.cli.terminal import MessageHandler, progress_display
 from bnrepro.errors import BnreproError, RunFailed
+from bnrepro.experiments.run import run_experiment
 from bnrepro.figures.report import write_report
 from bnrepro.race import race
 from bnrepro.reproduce import reproduce
@@ -41,6 +42,8 @@ def main() -> None:
         _, failures = reproduce("all", work, data=given.data, progress=progress, rehearse=given.rehearse)
         if failures:
             raise RunFailed(f"{len(failures)} runs failed, so the reference stays. The same command tries them again.")
+        if not given.rehearse:
+            run_experiment("gradient-ratio", [work / "runs"], data=given.data, progress=progress)
         for name, data, target in (
             ("imagenette", given.data, paper.TARGET_ACCURACY),
             ("tiny-imagenet", given.tiny, None),

@@ -98,14 +98,15 @@ def experiment(
         str,
         typer.Argument(
             metavar="NAME",
-            help="bias-growth, gradient-shift, algebra, jacobian, adaptation, moving-average or own-batch.",
+            help="bias-growth, gradient-shift, gradient-ratio, algebra, jacobian, adaptation, moving-average or "
+            "own-batch.",
         ),
     ],
     folders: Folders = None,
     where: Where = None,
     data: Data = None,
 ) -> None:
-    """Measure trained MNIST networks, for the claims that a grid cannot express."""
+    """Measure inside networks, for the claims that a grid cannot express."""
     from bnrepro.experiments.run import run_experiment
 
     with progress_display() as progress:

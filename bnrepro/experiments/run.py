@@ -11,19 +11,21 @@ from bnrepro.analysis.run import Run
 from bnrepro.data.mnist import load_digits
 from bnrepro.errors import BadInput
 from bnrepro.lazy import load
+from bnrepro.machine import usable_cores
 from bnrepro.mnist.train import check_mnist
 from bnrepro.runs.folder import CHECKPOINT, DEFAULT_RUNS, MEASUREMENTS, RunFolder
 from bnrepro.runs.measurements import Finding, save_findings
-from bnrepro.runs.record import ResultRecord
+from bnrepro.runs.record import DataRecord, ResultRecord
 from bnrepro.runs.trainer import Progress, ProgressCallback, no_progress
-from bnrepro.settings import MnistSettings
+from bnrepro.settings import InceptionSettings, MnistSettings
 from bnrepro.settings.base import suggest
 
 log = logging.getLogger(__name__)
 
 _SEEDS = 5
-# These train their own networks. Each module has NETWORKS, and `findings(digits, network, seed)`.
-_STANDALONE = {"bias-growth": "bias_growth", "gradient-shift": "gradient_shift"}
+# These train their own networks. Each module has NETWORKS, and `findings(images, network, seed)`.
+_STANDALONE = {"bias-growth": "bias_growth", "gradient-shift": "gradient_shift", "gradient-ratio": "gradient_ratio"}
+_ON_PHOTOGRAPHS = {"gradient-ratio"}  # the others take digits
 # These measure a trained network. Each has its function, and the values that a run's settings must have.
 _ON_RUNS: dict[str, tuple[str, dict[str, Container[object]]]] = {
     "algebra": ("algebra:measure", {"bn": [True], "placement": ["before"], "affine": [True]}),
@@ -44,7 +46,7 @@ def run_experiment(
 ) -> list[Path]:
     """Measure what has not been measured yet, and return the files that hold the experiment's findings.
 
-    bias-growth and gradient-shift need no runs, and get a folder of its own inside the first one given.
+    Those that train their own networks need no runs. Each gets a folder of its own inside the first one given.
     """
     if name not in EXPERIMENTS:
         raise BadInput(f"There is no experiment '{name}'. {suggest(name, EXPERIMENTS)}")
@@ -91,9 +93,17 @@ def _measure(name: str, folder: Path, data: Path | None) -> None:
         save_findings(folder, [Finding(trained.step, name, *values) for values in measure(trained)])
 
 
-def _train_and_measure(name: str, folder: Path, data: Path | None, progress: ProgressCallback) -> Path:
+def _open_data(name: str, data: Path | None) -> tuple[object, DataRecord]:
+    if name in _ON_PHOTOGRAPHS:
+        from bnrepro.inception.dataset import open_images
+
+        return open_images(data, InceptionSettings(variant="bn-x5"), usable_cores())
     digits = load_digits(data)
-    data_record = check_mnist(MnistSettings(), digits)
+    return digits, check_mnist(MnistSettings(), digits)
+
+
+def _train_and_measure(name: str, folder: Path, data: Path | None, progress: ProgressCallback) -> Path:
+    images, data_record = _open_data(name, data)
     with RunFolder(folder).locked():
         RunFolder(folder).claim_for(ResultRecord(experiment=name, data=data_record))
         if not (folder / MEASUREMENTS).exists():
@@ -105,6 +115,6 @@ def _train_and_measure(name: str, folder: Path, data: Path | None, progress: Pro
             with on_one_thread():
                 for done, (network, seed) in enumerate(cases):
                     progress(Progress(name, done, len(cases), "runs"))
-                    findings += experiment.findings(digits, network, seed)
+                    findings += experiment.findings(images, network, seed)
             save_findings(folder, findings)
     return folder / MEASUREMENTS

@@ -1,0 +1,48 @@
+"""Does one rate suit all of Inception? A step changes weights W by about lr * |gradient| / |W| of their size."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from statistics import geometric_mean
+
+from bnrepro.data.image_set import ImageSet
+from bnrepro.inception.backend import choose_backend
+from bnrepro.inception.network import weighted_layers
+from bnrepro.inception.trainer import InceptionTrainer
+from bnrepro.runs.measurements import Finding
+from bnrepro.runs.trainer import Team
+from bnrepro.settings import Execution, InceptionSettings
+
+# The tuned race's two entrants with BN, as in their first trials at BN-x5's rate.
+NETWORKS = {
+    name: InceptionSettings(
+        variant=variant, init="he", lr=0.045, dropout=0.2, weight_decay=2e-4, steps=20_000, decay_steps=20_000
+    )
+    for name, variant in (("bn", "bn-x5"), ("bn-sigmoid", "bn-x5-sigmoid"))
+}
+STEPS = (0, 10, 100, 1000)
+
+
+def ratios_in_step(trainer: InceptionTrainer, step: int) -> dict[str, float]:
+    """Take the step. For the stem and each module, the geometric mean of the ratio over its convolutions."""
+    blocks = {
+        name: [layer.weight for _, layer in weighted_layers(block)]
+        for name, block in trainer.network.get_submodule("body").named_children()
+    }
+    sizes = {weight: weight.norm().item() for weights in blocks.values() for weight in weights}
+    trainer.advance(step, 1)
+    return {
+        name: geometric_mean(weight.grad.norm().item() / sizes[weight] for weight in weights if weight.grad is not None)
+        for name, weights in blocks.items()
+    }
+
+
+def findings(images: ImageSet, network: str, seed: int) -> Iterator[Finding]:
+    settings, done = NETWORKS[network].replace(seed=seed), 0
+    backend = choose_backend(Execution(device="cpu", precision="fp32", threads=1), settings)
+    with closing(InceptionTrainer(settings, images, backend, Team())) as trainer:
+        for step in STEPS:
+            if step > done:
+                trainer.advance(done, step - done)
+            for block, ratio in ratios_in_step(trainer, step).items():
+                yield Finding(step, "gradient-ratio", f"{network} seed={seed}", block, ratio)
+            done = step + 1
