@@ -81,8 +81,9 @@ def address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     array = context.make_array(array_type)(context, builder, values[0])
     parts = zip(cgutils.unpack_tuple(builder, values[1]), index_type, strict=True)
     index = [context.cast(builder, part, kind, types.intp) for part, kind in parts]
-    pointer = cgutils.get_item_pointer(context, builder, array_type, array, index)
-    return builder.bitcast(pointer, _FLOATS.as_pointer())
+    # Vectors lie along the last axis, so its stride is one element even in a view. Saying so frees many registers.
+    row = cgutils.get_item_pointer(context, builder, array_type, array, [*index[:-1], cgutils.intp_t(0)])
+    return builder.bitcast(builder.gep(row, index[-1:]), _FLOATS.as_pointer())
 
 
 @intrinsic

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from bnrepro.simd import jit
-from bnrepro.simd.vector import LANES, exp, load, store
+from bnrepro.simd.vector import LANES, add_totals, exp, load, store
 
 
 def test_exp_matches_numpy_and_keeps_nan():
@@ -44,3 +44,14 @@ def test_cache_notices_an_edit_to_an_inlined_file_and_can_be_done_without(monkey
     assert run_toy_kernel() == (22, 0)
     monkeypatch.setenv("NUMBA_CACHE_DIR", "toy_part.py/no-folder-can-be-here")
     assert run_toy_kernel() == (22, 0)
+
+
+def test_four_totals_are_added_in_order_also_in_a_view():
+    @numba.njit
+    def add(out, rows):
+        add_totals(out, (1, 2), load(rows, (0, 1)), load(rows, (1, 1)), load(rows, (2, 1)), load(rows, (3, 1)))
+
+    rows = np.arange(8 * 40, dtype=np.float32).reshape(8, 40)[::2, 3:]
+    out = np.ones((2, 8), np.float32)
+    add(out, rows)
+    assert out.tolist() == [[1] * 8, [1, 1, *(1 + rows[:, 1 : 1 + LANES].sum(axis=1)), 1, 1]]
