@@ -3,6 +3,7 @@
 With the weights transposed and the windows read by input, `convolve` also gives the input's gradient.
 """
 
+import math
 from typing import Any, Literal
 
 from numba import uint64
@@ -16,8 +17,10 @@ Packed = Literal[True] | None  # whether the two factors hold pairs of bf16, as 
 
 # Positions summed at a time for the weight gradient: few enough to stay in the first-level cache.
 _POSITIONS = 32
-# A bf16 product keeps twelve independent sums busy. AVX-512 has registers for those, and the others do not.
-_MOST_OUTPUTS = 8 if LANES == 16 else 4
+# Outputs in a tile of sums, as many as the registers hold: 32 with AVX-512, and otherwise 16.
+_MOST_OUTPUTS, _GRADIENT_OUTPUTS = (8, 4) if LANES == 16 else (6, 2)
+_GRADIENT_SUMS = 4 * _GRADIENT_OUTPUTS  # by four inputs
+_WIDE_TOGETHER = math.lcm(_MOST_OUTPUTS, 4)  # so that the outputs left over still come in fours
 
 
 @kernel
@@ -65,13 +68,13 @@ def convolve(
     y: ndarray, x: ndarray, weight: ndarray, starts: ndarray, pairs: ndarray, accumulate: bool, packed: Packed
 ) -> None:
     """y[p, o] = the sum, over p's pairs (q, tap) and all i, of weight[o, tap, i] * x[q, i]."""
-    in_wide_tiles = len(weight) - len(weight) % _MOST_OUTPUTS
+    in_wide_tiles = len(weight) - len(weight) % _WIDE_TOGETHER
     for p in range(y.shape[0]):
         window = pairs[starts[p] : starts[p + 1]]
         for o in range(0, in_wide_tiles, _MOST_OUTPUTS):
             _wide(y, x, weight, window, p, o, accumulate, packed)
-        if in_wide_tiles < len(weight):
-            _four(y, x, weight, window, p, in_wide_tiles, accumulate, packed)
+        for o in range(in_wide_tiles, len(weight), 4):
+            _four(y, x, weight, window, p, o, accumulate, packed)
 
 
 @kernel
@@ -83,15 +86,15 @@ def weight_gradient(
         for tap in range(d_weight.shape[1]):
             first = starts[tap] + offset
             last = min(first + _POSITIONS, starts[tap + 1])
-            for o in range(0, d_weight.shape[0] if first < last else 0, 4):
+            for o in range(0, d_weight.shape[0] if first < last else 0, _GRADIENT_OUTPUTS):
                 for i in range(0, d_weight.shape[2], 4):
-                    sums = registers(16)  # four outputs by four inputs
+                    sums = registers(_GRADIENT_SUMS)
                     for pair in range(first, last):
                         p, q = pairs[uint64(pair), 0], pairs[uint64(pair), 1]
                         for lane in range(0, BATCH if packed is None else BATCH // 2, LANES):
-                            for place in range(16):
+                            for place in range(_GRADIENT_SUMS):
                                 g, value = load(d_y, (p, o + place // 4, lane)), load(x, (q, i + place % 4, lane))
                                 sums[place] = fma_or_bf16(packed, g, value, sums[place])
-                    for row in range(4):
+                    for row in range(_GRADIENT_OUTPUTS):
                         a, b, c, d = sums[4 * row], sums[4 * row + 1], sums[4 * row + 2], sums[4 * row + 3]
                         add_totals(d_weight, (o + row, tap, i), a, b, c, d)
