@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 LOWEST ?= .venv-lowest
 
-.PHONY: reproduce test lint test-lowest test-slurm bench reference docs
+.PHONY: reproduce test lint test-lowest test-slurm bench profile reference docs
 
 reproduce: $(VENV)/installed
 	$(BIN)/bnrepro reproduce --suite fig1-paper
@@ -28,6 +28,10 @@ test-slurm: $(VENV)/installed-dev
 # PARTS picks some: see docs/performance.md. DATA is a folder of photographs.
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m tests.benchmarks $(PARTS) $(if $(DATA),--data "$(DATA)")
+
+# Where a step's time goes in each fused engine. It needs an x86 CPU's cycle counter.
+profile: $(VENV)/installed-dev
+	$(BIN)/python -m tests.benchmarks.profile $(if $(DATA),--data "$(DATA)")
 
 # Replaces results/reference, in about a day. DATA is Imagenette, and TINY is Tiny-ImageNet.
 reference: $(VENV)/installed

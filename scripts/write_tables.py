@@ -37,6 +37,10 @@ def markdown(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join([f"| {lines[0]} |", "|---" * len(titles) + "|", *(f"| {line} |" for line in lines[1:])])
 
 
+def printed(name: str) -> str:
+    return f"```text\n{(ROOT / 'results' / name).read_text(encoding='utf-8')}```"
+
+
 class Tables:
     """A method for each name."""
 
@@ -163,7 +167,10 @@ class Tables:
         )
 
     def benchmarks(self) -> str:
-        return f"```text\n{(ROOT / 'results' / 'benchmarks.txt').read_text(encoding='utf-8')}```"
+        return printed("benchmarks.txt")
+
+    def profile(self) -> str:
+        return printed("profile.txt")
 
 
 if __name__ == "__main__":
