@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from statistics import mean
+from statistics import geometric_mean, mean
 
 import numpy as np
 
 from bnrepro.analysis.claims import verify
-from bnrepro.analysis.claims.measures import steps_needed
+from bnrepro.analysis.claims.measures import standalone_log, steps_needed
 from bnrepro.analysis.claims.mnist import at_own_best_rates
 from bnrepro.analysis.curves import fair_target, final_accuracy
 from bnrepro.analysis.discovery import find
@@ -160,6 +160,15 @@ class Tables:
                 )
                 rows.append([group.label, len(curves), f"{group.settings.steps:,}", *accuracies])
         return markdown(["Run", "Seeds", "Steps", "Accuracy at step 5,000", "Best accuracy"], rows)
+
+    def gradient_ratio(self) -> str:
+        rows = []
+        for (network, step), seeds in standalone_log(self.found, "gradient-ratio").groupby(["network", "step"]):
+            spreads = seeds.max(axis=1) / seeds.min(axis=1)
+            ends = (f"{geometric_mean(seeds[block]):.3f}" for block in ("stem", "5b"))
+            activation = {"bn": "ReLU", "bn-sigmoid": "Sigmoid"}[str(network)]
+            rows.append([activation, f"{step:,}", *ends, f"{spreads.min():.1f} to {spreads.max():.1f}"])
+        return markdown(["BN with", "Step", "Stem", "Last module", "Largest over smallest, by seed"], rows)
 
     def departures(self) -> str:
         return "\n\n".join(
