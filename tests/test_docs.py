@@ -37,11 +37,11 @@ def test_the_tables_are_those_of_the_logs_and_the_links_lead_somewhere(tables, p
 def test_the_reference_settles_every_claim_and_control(tables):
     readings = [reading for each in tables.judgements for reading in (each.reading, *each.controls)]
     lacking = {reading.test.commands[-1] for reading in readings if not reading.sample}
-    unfinished = {f"bnrepro sweep {run.sweep}" for run in tables.found.absent}
-    unfinished |= set() if any(race.finals for _, race in tables.found.races) else {"bnrepro race"}
-    assert lacking == unfinished <= {"bnrepro race", "bnrepro sweep inception-x5"}
+    assert lacking == (set() if any(race.finals for _, race in tables.found.races) else {"bnrepro race"})
+    assert not tables.found.absent
     counts = {each.claim.id: each.reading.count for each in tables.judgements}
     assert (counts["mnist-stable"], counts["recurrent"], counts["ensemble"]) == ("10 seeds", "5 seeds", "1,000 images")
+    assert counts["x5-diverges"] == "6 seeds"
     assert sum(path.stat().st_size for path in REFERENCE.rglob("*") if path.is_file()) < 35e6
 
 

@@ -141,7 +141,7 @@ def test_reproduce_trains_only_what_is_missing_and_says_how_long_that_takes(monk
 
 
 def test_finished_work_is_not_forecast():
-    sweeps = dict.fromkeys([*reproduce.SUITES["mnist"], "inception"])
+    sweeps = dict.fromkeys(reproduce.SUITES["all"])
     assert (
         reproduce.forecast(sweeps, REFERENCE / "runs", 1) < 30 < 3600 < reproduce.forecast(sweeps, Path("nowhere"), 1)
     )
