@@ -81,14 +81,17 @@ class MnistTrainer:
         state = initial_state(settings, train.pixels, digits.outputs)
         if fused:
             from bnrepro.mnist.fused.engine import FusedEngine
+            from bnrepro.mnist.fused.percentiles import by_histogram
 
             self.engine: Engine = FusedEngine(settings, state, train, test)
+            self.percentiles_of = by_histogram
         else:
             from bnrepro.mnist.torch_engine import TorchEngine
             from bnrepro.torch_training import on_one_thread
 
             self.held.enter_context(on_one_thread())
             self.engine = TorchEngine(settings, state, train, test)
+            self.percentiles_of = percentiles_of
 
     def advance(self, step: int, count: int) -> np.ndarray:
         settings, inputs = self.settings, self.inputs[:0]
@@ -110,9 +113,8 @@ class MnistTrainer:
             logits = self.engine.evaluate(noise_at(settings, step), evaluated_inputs)
             noisy["noisy_accuracy"], _ = _score(logits, self.labels)
         inputs = self._pooled_inputs(step) if settings.pooled_batches else evaluated_inputs
-        percentiles = dict(
-            zip(settings.logged_layers, (percentiles_of(units, PERCENTILES) for units in inputs), strict=True)
-        )
+        by_layer = zip(settings.logged_layers, inputs, strict=True)
+        percentiles = {layer: self.percentiles_of(units, PERCENTILES) for layer, units in by_layer}
         unit = dict(zip(PERCENTILE_COLUMNS, percentiles[settings.depth][settings.unit].tolist(), strict=True))
         quantiles = percentiles_of(inputs[-1, settings.unit], QUANTILE_PERCENTS)
         gradients = self._gradients(step) if settings.gradients else None
