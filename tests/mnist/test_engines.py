@@ -46,7 +46,7 @@ def test_engines_agree_with_other_settings(idx, values):
     assert_agree(*train_both(idx, **values))
 
 
-@pytest.mark.parametrize(("side", "classes"), [(1, 2), (8, 17), (5, 47)])
+@pytest.mark.parametrize(("side", "classes"), [(1, 2), (8, 17), (5, 47), (5, 99), (5, 100)])
 def test_engines_agree_on_other_shapes_of_data(side, classes):
     assert_agree(*train_both(write_idx(Path("idx"), side, classes, seed=1)))
 

@@ -40,6 +40,7 @@ class FusedEngine:
             u=aligned_zeros(rows, WIDTH),
             g=aligned_zeros(2, rows, WIDTH),
             transposed=aligned_zeros(WIDTH, WIDTH),
+            turned=aligned_zeros(2, ROWS, WIDTH),
             marks=np.zeros(train.pixels + 1, np.uint64),
         )
         self.keeping_gradients = self.scratch._replace(g=aligned_zeros(depth, rows, WIDTH))

@@ -31,6 +31,7 @@ class Scratch(NamedTuple):
     u: ndarray  # [example, unit]: one layer's inputs to them
     g: ndarray  # the gradient to z. Two layers' room is enough, and stays in the cache
     transposed: ndarray
+    turned: ndarray  # the last four columns of a product, and of an update, as rows
     marks: ndarray  # for the first layer
 
 
@@ -73,7 +74,7 @@ def run(
             if len(keep):
                 units.drop(h[layer], keep[step, layer])
             outputs = net.classes if layer == depth - 1 else hidden
-            products.multiply(z[layer + 1], h[layer], net.later[layer], m, hidden, outputs)
+            products.multiply(z[layer + 1], h[layer], net.later[layer], m, hidden, outputs, scratch.turned)
         if not training:
             units.copy_columns(results.logits, first, z[depth, :m])
             continue
@@ -83,8 +84,8 @@ def run(
         for layer in range(depth - 1, -1, -1):
             g, weight = scratch.g[layer % len(scratch.g)], net.later[layer]
             transposing.transpose(scratch.transposed, weight, hidden, outputs)
-            products.multiply(g, above, scratch.transposed, m, outputs, hidden)
-            products.descend(weight, h[layer], above, m, hidden, outputs, lr)
+            products.multiply(g, above, scratch.transposed, m, outputs, hidden, scratch.turned)
+            products.descend(weight, h[layer], above, m, outputs, lr, scratch.turned)
             if len(keep):
                 units.drop(g, keep[step, layer])
             units.back_through_units(
