@@ -52,32 +52,17 @@ def speed(folder):
 
 
 def against_released(folder):
-    """By the runs' own clocks, which start when the imports are over. Both evaluate forty images twice."""
-    data = generated_photos(folder, 1000)
-    command = [
-        *COMMAND,
-        "imagenet-variant",
-        "bn-x5",
-        "--device",
-        "cpu",
-        "--data",
-        data,
-        "--steps",
-        49,
-        "--force",
-        "--out",
-        "run",
-    ]
+    command, precisions = [sys.executable, Path(__file__).with_name("inception_step.py"), photos(folder)], set()
 
     def a_step(**environment):
-        cost(command, folder, 1, **environment)
-        return json.loads((folder / "run/run.json").read_text())["timings"]["seconds"] / 49
+        # As a script, it would put this folder's profile.py before Python's own.
+        precision, seconds = cost(command, folder, 1, PYTHONSAFEPATH="1", **environment).output.split()[-2:]
+        precisions.add(precision)
+        return float(seconds)
 
-    contenders = {"now": a_step, "then": partial(a_step, **released(folder))}
-    in_turns(contenders, 1)  # to compile
-    took, precision = in_turns(contenders), json.loads((folder / "run/run.json").read_text())["execution"]["precision"]
-    what = f"a small BN-x5 step in {precision}, {1000 * took['now']:.0f} ms, "
-    what += f"against {RELEASED}'s {1000 * took['then']:.0f}"
+    took = in_turns({"now": a_step, "then": partial(a_step, **released(folder))})
+    what = f"a small BN-x5 step in {' and '.join(precisions)}, {1000 * took['now']:.1f} ms, "
+    what += f"against {RELEASED}'s {1000 * took['then']:.1f}"
     yield at_least(what, took["then"] / took["now"], 1.15)
 
 
