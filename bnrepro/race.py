@@ -7,6 +7,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 from bnrepro import paper
@@ -124,14 +125,12 @@ class _Race:
             raise BadInput(f"{self.out} holds a race on other images, {self.earlier.data.name}. Choose another --out.")
 
     def forecast(self) -> str:
-        """From the pace of the runs so far, if there are any."""
+        """From the median pace of the runs so far, if there are any. A suspended run's clock keeps counting."""
         settings, entrants = self.settings, len(ENTRANTS)
         runs = find([self.out]).runs if self.out.is_dir() else []
-        steps_done = sum(run.record.steps_done for run in runs)
+        paces = [run.record.timings.seconds / run.record.steps_done for run in runs if run.record.steps_done]
         size = max(0.2, settings.width / 0.25 * (settings.image_size / 64) ** 2 * settings.batch_size / 32)
-        pace = (
-            sum(run.record.timings.seconds for run in runs) / steps_done if steps_done else KIND.seconds_a_step * size
-        )
+        pace = median(paces) if paces else KIND.seconds_a_step * size
         tuned = self.earlier.winners and self.earlier.settings.trials == settings.trials
         trials = [len(self.earlier.trials) // entrants] * 2 if tuned else [settings.trials, settings.most_trials]
         over = sum(run.diverged or run.last_step == settings.steps for run in runs)

@@ -12,6 +12,7 @@ from bnrepro.analysis.discovery import find
 from bnrepro.errors import BadInput
 from bnrepro.figures.plot import plot
 from bnrepro.race import race
+from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.manifest import RaceRecord
 from bnrepro.runs.schedule import next_row
 from bnrepro.settings import InceptionSettings
@@ -104,6 +105,17 @@ def test_it_resumes_says_so_first_and_refuses_another_races_folder(photos, train
     assert run(photos) == first and not trained and caplog.messages[-1] == "Every run of this race is done."
     with pytest.raises(BadInput, match="steps=400"):
         run(photos, steps=800)
+
+
+def test_one_suspended_run_does_not_stretch_the_forecast(photos, trained, caplog):
+    run(photos)
+    for number, path in enumerate(OUT.rglob("run.json")):
+        record = RunFolder(path.parent).read_record()
+        record.timings.seconds = record.steps_done * (1 if number else 1000)
+        record.write(path)
+    caplog.set_level("INFO")
+    race(RaceSettings(steps=400, seeds=4), photos, OUT, jobs=1, dry_run=True)
+    assert "3 runs of 400 steps to go. That should take about 20 minutes" in caplog.messages[-1]
 
 
 def test_the_table_and_the_control(photos, trained):
