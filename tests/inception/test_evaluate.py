@@ -27,7 +27,7 @@ def evaluate(runs, data=None, **protocol):
 
 
 def test_moving_statistics_give_the_logged_accuracy_and_population_ones_do_not_use_them(photos):
-    run = trained(photos, steps=20)
+    run = trained(photos, steps=60)  # at 20, rounding decides whether it has learnt the last class
     assert evaluate([run], stats="moving")["top1"] == pytest.approx(float(rows(run)[-1]["accuracy"]))
     position, state = load_checkpoint(run / CHECKPOINT)
     save_checkpoint(
