@@ -77,6 +77,21 @@ def _compile_again_if_damaged(kept: Any) -> None:
     kept.load_overload = load_or_forget
 
 
+def without_vectoriser(compiled: Any) -> Any:
+    """For a kernel that is written in vectors throughout. LLVM's search for more takes a sixth of its compilation."""
+    compile_for, config = compiled.compile, vars(numba.config)
+
+    def compile_as_written(signature: Any) -> Any:
+        users_choice, config["LOOP_VECTORIZE"] = config["LOOP_VECTORIZE"], 0
+        try:
+            return compile_for(signature)
+        finally:
+            config["LOOP_VECTORIZE"] = users_choice
+
+    compiled.compile = compile_as_written
+    return compiled
+
+
 def subroutine(function: Callable[..., Any]) -> Any:
     """A compiled function that only kernels call."""
     return numba.njit(**_INTERNAL)(function)

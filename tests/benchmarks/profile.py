@@ -27,14 +27,15 @@ from bnrepro.mnist.trainer import MnistTrainer
 from bnrepro.runs.trainer import Team
 from bnrepro.settings import Execution, InceptionSettings, MnistSettings
 from bnrepro.simd import tiles, transposing
+from bnrepro.simd.jit import without_vectoriser
 from bnrepro.simd.vector import HAS_BF16, LANES, fma_or_bf16, intrinsic, load, registers, store
 from tests.benchmarks.inception import generated_photos
 from tests.benchmarks.measuring import in_turns
 
 MNIST_PARTS = {
     "later layers' products": (products, "multiply", "descend"),
-    "first layer": (first_layer, "multiply", "descend"),
-    "BN and sigmoids, forward": (units, "normalize", "activate"),
+    "first layer": (first_layer, "multiply", "fetch_ahead", "descend"),
+    "BN and sigmoids, forward": (units, "take_statistics", "activate"),
     "BN and sigmoids, backward": (units, "back_through_units"),
     "transposing the weights": (transposing, "transpose"),
     "softmax and loss": (units, "back_through_loss"),
@@ -119,7 +120,7 @@ def mnist(depths=(3, 10), steps=500):
     for name, (module, *functions) in MNIST_PARTS.items():
         for function in functions:
             setattr(module, function, _counting_cycles(getattr(module, function), counters[name]))
-    passes.run = numba.njit(_nrt=False, error_model="numpy")(passes.run.py_func)
+    passes.run = without_vectoriser(numba.njit(_nrt=False, error_model="numpy")(passes.run.py_func))
     now = numba.njit(lambda: _cycles())
     for depth in depths:
         trainer = MnistTrainer(MnistSettings(bn=True, depth=depth), load_digits())

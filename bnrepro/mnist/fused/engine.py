@@ -27,7 +27,7 @@ class FusedEngine:
             bn=settings.bn,
             nonlinearity=units.NONLINEARITIES.index(settings.activation),
         )
-        self.net.vectors[:, (units.GAMMA, units.RUNNING_VAR)] = 1
+        self.net.vectors[:, (units.GAMMA, units.RUNNING_VAR, units.INVERSE_STD)] = 1
         self.net.output_bias[classes:] = -np.inf
         own = self.state()
         for name, values in state.items():
@@ -42,6 +42,7 @@ class FusedEngine:
             transposed=aligned_zeros(WIDTH, WIDTH),
             turned=aligned_zeros(2, ROWS, WIDTH),
             marks=np.zeros(train.pixels + 1, np.uint64),
+            before=aligned_zeros(train.pixels + 1, WIDTH),
         )
         self.keeping_gradients = self.scratch._replace(g=aligned_zeros(depth, rows, WIDTH))
         self.train, self.test = _by_edges(train), _by_edges(test)
@@ -61,6 +62,7 @@ class FusedEngine:
 
     def evaluate(self, noise: np.ndarray | None, inputs: np.ndarray) -> np.ndarray:
         everyone, one_step = np.arange(len(self.test.labels)), _OFF if noise is None else noise[None]
+        np.cumsum(self.net.first, axis=0, out=self.scratch.before[1:])
         results = passes.Results(np.empty(0, np.float32), self.logits, inputs)
         passes.run(results, self.net, self.scratch, self.test, everyone, _EVALUATED_TOGETHER, one_step, _OFF, 1.0, 0.0)
         return self.logits + self.net.output_bias[: self.net.classes, None]

@@ -5,20 +5,17 @@ along the pixels with a running sum, and touch an example only at its edges: whe
 Examples are taken 64 at a time, one to each bit of a word.
 """
 
-import math
 from typing import NamedTuple
 
 from numba import uint64
 from numpy import array, float32, ndarray
 
-from bnrepro.mnist.fused import UNITS
-from bnrepro.mnist.fused.products import WIDTH
+from bnrepro.mnist.fused.products import SPAN, WIDTH
 from bnrepro.simd.jit import inline, kernel, subroutine
 from bnrepro.simd.vector import LANES, broadcast, fma, load, of_width, prefetch, registers, store, trailing_zeros
 
 _TOGETHER = 64
 _SIGNS = array([-1, 1], float32)
-_SPAN = math.ceil(UNITS / LANES)  # vectors in a row, all held in registers
 
 
 class Images(NamedTuple):
@@ -43,11 +40,17 @@ def list_set_bits(places: ndarray, bits: ndarray) -> None:
 
 
 @subroutine
+def fetch_ahead(images: Images, members: ndarray) -> None:
+    """A batch's images lie scattered in memory, so they are sent for a step early."""
+    for image in members:
+        prefetch(images.labels, (image,))
+        for edge in range(0, 96, 32):
+            prefetch(images.edges, (images.starts[image] + edge,))
+
+
+@subroutine
 def _mark_edges(marks: ndarray, images: Images, members: ndarray) -> None:
     """Set bit k of marks[pixel] where the k-th member has an edge."""
-    for image in members:
-        prefetch(images.edges, (images.starts[image],))
-        prefetch(images.edges, (images.starts[image] + 32,))
     for pixel in range(len(marks)):
         marks[pixel] = 0
     for example, image in enumerate(members):
@@ -66,11 +69,11 @@ def multiply(out: ndarray, weight: ndarray, images: Images, members: ndarray, ma
     """out = x @ weight. A run's weights add up to the running sum where it stops, less that where it starts."""
     out, weight = of_width(out, WIDTH), of_width(weight, WIDTH)
     for example in range(len(members)):
-        for part in range(_SPAN):
+        for part in range(SPAN):
             store(out, (example, part * LANES), 0.0)
     for first in range(0, len(members), _TOGETHER):
         _mark_edges(marks, images, members[first : first + _TOGETHER])
-        running, lit = registers(_SPAN), uint64(0)
+        running, lit = registers(SPAN), uint64(0)
         for pixel in range(len(marks)):
             changed = marks[pixel]
             lit ^= changed
@@ -78,11 +81,25 @@ def multiply(out: ndarray, weight: ndarray, images: Images, members: ndarray, ma
                 example = trailing_zeros(changed)
                 changed &= changed - uint64(1)
                 sign = -_sign(lit, example)
-                for part in range(_SPAN):
+                for part in range(SPAN):
                     at = (uint64(first) + example, part * LANES)
                     store(out, at, fma(running[part], sign, load(out, at)))
-            for part in range(_SPAN):  # between runs the sum starts afresh, and so stays small
+            for part in range(SPAN):  # between runs the sum starts afresh, and so stays small
                 running[part] = running[part] + load(weight, (pixel, part * LANES)) if lit else broadcast(0.0)
+
+
+@subroutine
+def look_up(out: ndarray, before: ndarray, images: Images, members: ndarray) -> None:
+    """`multiply` for weights that stay as they are, whose running sum `before` each pixel can be kept."""
+    out, before = of_width(out, WIDTH), of_width(before, WIDTH)
+    for example, image in enumerate(members):
+        sums = registers(SPAN)
+        for edge in range(images.starts[image], images.starts[image + 1], 2):
+            start, stop = images.edges[uint64(edge)], images.edges[uint64(edge + 1)]
+            for part in range(SPAN):
+                sums[part] = sums[part] + (load(before, (stop, part * LANES)) - load(before, (start, part * LANES)))
+        for part in range(SPAN):
+            store(out, (example, part * LANES), sums[part])
 
 
 @subroutine
@@ -92,20 +109,20 @@ def descend(weight: ndarray, g: ndarray, images: Images, members: ndarray, marks
     for first in range(0, len(members), _TOGETHER):
         if len(members) > _TOGETHER:  # otherwise the marks are still those of `multiply`
             _mark_edges(marks, images, members[first : first + _TOGETHER])
-        running, lit = registers(_SPAN), uint64(0)
+        running, lit = registers(SPAN), uint64(0)
         for pixel in range(len(marks)):
             changed = marks[pixel]
             lit ^= changed
             if not lit:
-                for part in range(_SPAN):
+                for part in range(SPAN):
                     running[part] = broadcast(0.0)
                 continue
             while changed:
                 example = trailing_zeros(changed)
                 changed &= changed - uint64(1)
                 sign = _sign(lit, example)
-                for part in range(_SPAN):
+                for part in range(SPAN):
                     running[part] = fma(load(g, (uint64(first) + example, part * LANES)), sign, running[part])
-            for part in range(_SPAN):
+            for part in range(SPAN):
                 at = (pixel, part * LANES)
                 store(weight, at, fma(running[part], -lr, load(weight, at)))

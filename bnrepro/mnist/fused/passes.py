@@ -12,7 +12,7 @@ from numpy import ndarray
 from bnrepro.mnist.fused import UNITS, first_layer, products, units
 from bnrepro.mnist.fused.first_layer import Images
 from bnrepro.simd import transposing
-from bnrepro.simd.jit import kernel
+from bnrepro.simd.jit import kernel, without_vectoriser
 
 
 class Network(NamedTuple):
@@ -26,13 +26,14 @@ class Network(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    z: ndarray  # [layer, example, unit]: W u, then x_hat; the logits and their gradient come last
+    z: ndarray  # [layer, example, unit]: W u; the logits and their gradient come last
     h: ndarray  # the nonlinearities' outputs
     u: ndarray  # [example, unit]: one layer's inputs to them
     g: ndarray  # the gradient to z. Two layers' room is enough, and stays in the cache
     transposed: ndarray
     turned: ndarray  # the last four columns of a product, and of an update, as rows
-    marks: ndarray  # for the first layer
+    marks: ndarray  # for the first layer, in training
+    before: ndarray  # for the first layer, in an evaluation
 
 
 class Results(NamedTuple):
@@ -41,6 +42,7 @@ class Results(NamedTuple):
     inputs: ndarray  # [layer, unit, example]: to the nonlinearity, in as many of the last layers as it has
 
 
+@without_vectoriser
 @kernel
 def run(
     results: Results,
@@ -60,14 +62,18 @@ def run(
         members, step = examples[first : first + batch_size], first // batch_size if training else 0
         m = len(members)
 
-        first_layer.multiply(z[0], net.first, images, members, scratch.marks)
+        if training:
+            first_layer.multiply(z[0], net.first, images, members, scratch.marks)
+            first_layer.fetch_ahead(images, examples[first + batch_size : first + 2 * batch_size])
+        else:
+            first_layer.look_up(z[0], scratch.before, images, members)
         for layer in range(depth):
             vectors, u = net.vectors[layer], scratch.u[: m if layer >= unwatched else 0]
             for unit in range(hidden):
                 vectors[units.NOISE_SCALE, unit] = noise[step, layer, 0, unit] if len(noise) else 1
                 vectors[units.NOISE_SHIFT, unit] = noise[step, layer, 1, unit] if len(noise) else 0
             if net.bn:
-                units.normalize(z[layer], vectors, m, training)
+                units.take_statistics(z[layer], vectors, m, training)
             units.activate(h[layer], u, z[layer], vectors, m, net.nonlinearity)
             if len(u):
                 units.copy_columns(results.inputs[layer - unwatched], first, u)

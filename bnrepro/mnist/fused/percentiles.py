@@ -11,7 +11,7 @@ from numba import int32, uint32
 from bnrepro.runs.logs import percentiles_of
 from bnrepro.simd.jit import kernel
 
-_BINS = 512
+_BINS = 256
 
 
 @np.errstate(all="ignore")

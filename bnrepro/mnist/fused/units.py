@@ -6,14 +6,30 @@ from numba import uint64
 from numpy import ndarray
 
 from bnrepro.mnist.fused import UNITS
+from bnrepro.mnist.fused.products import SPAN, WIDTH
 from bnrepro.simd.jit import inline, subroutine
-from bnrepro.simd.vector import LANES, Vector, add_into, broadcast, exp, fma, if_less, load, sigmoid, sqrt, store, total
+from bnrepro.simd.vector import (
+    LANES,
+    Vector,
+    add_into,
+    broadcast,
+    exp,
+    fma,
+    if_less,
+    load,
+    of_width,
+    registers,
+    sigmoid,
+    sqrt,
+    store,
+    total,
+)
 
 EPS, MOMENTUM = 1e-5, 0.1
 
 # The rows of a hidden layer's vectors. SHIFT is beta with BN and the bias without.
-GAMMA, SHIFT, RUNNING_MEAN, RUNNING_VAR, INVERSE_STD, NOISE_SCALE, NOISE_SHIFT = range(7)
-VECTORS = 7
+GAMMA, SHIFT, RUNNING_MEAN, RUNNING_VAR, MEAN, INVERSE_STD, NOISE_SCALE, NOISE_SHIFT = range(8)
+VECTORS = 8
 
 NONLINEARITIES = ("sigmoid", "tanh", "relu")
 _SIGMOID, _TANH, _RELU = range(3)
@@ -39,41 +55,50 @@ def _slope(kind: int, y: Vector) -> Vector:
     return y * (1.0 - y) if kind == _SIGMOID else 1.0 - y * y
 
 
+@inline
+def _x_hat(z: ndarray, vectors: ndarray, example: int, unit: int) -> Vector:
+    return (load(z, (example, unit)) - load(vectors, (MEAN, unit))) * load(vectors, (INVERSE_STD, unit))
+
+
 @subroutine
-def normalize(z: ndarray, vectors: ndarray, m: int, training: bool) -> None:
-    """Turn z into x_hat: by Algorithm 1 while training, and otherwise by the moving averages."""
-    for unit in range(0, UNITS, LANES):
+def take_statistics(z: ndarray, vectors: ndarray, m: int, training: bool) -> None:
+    """Set MEAN and INVERSE_STD: by Algorithm 1 while training, and otherwise from the moving averages."""
+    z, sums, squares = of_width(z, WIDTH), registers(SPAN), registers(SPAN)
+    for example in range(m if training else 0):
+        for part in range(SPAN):
+            sums[part] = sums[part] + load(z, (example, part * LANES))
+    for example in range(m if training else 0):
+        for part in range(SPAN):
+            deviation = load(z, (example, part * LANES)) - sums[part] / m
+            squares[part] = fma(deviation, deviation, squares[part])
+    for part in range(SPAN):
+        unit = part * LANES
         mu, var = load(vectors, (RUNNING_MEAN, unit)), load(vectors, (RUNNING_VAR, unit))
         if training:
-            running_mean, running_var = mu, var
-            mu, var = broadcast(0.0), broadcast(0.0)
-            for example in range(m):
-                mu = mu + load(z, (example, unit))
-            mu = mu / m
-            for example in range(m):
-                deviation = load(z, (example, unit)) - mu
-                var = fma(deviation, deviation, var)
-            store(vectors, (RUNNING_MEAN, unit), fma(mu - running_mean, MOMENTUM, running_mean))
-            store(vectors, (RUNNING_VAR, unit), fma(var / (m - 1) - running_var, MOMENTUM, running_var))
-            var = var / m
-        inverse_std = 1.0 / sqrt(var + EPS)
-        store(vectors, (INVERSE_STD, unit), inverse_std)
-        for example in range(m):
-            store(z, (example, unit), (load(z, (example, unit)) - mu) * inverse_std)
+            add_into(vectors, (RUNNING_MEAN, unit), (sums[part] / m - mu) * MOMENTUM)
+            add_into(vectors, (RUNNING_VAR, unit), (squares[part] / (m - 1) - var) * MOMENTUM)
+            mu, var = sums[part] / m, squares[part] / m
+        store(vectors, (MEAN, unit), mu)
+        store(vectors, (INVERSE_STD, unit), 1.0 / sqrt(var + EPS))
 
 
 @subroutine
-def activate(h: ndarray, u: ndarray, x_hat: ndarray, vectors: ndarray, m: int, kind: int) -> None:
+def activate(h: ndarray, u: ndarray, z: ndarray, vectors: ndarray, m: int, kind: int) -> None:
     """u = gamma * x_hat + shift, with any noise, and h = g(u). Without BN, x_hat is z and gamma is 1."""
-    for unit in range(0, UNITS, LANES):
+    h, u, z = of_width(h, WIDTH), of_width(u, WIDTH), of_width(z, WIDTH)
+    scale, shift = registers(SPAN), registers(SPAN)
+    for part in range(SPAN):
+        unit = part * LANES
         noise = load(vectors, (NOISE_SCALE, unit))
-        scale = load(vectors, (GAMMA, unit)) * noise
-        shift = fma(load(vectors, (SHIFT, unit)), noise, load(vectors, (NOISE_SHIFT, unit)))
-        for example in range(m):
-            value = fma(load(x_hat, (example, unit)), scale, shift)
-            store(h, (example, unit), _nonlinearity(kind, value))
+        scale[part] = load(vectors, (INVERSE_STD, unit)) * load(vectors, (GAMMA, unit)) * noise
+        shift[part] = fma(load(vectors, (SHIFT, unit)), noise, load(vectors, (NOISE_SHIFT, unit)))
+    for example in range(m):
+        for part in range(SPAN):
+            at = example, part * LANES
+            value = fma(load(z, at) - load(vectors, (MEAN, part * LANES)), scale[part], shift[part])
+            store(h, at, _nonlinearity(kind, value))
             if len(u):
-                store(u, (example, unit), value)
+                store(u, at, value)
 
 
 @subroutine
@@ -93,25 +118,31 @@ def drop(h: ndarray, keep: ndarray) -> None:
 
 @subroutine
 def back_through_units(
-    g: ndarray, h: ndarray, x_hat: ndarray, vectors: ndarray, m: int, bn: bool, kind: int, survival: float, lr: float
+    g: ndarray, h: ndarray, z: ndarray, vectors: ndarray, m: int, bn: bool, kind: int, survival: float, lr: float
 ) -> None:
     """Turn g from dL/dh into dL/dz (section 3), and update gamma and the shift."""
-    for unit in range(0, UNITS, LANES):
-        noise = load(vectors, (NOISE_SCALE, unit))
-        d_gamma, d_shift = broadcast(0.0), broadcast(0.0)
-        for example in range(m):
+    g, h, z, vectors = of_width(g, WIDTH), of_width(h, WIDTH), of_width(z, WIDTH), of_width(vectors, WIDTH)
+    d_gamma, d_shift, scale = registers(SPAN), registers(SPAN), registers(SPAN)
+    for example in range(m):
+        for part in range(SPAN):
+            at = example, part * LANES
             # Dropout scaled h up. Where it struck, g is already 0.
-            d_y = load(g, (example, unit)) * noise * _slope(kind, load(h, (example, unit)) * survival)
-            store(g, (example, unit), d_y)
-            d_shift, d_gamma = d_shift + d_y, fma(d_y, load(x_hat, (example, unit)), d_gamma)
-        add_into(vectors, (SHIFT, unit), d_shift * -lr)
+            d_y = load(g, at) * load(vectors, (NOISE_SCALE, part * LANES)) * _slope(kind, load(h, at) * survival)
+            store(g, at, d_y)
+            d_shift[part], d_gamma[part] = (
+                d_shift[part] + d_y,
+                fma(d_y, _x_hat(z, vectors, example, part * LANES), d_gamma[part]),
+            )
+    for part in range(SPAN):
+        scale[part] = load(vectors, (GAMMA, part * LANES)) * load(vectors, (INVERSE_STD, part * LANES))
+        add_into(vectors, (SHIFT, part * LANES), d_shift[part] * -lr)
         if bn:
-            scale = load(vectors, (GAMMA, unit)) * load(vectors, (INVERSE_STD, unit))
-            along_x_hat, along_ones = d_gamma / m, d_shift / m
-            for example in range(m):
-                explained = fma(load(x_hat, (example, unit)), along_x_hat, along_ones)
-                store(g, (example, unit), (load(g, (example, unit)) - explained) * scale)
-            add_into(vectors, (GAMMA, unit), d_gamma * -lr)
+            add_into(vectors, (GAMMA, part * LANES), d_gamma[part] * -lr)
+    for example in range(m if bn else 0):
+        for part in range(SPAN):
+            at = example, part * LANES
+            explained = fma(_x_hat(z, vectors, example, part * LANES), d_gamma[part] / m, d_shift[part] / m)
+            store(g, at, (load(g, at) - explained) * scale[part])
 
 
 @subroutine
