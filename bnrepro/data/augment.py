@@ -26,7 +26,7 @@ def distorted(pixels: np.ndarray, strength: float, random: np.random.Generator, 
     Together those three are one affine map of an image's colours, so the batch takes a single product.
     """
     count = len(pixels)
-    mirrored = torch.tensor(np.flatnonzero(random.random(count) < 0.5), device=device)
+    mirrored = random.random(count) < 0.5
     brightness, saturation, contrast = strength * random.uniform(-1, 1, (3, count, 1, 1))
     saturation, contrast = 1 + saturation / 2, 1 + contrast / 2
     mixing = contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA) / _UNIT
@@ -35,9 +35,10 @@ def distorted(pixels: np.ndarray, strength: float, random: np.random.Generator, 
         return torch.tensor(array, dtype=torch.float32, device=device)
 
     # Planes of [image, colour, pixel] make every operation below run along a long row.
-    planes = torch.tensor(pixels, device=device).permute(0, 3, 1, 2).contiguous()
-    planes.index_copy_(0, mirrored, planes.index_select(0, mirrored).flip(3))
-    colours = planes.flatten(2).float()
+    planes = np.empty((count, 3, *pixels.shape[1:3]), pixels.dtype)
+    for plane, image, mirror in zip(planes, pixels.transpose(0, 3, 1, 2), mirrored, strict=True):
+        plane[:] = image[..., ::-1] if mirror else image
+    colours = torch.from_numpy(planes).to(device).flatten(2).float()
     grey = (colours.mean(2) @ on_device(_LUMA)).view(-1, 1, 1)
     offset = grey * on_device((1 - contrast) / _UNIT) + on_device((32 * brightness - _MIDDLE) / _UNIT)
     images = torch.baddbmm(offset, on_device(mixing), colours)

@@ -4,19 +4,19 @@ import logging
 import math
 from collections.abc import Generator
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from bnrepro.data.image_set import ImageSet
 from bnrepro.data.randomness import Purpose, torch_seed
 from bnrepro.inception.backend import Backend
 from bnrepro.inception.feed import Batch, Feed
 from bnrepro.inception.gradient_check import check_gradients
-from bnrepro.inception.network import build_network, moved, weighted_layers
+from bnrepro.inception.network import build_network, moved
+from bnrepro.inception.optimizer import make_optimizer
 from bnrepro.inception.torch_engine import TorchEngine
 from bnrepro.runs.checkpoint import State
 from bnrepro.runs.trainer import Measurement, Team
@@ -25,7 +25,6 @@ from bnrepro.settings.norms import NORM_TITLES
 
 log = logging.getLogger(__name__)
 
-MOMENTUM = 0.9  # GoogLeNet's; the paper does not state its own
 NETWORK_PREFIX = "network."
 
 
@@ -43,12 +42,14 @@ class InceptionTrainer:
         self.feed = Feed(settings, images, backend.device, backend.workers, team.rank)
         self.batches: Generator[Batch, None, None] | None = None
         self.network = moved(build_network(settings, len(images.classes)), backend.device)
-        self.optimizer = _optimizer(self.network, settings)
         if backend.engine == "fused":
             from bnrepro.inception.fused.engine import FusedEngine
+            from bnrepro.simd.jit import aligned_zeros
 
+            self.optimizer, self.momentum = make_optimizer(self.network, settings, joined_in=aligned_zeros)
             self.engine: FusedEngine | TorchEngine = FusedEngine(self.network, settings.image_size, backend.precision)
         else:
+            self.optimizer, self.momentum = make_optimizer(self.network, settings)
             self.engine = TorchEngine(self.network, backend, distributed=team.size > 1)
 
     def advance(self, step: int, count: int) -> np.ndarray:
@@ -86,7 +87,7 @@ class InceptionTrainer:
     def _tensors(self) -> dict[str, Tensor]:
         weights = self.network.state_dict(prefix=NETWORK_PREFIX)
         parameters = self.network.named_parameters(prefix="momentum")
-        return weights | {name: self.optimizer.state[p]["momentum_buffer"] for name, p in parameters}
+        return weights | {name: self.momentum[p] for name, p in parameters}
 
     def state(self) -> State:
         return {name: tensor.cpu().numpy() for name, tensor in self._tensors().items()}
@@ -106,15 +107,3 @@ def rank_of_label(scores: Tensor, labels: Tensor) -> Tensor:
     """The label's place among the classes, from 0. Of equal scores the first class leads, as with argmax."""
     order = scores.argsort(dim=1, descending=True, stable=True)
     return (order == labels[:, None]).int().argmax(dim=1)
-
-
-def _optimizer(network: nn.Module, settings: InceptionSettings) -> torch.optim.SGD:
-    weights = {layer.weight for _, layer in weighted_layers(network)}
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in network.parameters() if p in weights], "weight_decay": settings.weight_decay},
-        {"params": [p for p in network.parameters() if p not in weights]},  # biases, gamma and beta
-    ]
-    optimizer = torch.optim.SGD(groups, settings.lr, MOMENTUM, fused=True)
-    for parameter in network.parameters():
-        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return optimizer

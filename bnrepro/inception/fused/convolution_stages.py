@@ -156,7 +156,8 @@ class FirstConvolution(Stage):
     def backward(self) -> None:
         d_weight = torch.zeros_like(self.weight)
         self._weight_gradient(array_of(d_weight))
-        self.layer.depthwise.weight.grad = self.layer.pointwise.weight.grad = None
+        for factor in (self.layer.depthwise, self.layer.pointwise):
+            gradient_of(factor.weight).fill(0)
         self.weight.backward(d_weight)
 
     def _convolve(self, weight: np.ndarray) -> None:

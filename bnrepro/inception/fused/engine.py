@@ -41,7 +41,7 @@ class FusedEngine:
 
     def set_gradients(self, images: Tensor, labels: Tensor) -> Tensor:
         features = self._forward(images, training=True).requires_grad_()
-        self.head.train().zero_grad()
+        self.head.train().zero_grad(set_to_none=False)
         loss = F.cross_entropy(self.head(features), labels)
         loss.backward()
         assert features.grad is not None

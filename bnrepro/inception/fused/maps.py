@@ -42,7 +42,8 @@ def array_of(tensor: Tensor | None) -> np.ndarray:
 
 
 def gradient_of(parameter: Tensor) -> np.ndarray:
-    parameter.grad = torch.zeros_like(parameter)
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
     return array_of(parameter.grad)
 
 
