@@ -81,7 +81,10 @@ def convolve(
 def weight_gradient(
     d_weight: ndarray, d_y: ndarray, x: ndarray, starts: ndarray, pairs: ndarray, packed: Packed
 ) -> None:
-    """d_weight[o, tap, i] += the sum, over the tap's pairs (p, q) and the examples, of d_y[p, o] * x[q, i]."""
+    """d_weight[o, tap, i] = the sum, over the tap's pairs (p, q) and the examples, of d_y[p, o] * x[q, i].
+
+    A tap without pairs is left as it is.
+    """
     for offset in range(0, d_y.shape[0], _POSITIONS):
         for tap in range(d_weight.shape[1]):
             first = starts[tap] + offset
@@ -97,4 +100,6 @@ def weight_gradient(
                                 sums[place] = fma_or_bf16(packed, g, value, sums[place])
                     for row in range(_GRADIENT_OUTPUTS):
                         a, b, c, d = sums[4 * row], sums[4 * row + 1], sums[4 * row + 2], sums[4 * row + 3]
+                        for column in range(4 if offset == 0 else 0):
+                            d_weight[uint64(o + row), uint64(tap), uint64(i + column)] = 0
                         add_totals(d_weight, (o + row, tap, i), a, b, c, d)

@@ -72,7 +72,6 @@ class Convolution(Stage):
         convolution.convolve(self.y.values, self.x.values, self.weight, *self.windows.by_output, False, None)
 
     def backward(self) -> None:
-        self.d_weight.fill(0)
         convolution.weight_gradient(self.d_weight, self.y.gradient, self.x.values, *self.windows.by_tap, None)
         convolution.convolve(
             self.x.gradient, self.y.gradient, self.weight.T, *self.windows.by_input, self.accumulates, None
@@ -99,7 +98,6 @@ class Bf16Convolution(Convolution):
 
     def backward(self) -> None:
         g, x = self.packer.by_example(self.y.gradient), self.packer.by_example(self.x.values, "input")
-        self.d_weight.fill(0)
         convolution.weight_gradient(self.d_weight, g, x, *self.windows.by_tap, True)
         packing.pack_rows(*self.rows)
         g = self.packer.by_channel(self.y.gradient)
