@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
@@ -19,6 +18,11 @@ from bnrepro.simd.tiles import TILE
 def _by_tap(weight: np.ndarray) -> np.ndarray:
     """A channels-last weight as [output, tap, input], in the same memory."""
     return np.reshape(weight.transpose(0, 2, 3, 1), (len(weight), -1, weight.shape[1]), copy=False)
+
+
+def _viewed_as(weight: Tensor, *shape: int) -> list[np.ndarray]:
+    """The weight and its gradient, in the same memory."""
+    return [np.reshape(each, shape, copy=False) for each in (array_of(weight), gradient_of(weight))]
 
 
 def _whole_tiles(count: int) -> int:
@@ -132,14 +136,15 @@ class TiledConvolution(Bf16Convolution):
 
 
 class FirstConvolution(Stage):
-    """The separable one. Autograd takes the dense weight's gradient back to its two factors.
+    """The separable one, as a dense one whose weight is the product of the two.
 
     Three input channels make too short an inner loop. So the image is padded at its sides, and a whole row of
     the window, 7 pixels of 3 colours that lie together in memory, is one tap with 21 channels.
     """
 
     def __init__(self, side: int, layer: SeparableConv) -> None:
-        self.layer = layer
+        self.depthwise, self.d_depthwise = _viewed_as(layer.depthwise.weight, 3, -1, 7, 7)
+        self.pointwise, self.d_pointwise = _viewed_as(layer.pointwise.weight, -1, 3, self.depthwise.shape[1])
         pitch = side + 6 + side % 2
         padded = aligned_zeros(side + 1, pitch, 3, BATCH)  # the last row is for tiles that overhang
         self.image, self.pixels = padded[:side, 3 : 3 + side], padded.reshape(1, -1, BATCH)
@@ -148,15 +153,15 @@ class FirstConvolution(Stage):
         self.y = Map.zeros(self.windows.output_side, layer.pointwise.out_channels)
 
     def forward(self, training: bool) -> None:
-        self.weight = self.layer.dense_weight().permute(0, 2, 3, 1).flatten(2)
-        self._convolve(array_of(self.weight))
+        dense = np.einsum("oim,imhw->ohwi", self.pointwise, self.depthwise, order="C")
+        self._convolve(dense.reshape(len(dense), 7, 21))
 
     def backward(self) -> None:
-        d_weight = torch.zeros_like(self.weight)
-        self._weight_gradient(array_of(d_weight))
-        for factor in (self.layer.depthwise, self.layer.pointwise):
-            gradient_of(factor.weight).fill(0)
-        self.weight.backward(d_weight)
+        d_dense = np.zeros((self.y.channels, 7, 7, 3), np.float32)
+        self._weight_gradient(d_dense.reshape(len(d_dense), 7, 21))
+        d_dense = np.ascontiguousarray(d_dense.transpose(0, 3, 1, 2))
+        np.einsum("oihw,imhw->oim", d_dense, self.depthwise, out=self.d_pointwise)
+        np.einsum("oihw,oim->imhw", d_dense, self.pointwise, out=self.d_depthwise)
 
     def _convolve(self, weight: np.ndarray) -> None:
         convolution.convolve(self.y.values, self.rows, weight, *self.windows.by_output, False, None)
