@@ -162,3 +162,15 @@ def test_only_convolution_and_linear_weights_get_l2(photos):
             (p.dim() > 1, group["weight_decay"]) for group in trainer.optimizer.param_groups for p in group["params"]
         }
     assert decays == {(True, 2e-4), (False, 0)}
+
+
+@pytest.mark.xdist_group("inception kernels")
+def test_joined_parameters_take_the_steps_that_separate_ones_do(photos):
+    settings = tiny("bn-x5-sigmoid", batch_size=32, lr=0.01, weight_decay=1.0)
+    images, states = open_images(photos, settings, 0)[0], []
+    for engine in ("torch", "fused"):
+        backend = choose_backend(Execution(device="cpu", threads=1, engine=engine, precision="fp32"), settings)
+        with closing(InceptionTrainer(settings, images, backend, Team())) as trainer:
+            trainer.advance(0, 3)
+            states.append({name: each for name, each in trainer.state().items() if "num_batches" not in name})
+    torch.testing.assert_close(*states, atol=1e-3, rtol=1e-3)
