@@ -38,9 +38,6 @@ def _load_numba_without_scipy() -> None:
             del sys.modules[blas]
 
 
-_load_numba_without_scipy()
-
-
 @cache
 def _cache_for(package: Path) -> Path | None:
     """A folder named after all the source that a kernel may inline. Numba itself watches one file only."""
@@ -59,17 +56,19 @@ def kernel(function: Callable[..., Any]) -> Any:
         users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)  # type: ignore[attr-defined]
         compiled.enable_caching()
         numba.config.CACHE_DIR = users_folder  # type: ignore[attr-defined]
-        _compile_again_if_damaged(compiled._cache)
+        _load_or_compile_again(compiled._cache)
     return compiled
 
 
-def _compile_again_if_damaged(kept: Any) -> None:
-    """A full disk or a killed copy can leave a cache file cut off, and Numba would raise whatever pickle does."""
-    load = kept.load_overload
+def _load_or_compile_again(kept: Any) -> None:
+    """A full disk or a killed copy can leave a cache file cut off, and Numba would raise whatever pickle does.
+
+    Its own `load_overload` also spends a quarter of a second on loading its library, which finished kernels never call.
+    """
 
     def load_or_forget(*arguments: Any) -> Any:
         try:
-            return load(*arguments)
+            return kept._load_overload(*arguments)
         except Exception:
             kept.flush()
             return None
@@ -146,6 +145,7 @@ class _WhileCompiling(event.Listener):
         function = started.data["dispatcher"].py_func
         if not str(function.__module__).startswith("bnrepro."):
             return
+        _load_numba_without_scipy()
         if gc.isenabled():
             self.outermost = started.data["dispatcher"]
             gc.disable()

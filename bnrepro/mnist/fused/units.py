@@ -18,6 +18,7 @@ from bnrepro.simd.vector import (
     if_less,
     load,
     of_width,
+    prefetch,
     registers,
     sigmoid,
     sqrt,
@@ -105,6 +106,8 @@ def activate(h: ndarray, u: ndarray, z: ndarray, vectors: ndarray, m: int, kind:
 def copy_columns(out: ndarray, first: int, values: ndarray) -> None:
     """From [example, unit] into out[unit, first + example]."""
     for unit in range(len(out)):
+        for ahead in range(len(values), 2 * len(values), 16):  # too many rows for the CPU to foresee
+            prefetch(out, (unit, first + ahead))
         for example in range(len(values)):
             out[unit, uint64(first + example)] = values[example, unit]
 
