@@ -19,13 +19,15 @@ import numpy as np
 from numba.core import event
 
 from bnrepro.machine import cache_folder
+from bnrepro.simd.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
 # Kernels never allocate, so reference counting (_nrt) is pure overhead. NaN and infinity keep their
 # meaning, because divergence is a result.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
-_INTERNAL: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS["pipeline_class"] = Pipeline
+_INTERNAL: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
 
 
 def _load_numba_without_scipy() -> None:
@@ -76,21 +78,6 @@ def _load_or_compile_again(kept: Any) -> None:
     kept.load_overload = load_or_forget
 
 
-def without_vectoriser(compiled: Any) -> Any:
-    """For a kernel that is written in vectors throughout. LLVM's search for more takes a sixth of its compilation."""
-    compile_for, config = compiled.compile, vars(numba.config)
-
-    def compile_as_written(signature: Any) -> Any:
-        users_choice, config["LOOP_VECTORIZE"] = config["LOOP_VECTORIZE"], 0
-        try:
-            return compile_for(signature)
-        finally:
-            config["LOOP_VECTORIZE"] = users_choice
-
-    compiled.compile = compile_as_written
-    return compiled
-
-
 def subroutine(function: Callable[..., Any]) -> Any:
     """A compiled function that only kernels call."""
     return numba.njit(**_INTERNAL)(function)
@@ -99,11 +86,6 @@ def subroutine(function: Callable[..., Any]) -> Any:
 def inline(function: Callable[..., Any]) -> Any:
     """A subroutine small enough to live in its caller's registers."""
     return numba.njit(forceinline=True, **_INTERNAL)(function)
-
-
-def alias(function: Callable[..., Any]) -> Any:
-    """A one-line call of a subroutine. It is pasted into its caller, or the subroutine would be optimised once more."""
-    return numba.njit(inline="always", **_INTERNAL)(function)
 
 
 class _Arena(threading.local):

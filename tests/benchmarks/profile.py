@@ -27,7 +27,7 @@ from bnrepro.mnist.trainer import MnistTrainer
 from bnrepro.runs.trainer import Team
 from bnrepro.settings import Execution, InceptionSettings, MnistSettings
 from bnrepro.simd import tiles, transposing
-from bnrepro.simd.jit import without_vectoriser
+from bnrepro.simd.pipeline import Pipeline, optimised_once
 from bnrepro.simd.vector import HAS_BF16, LANES, fma_or_bf16, intrinsic, load, registers, store
 from tests.benchmarks.inception import generated_photos
 from tests.benchmarks.measuring import in_turns
@@ -103,7 +103,6 @@ def _pointer(_, address):
 def _counting_cycles(function, counter):
     """MNIST's step is one kernel, so its clock has to be compiled in."""
     address = counter.ctypes.data
-    function = numba.njit(_nrt=False, error_model="numpy")(function.py_func)  # an alias cannot take *arguments
 
     @numba.njit(_nrt=False)
     def counted(*arguments):
@@ -120,7 +119,9 @@ def mnist(depths=(3, 10), steps=500):
     for name, (module, *functions) in MNIST_PARTS.items():
         for function in functions:
             setattr(module, function, _counting_cycles(getattr(module, function), counters[name]))
-    passes.run = without_vectoriser(numba.njit(_nrt=False, error_model="numpy")(passes.run.py_func))
+    passes.run = optimised_once(
+        numba.njit(_nrt=False, error_model="numpy", pipeline_class=Pipeline)(passes.run.py_func)
+    )
     now = numba.njit(lambda: _cycles())
     for depth in depths:
         trainer = MnistTrainer(MnistSettings(bn=True, depth=depth), load_digits())

@@ -1,6 +1,6 @@
 """The kernel that Python calls, for a stretch of training steps or an evaluation.
 
-It is one function because Numba optimises a subroutine again in everything that calls it, and users wait for that.
+It is one function because a subroutine is optimised again in every kernel that calls it, and users wait for that.
 Constants are passed through intp(), or Numba would compile a subroutine again for each value.
 """
 
@@ -12,7 +12,8 @@ from numpy import ndarray
 from bnrepro.mnist.fused import UNITS, first_layer, products, units
 from bnrepro.mnist.fused.first_layer import Images
 from bnrepro.simd import transposing
-from bnrepro.simd.jit import kernel, without_vectoriser
+from bnrepro.simd.jit import kernel
+from bnrepro.simd.pipeline import optimised_once
 
 
 class Network(NamedTuple):
@@ -42,7 +43,7 @@ class Results(NamedTuple):
     inputs: ndarray  # [layer, unit, example]: to the nonlinearity, in as many of the last layers as it has
 
 
-@without_vectoriser
+@optimised_once
 @kernel
 def run(
     results: Results,

@@ -9,7 +9,7 @@ from numba import boolean, intp, uint64
 from numpy import ndarray
 
 from bnrepro.mnist.fused import UNITS
-from bnrepro.simd.jit import alias, subroutine
+from bnrepro.simd.jit import inline, subroutine
 from bnrepro.simd.vector import LANES, add_totals, fma, load, of_width, registers, store
 
 WIDTH, _WHOLE = 112, UNITS - 4
@@ -87,7 +87,7 @@ def _add_to_last_four(weight: ndarray, turned: ndarray) -> None:
             turned[column, k] = 0
 
 
-@alias
+@inline
 def multiply(out: ndarray, a: ndarray, b: ndarray, rows: int, inner: int, columns: int, turned: ndarray) -> None:
     """out = a @ b. Rows are rounded up to a whole tile, for which the buffers have room."""
     _product(out, a, b, (rows, inner, _WHOLE if columns == UNITS else columns), intp(0), boolean(False), 0.0)
@@ -95,7 +95,7 @@ def multiply(out: ndarray, a: ndarray, b: ndarray, rows: int, inner: int, column
         _multiply_last_four(out, a, b, rows, inner, turned[0])
 
 
-@alias
+@inline
 def descend(weight: ndarray, x: ndarray, g: ndarray, batch: int, columns: int, lr: float, turned: ndarray) -> None:
     """weight -= lr * x.T @ g, where x is a hidden layer's output."""
     whole = _WHOLE if columns == UNITS else columns

@@ -1,0 +1,57 @@
+"""Spare LLVM some work on a kernel that users wait for.
+
+Left alone, Numba optimises a subroutine twice and makes machine code of it, and then again in each of its callers.
+"""
+
+from contextvars import ContextVar
+from typing import Any
+
+import numba
+from llvmlite.binding import Linkage
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+
+_ONCE = ContextVar("optimising once", default=False)
+
+
+def optimised_once(kernel: Any) -> Any:
+    """Optimise a kernel's subroutines only as part of it, and do not search for loops to vectorise.
+
+    For one that is written in vectors throughout, like MNIST's. Inception's would run a tenth slower.
+    """
+    compile_for, config = kernel.compile, vars(numba.config)
+
+    def compile_quickly(signature: Any) -> Any:
+        users_choice, config["LOOP_VECTORIZE"], outside = config["LOOP_VECTORIZE"], 0, _ONCE.set(True)
+        try:
+            return compile_for(signature)
+        finally:
+            config["LOOP_VECTORIZE"] = users_choice
+            _ONCE.reset(outside)
+
+    kernel.compile = compile_quickly
+    return kernel
+
+
+class _KernelLibrary(JITCodeLibrary):
+    def _optimize_functions(self, module: Any) -> None:
+        """The passes over the whole module, which follow, include these."""
+        module.data_layout = self._codegen._data_layout
+
+
+class _SubroutineLibrary(_KernelLibrary):
+    def _optimize_final_module(self) -> None:
+        """Callers get the code as written. Its own copy is marked as defined elsewhere, so it gets no machine code."""
+        self._shared_module = self._final_module.clone()
+        for shared, own in zip(self._shared_module.functions, self._final_module.functions, strict=True):
+            if not own.is_declaration and own.linkage in (Linkage.external, Linkage.linkonce_odr):
+                shared.linkage, own.linkage = Linkage.linkonce_odr, Linkage.available_externally
+
+
+class Pipeline(Compiler):
+    def compile_extra(self, function: Any) -> Any:
+        if _ONCE.get():
+            library = _SubroutineLibrary if self.state.flags.no_cpython_wrapper else _KernelLibrary
+            self.state.library = library(self.state.targetctx.codegen(), function.__qualname__)
+            self.state.library.enable_object_caching()
+        return super().compile_extra(function)
