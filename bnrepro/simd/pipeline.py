@@ -1,4 +1,4 @@
-"""Spare LLVM some work on a kernel that users wait for.
+"""Spare the compiler some work on a kernel that users wait for.
 
 Left alone, Numba optimises a subroutine twice and makes machine code of it, and then again in each of its callers.
 """
@@ -12,12 +12,14 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 
 _ONCE = ContextVar("optimising once", default=False)
+# Numba's passes for closures, array expressions and pasted functions, of which such a kernel has none.
+_IDLE_PASSES = {"inline_closure_likes", "nopython_rewrites", "inline_inlinables", "inline_overloads"}
 
 
 def optimised_once(kernel: Any) -> Any:
     """Optimise a kernel's subroutines only as part of it, and do not search for loops to vectorise.
 
-    For one that is written in vectors throughout, like MNIST's. Inception's would run a tenth slower.
+    For one whose loops are in vectors already, or cannot be, like MNIST's. Inception's would run a tenth slower.
     """
     compile_for, config = kernel.compile, vars(numba.config)
 
@@ -38,6 +40,14 @@ class _KernelLibrary(JITCodeLibrary):
         """The passes over the whole module, which follow, include these."""
         module.data_layout = self._codegen._data_layout
 
+    def _optimize_final_module(self) -> None:
+        """Without Numba's first round, which is there to prune reference counting."""
+        if numba.version_info.short < (0, 62):  # these run LLVM's passes in another way
+            super()._optimize_final_module()
+        else:
+            passes, builder = self._codegen._module_pass_manager()
+            passes.run(self._final_module, builder)
+
 
 class _SubroutineLibrary(_KernelLibrary):
     def _optimize_final_module(self) -> None:
@@ -55,3 +65,9 @@ class Pipeline(Compiler):
             self.state.library = library(self.state.targetctx.codegen(), function.__qualname__)
             self.state.library.enable_object_caching()
         return super().compile_extra(function)
+
+    def define_pipelines(self) -> Any:
+        [manager] = super().define_pipelines()
+        if _ONCE.get():
+            manager.passes = [(kind, purpose) for kind, purpose in manager.passes if kind.name() not in _IDLE_PASSES]
+        return [manager]

@@ -12,6 +12,7 @@ from numpy import array, float32, ndarray
 
 from bnrepro.mnist.fused.products import SPAN, WIDTH
 from bnrepro.simd.jit import inline, kernel, subroutine
+from bnrepro.simd.pipeline import optimised_once
 from bnrepro.simd.vector import LANES, broadcast, fma, load, of_width, prefetch, registers, store, trailing_zeros
 
 _TOGETHER = 64
@@ -26,6 +27,7 @@ class Images(NamedTuple):
     labels: ndarray
 
 
+@optimised_once
 @kernel
 def list_set_bits(places: ndarray, bits: ndarray) -> None:
     """Each row's set bits, one row after another. `places` needs one spare element at its end."""

@@ -10,6 +10,7 @@ from numba import int32, uint32
 
 from bnrepro.runs.logs import percentiles_of
 from bnrepro.simd.jit import kernel
+from bnrepro.simd.pipeline import optimised_once
 
 _BINS = 256
 
@@ -40,6 +41,7 @@ def by_histogram(values: np.ndarray, percents: Sequence[int]) -> np.ndarray:
     return below + places % 1 * (above - below)
 
 
+@optimised_once
 @kernel
 def _count(bins: np.ndarray, counts: np.ndarray, values: np.ndarray, lows: np.ndarray, scales: np.ndarray) -> None:
     for unit in range(len(values)):
@@ -49,6 +51,7 @@ def _count(bins: np.ndarray, counts: np.ndarray, values: np.ndarray, lows: np.nd
             counts[unit, place] += 1
 
 
+@optimised_once
 @kernel
 def _keep_wanted(near: np.ndarray, values: np.ndarray, bins: np.ndarray, wanted: np.ndarray) -> None:
     for unit in range(len(values)):
