@@ -18,12 +18,6 @@ _MAY_BE_BLANK = ("train_loss", "gradient_norm", "saturated")
 _CELLS_AT_A_TIME = 100_000
 
 
-def read_accuracies(path: Path, complete: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The steps of a metrics.csv, rising, and the accuracy at each. Raises BadInput where `read_metrics` does."""
-    metrics = read_metric_columns(path, complete)
-    return metrics["step"], metrics["accuracy"]
-
-
 def read_metric_columns(path: Path, complete: bool, scored: bool = True) -> Columns:
     """The columns of a metrics.csv. Unless it is `scored`, only `step` is required or checked."""
     if not scored:

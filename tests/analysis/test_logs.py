@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bnrepro.analysis.columns import read_accuracies
+from bnrepro.analysis.columns import read_metric_columns
 from bnrepro.analysis.logs import read_activations, read_gradients, read_metrics, read_timing
 from bnrepro.errors import BadInput
 from bnrepro.runs import tables
@@ -69,8 +69,6 @@ def test_a_log_saved_by_a_spreadsheet_reads_the_same(saved):
 def test_an_uncertain_log_is_refused_with_its_cause(saved, cause):
     with pytest.raises(BadInput, match=f"metrics.csv.*{cause}"):
         read(saved)
-    with pytest.raises(BadInput, match=f"metrics.csv.*{cause}"):
-        read_accuracies(Path("metrics.csv"), True)
 
 
 def test_a_log_cut_off_at_any_byte_gives_its_whole_rows():
@@ -100,8 +98,8 @@ def test_a_log_reads_as_pandas_reads_it(rows):
 
 def test_accuracies_are_read_without_pandas():
     Path("metrics.csv").write_text(CLEAN)
-    steps, accuracy = read_accuracies(Path("metrics.csv"), True)
-    assert (steps.tolist(), accuracy.tolist()) == ([0, 500, 1500], [0.1, 0.75, 0.875])
+    columns = read_metric_columns(Path("metrics.csv"), True)
+    assert (columns["step"].tolist(), columns["accuracy"].tolist()) == ([0, 500, 1500], [0.1, 0.75, 0.875])
     program = "import sys, bnrepro.analysis.columns; sys.exit('pandas' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
 
