@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bnrepro.analysis.curves import best_accuracy, smoothed, steps_to_target
-from bnrepro.analysis.discovery import Found, some
+from bnrepro.analysis.discovery import Found
 from bnrepro.analysis.evidence import Undecided
 from bnrepro.analysis.groups import Group, describe_data
 from bnrepro.analysis.tuned_race import TunedRace, seconds_to_target, tuned_races
@@ -90,11 +90,11 @@ def _describe(race: TunedRace) -> Iterator[str]:
     finals = [run for group in race.finals.values() for run in group.runs]
     yield f"{describe_data([Group(trials or finals)])}."
     if not race.record.finals or race.unfinished:
-        owed = (
-            f"final runs {some(race.unfinished)}" if race.unfinished else "the rest of its trials, and its final runs"
-        )
+        owed = f"{len(race.unfinished)} of its {len(race.record.finals)} final runs"
         log.warning(
-            "The race in %s is unfinished. It lacks %s. The same `bnrepro race` command resumes it.", race.folder, owed
+            "The race in %s gives no speed-up yet. It lacks %s. The same `bnrepro race` command resumes it.",
+            race.folder,
+            owed if race.unfinished else "the rest of its trials, and its final runs",
         )
         yield "This race is unfinished."
     if finals:
@@ -121,7 +121,7 @@ def _rows(race: TunedRace) -> Iterator[list[str | float | None]]:
             row["steps_to_target"] = _typical([crossing.steps for crossing in crossings])
             row["seconds_to_target"] = _typical([seconds_to_target(run, target) for run in runs])
             row["best_accuracy"], row["misses"] = mean(map(best_accuracy, runs)), sum(c.missed for c in crossings)
-            if entrant != "no-bn":
+            if entrant != "no-bn" and not race.unfinished:
                 row["speed_up"], row["speed_up_low"], row["speed_up_high"] = _speed_up(race, entrant)
         yield [row.get(column.key) for column in _COLUMNS]
 

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -135,6 +136,15 @@ def test_the_table_and_the_control(photos, trained):
     assert float(bn["speed_up_low"]) <= float(bn["speed_up"]) == pytest.approx(2, rel=0.03)
     (judgement,) = verify(find([OUT]), ["x5-faster"])
     assert (judgement.reading.verdict, judgement.controls[-1].verdict) == ("not-run", "does-not-hold")
+
+
+def test_a_lost_final_run_withholds_the_speed_up_and_is_said_once(photos, trained, caplog):
+    finals = run(photos, target=0.5).finals
+    shutil.rmtree(OUT / finals[-1].run)
+    caplog.clear()
+    rows = list(csv.DictReader(plot("race", [OUT], Path("race.csv"))[0].read_text().splitlines()))
+    assert [(row["seeds"], row["speed_up"]) for row in rows] == [("3", ""), ("3", ""), ("2", "")]
+    assert caplog.text.count("speed-up") == 1 and "lacks 1 of its 9 final runs" in caplog.text
 
 
 def test_a_miss_stays_in_the_result(photos, trained):
