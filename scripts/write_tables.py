@@ -14,18 +14,22 @@ import numpy as np
 from bnrepro.analysis.claims import verify
 from bnrepro.analysis.claims.measures import standalone_log, steps_needed
 from bnrepro.analysis.claims.mnist import at_own_best_rates
-from bnrepro.analysis.curves import fair_target, final_accuracy
+from bnrepro.analysis.curves import fair_target, final_accuracy, steps_to_target
 from bnrepro.analysis.discovery import find
 from bnrepro.analysis.drift import median_drift
 from bnrepro.analysis.evidence import Evidence, paired
 from bnrepro.analysis.groups import Group
 from bnrepro.analysis.paper_match import gaps_to_paper, papers_relative_drift, rank_of_papers_unit, rms
+from bnrepro.analysis.run import Run
+from bnrepro.analysis.tuned_race import tuned_races
 from bnrepro.analysis.verdicts import Judgement
 from bnrepro.departures import DEPARTURES
+from bnrepro.figures.chart import table_to_show
 from bnrepro.figures.fit import fits
 from bnrepro.figures.plot import draw
 from bnrepro.figures.table import Table
 from bnrepro.settings.mnist import PAPER_PRESET
+from bnrepro.settings.race import ENTRANTS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,8 +41,21 @@ def markdown(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join([f"| {lines[0]} |", "|---" * len(titles) + "|", *(f"| {line} |" for line in lines[1:])])
 
 
+def excerpt(table: object, keys: Sequence[str], rows: int | None = None) -> str:
+    assert isinstance(table, Table)
+    places = [place for place, column in enumerate(table.columns) if column.key in keys]
+    cells = ([row[place] for place in places] for row in table.text_rows()[:rows])
+    return markdown([table.titles[place] for place in places], cells)
+
+
 def printed(name: str) -> str:
     return f"```text\n{(ROOT / 'results' / name).read_text(encoding='utf-8')}```"
+
+
+def late_gain(run: Run) -> float:
+    """In points: the mean accuracy over the last eighth of training, minus that over the eighth before."""
+    accuracy, end = run.metrics["accuracy"], run.last_step
+    return 100 * float(accuracy.loc[end * 7 // 8 + 1 :].mean() - accuracy.loc[end * 6 // 8 + 1 : end * 7 // 8].mean())
 
 
 class Tables:
@@ -56,12 +73,33 @@ class Tables:
         return _MARKED.sub(lambda found: f"{found[1]}{getattr(self, found[2].replace('-', '_'))()}\n{found[3]}", page)
 
     def fig3(self) -> str:
-        table = draw("fig3", self.found)
-        assert isinstance(table, Table)
         keys = ("model", "steps_to_target", "speed_up", "best_accuracy", "paper_speed_up", "paper_best_accuracy")
-        places = [place for place, column in enumerate(table.columns) if column.key in keys]
-        rows = ([row[place] for place in places] for row in table.text_rows()[:5])
-        return markdown([table.titles[place] for place in places], rows)
+        return excerpt(draw("fig3", self.found), keys, rows=5)
+
+    def race(self) -> str:
+        keys = ("data", "entrant", "seeds", "target", "steps_to_target", "best_accuracy", "misses")
+        return excerpt(table_to_show(draw("race", self.found)), (*keys, "speed_up", "speed_up_low", "speed_up_high"))
+
+    def race_winners(self) -> str:
+        rows = []
+        for race in tuned_races(self.found):
+            for entrant, title in ENTRANTS.items():
+                if not (race.target and (winner := race.winner(entrant))):
+                    continue
+                crossings = [steps_to_target(trial, race.target) for trial in race.trials(entrant)]
+                finals = race.finals[entrant].runs if entrant in race.finals else []
+                rows.append(
+                    [
+                        race.record.data.name,
+                        title,
+                        f"{sum(not crossing.missed for crossing in crossings)} of {len(crossings)}",
+                        *(f"{winner.facts[key]:,g}" for key in ("lr", "decay_steps", "dropout")),
+                        f"{steps_to_target(winner, race.target).steps:,.0f}",
+                        f"{mean(map(late_gain, finals)):+.1f}" if finals else "",
+                    ]
+                )
+        titles = ["Trials at target", "Winner's rate", "Decay", "Dropout", "Its steps as a trial", "Late gain"]
+        return markdown(["Data", "Entrant", *titles], rows)
 
     def verdicts(self) -> str:
         by_verdict: dict[str, list[str]] = {name: [] for name in ("holds", "inconclusive", "does-not-hold")}
