@@ -86,13 +86,12 @@ class Tables:
             for entrant, title in ENTRANTS.items():
                 if not (race.target and (winner := race.winner(entrant))):
                     continue
-                crossings = [steps_to_target(trial, race.target) for trial in race.trials(entrant)]
                 finals = race.finals[entrant].runs if entrant in race.finals else []
                 rows.append(
                     [
                         race.record.data.name,
                         title,
-                        f"{sum(not crossing.missed for crossing in crossings)} of {len(crossings)}",
+                        f"{race.trials_at(race.target, entrant)} of {len(race.trials(entrant))}",
                         *(f"{winner.facts[key]:,g}" for key in ("lr", "decay_steps", "dropout")),
                         f"{steps_to_target(winner, race.target).steps:,.0f}",
                         f"{mean(map(late_gain, finals)):+.1f}" if finals else "",

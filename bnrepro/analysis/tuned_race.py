@@ -27,6 +27,9 @@ class TunedRace:
     def trials(self, entrant: str) -> list[Run]:
         return self._found(self.record.trials, entrant)
 
+    def trials_at(self, target: float, entrant: str) -> int:
+        return sum(not steps_to_target(trial, target).missed for trial in self.trials(entrant))
+
     def winner(self, entrant: str) -> Run | None:
         return next(iter(self._found(self.record.winners, entrant)), None)
 

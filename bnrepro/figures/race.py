@@ -115,7 +115,7 @@ def _rows(race: TunedRace) -> Iterator[list[str | float | None]]:
             "trials": len(trials),
         }
         if target := race.target:
-            row["target"], row["trials_at_target"] = target, sum(not steps_to_target(t, target).missed for t in trials)
+            row["target"], row["trials_at_target"] = target, race.trials_at(target, entrant)
         if target and runs:
             crossings = [steps_to_target(run, target) for run in runs]
             row["steps_to_target"] = _typical([crossing.steps for crossing in crossings])
