@@ -78,7 +78,8 @@ class Tables:
 
     def race(self) -> str:
         keys = ("data", "entrant", "seeds", "target", "steps_to_target", "best_accuracy", "misses")
-        return excerpt(table_to_show(draw("race", self.found)), (*keys, "speed_up", "speed_up_low", "speed_up_high"))
+        speed_ups = ("speed_up", "speed_up_low", "speed_up_high", "speed_up_to_lower_target")
+        return excerpt(table_to_show(draw("race", self.found)), (*keys, *speed_ups))
 
     def race_winners(self) -> str:
         rows = []

@@ -47,11 +47,11 @@ class TunedRace:
         runs = {entry.run: self.runs.get(self.folder / entry.run) for entry in self.record.finals}
         return [name for name, run in runs.items() if not (run and run.complete)]
 
-    def speed_up(self, entrant: str) -> Sample:
+    def speed_up(self, entrant: str, lower_by: float = 0) -> Sample:
         """Steps without BN divided by the entrant's, seed by seed. A miss counts at the budget."""
-        if self.unfinished or not (target := self.target):
+        if self.unfinished or not self.target:
             raise Undecided(f"The race in {self.folder} is incomplete: {some(self.unfinished)}.")
-        groups = [self.finals["no-bn"], self.finals[entrant]]
+        target, groups = self.target - lower_by, [self.finals["no-bn"], self.finals[entrant]]
         seeds, notes = paired(groups)
         crossings = np.array([[steps_to_target(run, target) for run in runs] for runs in seeds])
         steps, missed = crossings[..., 0], crossings[..., 1].astype(bool)

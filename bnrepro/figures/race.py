@@ -23,6 +23,7 @@ from bnrepro.settings.race import ENTRANTS
 log = logging.getLogger(__name__)
 
 _LINES = dict(zip(ENTRANTS, map(style.variant_line, ("no-bn", "bn", "bn-x5-sigmoid")), strict=True))
+_LOWER_BY = 0.02  # an entrant that levels off near the target flatters the others
 _COLUMNS = [
     Column("data", "Data"),
     Column("entrant", "Entrant"),
@@ -37,6 +38,7 @@ _COLUMNS = [
     Column("misses", "Misses"),
     Column("trials", "Trials"),
     Column("trials_at_target", "Trials at\ntarget"),
+    Column("speed_up_to_lower_target", "Speed-up\n2 points\nlower", "{:.2f}x"),
 ]
 
 
@@ -58,6 +60,7 @@ def draw(found: Found, options: PlotOptions) -> Figure:
         finals.set_ylim(0, None)
     about = " ".join(sentence for race in races for sentence in _describe(race))
     rule = "Steps and seconds are geometric means over the seeds, in which a miss counts at the budget."
+    rule += " The last column is for a target two points lower, which the winners were not chosen for."
     figure.table = Table("The tuned race", _COLUMNS, [row for race in races for row in _rows(race)], f"{about} {rule}")
     figure.prints_table = True
     marks = "Trials show the running median: the winner in bold, and a cross where one stopped. Grey is the target."
@@ -122,7 +125,7 @@ def _rows(race: TunedRace) -> Iterator[list[str | float | None]]:
             row["seconds_to_target"] = _typical([seconds_to_target(run, target) for run in runs])
             row["best_accuracy"], row["misses"] = mean(map(best_accuracy, runs)), sum(c.missed for c in crossings)
             if entrant != "no-bn" and not race.unfinished:
-                row["speed_up"], row["speed_up_low"], row["speed_up_high"] = _speed_up(race, entrant)
+                row |= _speed_ups(race, entrant)
         yield [row.get(column.key) for column in _COLUMNS]
 
 
@@ -130,11 +133,17 @@ def _typical(values: list[Any]) -> float | None:
     return None if None in values else geometric_mean(values) if all(values) else 0.0
 
 
-def _speed_up(race: TunedRace, entrant: str) -> tuple[float | None, ...]:
+def _speed_ups(race: TunedRace, entrant: str) -> dict[str, float | None]:
     try:
         sample = race.speed_up(entrant)
     except Undecided as reason:
         log.warning("%s has no speed-up. %s", ENTRANTS[entrant], reason)
-        return None, None, None
+        return {}
     reading = judge(Test("", lambda _: sample, "ratio", None), sample)
-    return reading.estimate, *(reading.interval or (None, None))
+    low, high = reading.interval or (None, None)
+    cells = {"speed_up": reading.estimate, "speed_up_low": low, "speed_up_high": high}
+    try:
+        cells["speed_up_to_lower_target"] = geometric_mean(race.speed_up(entrant, _LOWER_BY).values)
+    except Undecided as reason:
+        log.warning("%s has no speed-up to a lower target. %s", ENTRANTS[entrant], reason)
+    return cells

@@ -5,6 +5,7 @@ import math
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from bnrepro.analysis import tuning
@@ -136,6 +137,16 @@ def test_the_table_and_the_control(photos, trained):
     assert float(bn["speed_up_low"]) <= float(bn["speed_up"]) == pytest.approx(2, rel=0.03)
     (judgement,) = verify(find([OUT]), ["x5-faster"])
     assert (judgement.reading.verdict, judgement.controls[-1].verdict) == ("not-run", "does-not-hold")
+
+
+def test_a_lower_target_shows_a_baseline_that_levels_off_just_short(photos, trained):
+    for final in run(photos, target=0.5).finals:
+        if final.entrant == "no-bn":
+            metrics = pd.read_csv(path := OUT / final.run / "metrics.csv")
+            metrics.assign(accuracy=metrics["accuracy"].clip(upper=0.49)).to_csv(path, index=False)
+    _, bn, _ = csv.DictReader(plot("race", [OUT], Path("race.csv"))[0].read_text().splitlines())
+    assert float(bn["speed_up"]) == pytest.approx(400 / (0.4 * 100 / 1.04), rel=0.03)
+    assert float(bn["speed_up_to_lower_target"]) == pytest.approx(2, rel=0.03)
 
 
 def test_a_lost_final_run_withholds_the_speed_up_and_is_said_once(photos, trained, caplog):
