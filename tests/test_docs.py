@@ -8,7 +8,6 @@ import pytest
 from bnrepro.analysis.claims import CLAIMS
 from bnrepro.analysis.discovery import find
 from bnrepro.analysis.paper_match import gaps_to_paper, rms
-from bnrepro.analysis.tuned_race import tuned_races
 from bnrepro.figures.fit import fits
 from bnrepro.figures.plot import FIGURES, Drawing
 from bnrepro.settings import MnistSettings
@@ -38,9 +37,7 @@ def test_the_tables_are_those_of_the_logs_and_the_links_lead_somewhere(tables, p
 def test_the_reference_settles_every_claim_and_control(tables):
     readings = [reading for each in tables.judgements for reading in (each.reading, *each.controls)]
     lacking = {reading.test.commands[-1] for reading in readings if not reading.sample}
-    is_finished = any(race.finals and not race.unfinished for race in tuned_races(tables.found))
-    assert lacking == (set() if is_finished else {"bnrepro race"})
-    assert not tables.found.absent
+    assert not lacking and not tables.found.absent
     counts = {each.claim.id: each.reading.count for each in tables.judgements}
     assert (counts["mnist-stable"], counts["recurrent"], counts["ensemble"]) == ("10 seeds", "5 seeds", "1,000 images")
     assert counts["x5-diverges"] == "6 seeds"
