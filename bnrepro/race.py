@@ -131,8 +131,8 @@ class _Race:
         paces = [run.record.timings.seconds / run.record.steps_done for run in runs if run.record.steps_done]
         size = max(0.2, settings.width / 0.25 * (settings.image_size / 64) ** 2 * settings.batch_size / 32)
         pace = median(paces) if paces else KIND.seconds_a_step * size
-        tuned = self.earlier.winners and self.earlier.settings.trials == settings.trials
-        trials = [len(self.earlier.trials) // entrants] * 2 if tuned else [settings.trials, settings.most_trials]
+        begun = len(self.earlier.trials) // entrants if self.earlier.settings.trials == settings.trials else 0
+        trials = [max(begun, settings.trials), begun if begun and self.earlier.winners else settings.most_trials]
         over = sum(run.diverged or run.last_step == settings.steps for run in runs)
         over += sum(trial.hopeless for trial in self.earlier.trials)
         counts = [max(0, entrants * (count + settings.seeds) - over) for count in trials]

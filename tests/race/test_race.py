@@ -109,6 +109,21 @@ def test_it_resumes_says_so_first_and_refuses_another_races_folder(photos, train
         run(photos, steps=800)
 
 
+def test_the_forecast_counts_rounds_begun_past_the_least(photos, trained, caplog):
+    record = run(photos)
+    shutil.rmtree(OUT / "finals")
+    for trial in record.trials[-3:]:
+        shutil.rmtree(OUT / trial.run)
+        trial.hopeless = False
+    record.winners = []
+    record.write(OUT / "race.json")
+    caplog.set_level("INFO")
+    trained.clear()
+    run(photos)
+    assert len({each.replace(steps=400).model_dump_json() for each in trained}) == 12  # round ten, and nine finals
+    assert any("12 to 18 runs of 400 steps to go" in message for message in caplog.messages)
+
+
 def test_one_suspended_run_does_not_stretch_the_forecast(photos, trained, caplog):
     run(photos)
     for number, path in enumerate(OUT.rglob("run.json")):
