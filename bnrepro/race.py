@@ -131,11 +131,14 @@ class _Race:
         paces = [run.record.timings.seconds / run.record.steps_done for run in runs if run.record.steps_done]
         size = max(0.2, settings.width / 0.25 * (settings.image_size / 64) ** 2 * settings.batch_size / 32)
         pace = median(paces) if paces else KIND.seconds_a_step * size
-        begun = len(self.earlier.trials) // entrants if self.earlier.settings.trials == settings.trials else 0
-        trials = [max(begun, settings.trials), begun if begun and self.earlier.winners else settings.most_trials]
+        fewest, most = settings.trials, settings.most_trials
+        if self.earlier.settings.trials == settings.trials:
+            fewest = max(fewest, len(self.earlier.trials) // entrants)
+            if self.earlier.winners:
+                most = fewest
         over = sum(run.diverged or run.last_step == settings.steps for run in runs)
         over += sum(trial.hopeless for trial in self.earlier.trials)
-        counts = [max(0, entrants * (count + settings.seeds) - over) for count in trials]
+        counts = [max(0, entrants * (count + settings.seeds) - over) for count in (fewest, most)]
         if not counts[1]:
             return "Every run of this race is done."
         at_a_time = entrants if self.launch.slurm else min(self.launch.jobs or usable_cores(), usable_cores())
