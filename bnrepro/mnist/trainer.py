@@ -81,10 +81,10 @@ class MnistTrainer:
         state = initial_state(settings, train.pixels, digits.outputs)
         if fused:
             from bnrepro.mnist.fused.engine import FusedEngine
-            from bnrepro.mnist.fused.percentiles import by_histogram
+            from bnrepro.mnist.fused.percentiles import by_counting
 
             self.engine: Engine = FusedEngine(settings, state, train, test)
-            self.percentiles_of = by_histogram
+            self.percentiles_of = by_counting
         else:
             from bnrepro.mnist.torch_engine import TorchEngine
             from bnrepro.torch_training import on_one_thread

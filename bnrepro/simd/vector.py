@@ -198,18 +198,27 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     return _lanewise(emit, a, b, then, otherwise)
 
 
-@intrinsic
-def total(_: Any, a: Any) -> Any:
-    """The sum of the lanes."""
-
+def _across_lanes(combine: Callable[..., Any], a: Any) -> Any:
     def emit(builder: Any, vector: Any) -> Any:
         half = LANES // 2
         while half:
-            vector = builder.fadd(vector, _shuffle(builder, vector, [lane ^ half for lane in range(LANES)]))
+            vector = combine(builder, vector, _shuffle(builder, vector, [lane ^ half for lane in range(LANES)]))
             half //= 2
         return builder.extract_element(vector, _INT(0))
 
     return _lanewise(emit, a, result=types.float32)
+
+
+@intrinsic
+def total(_: Any, a: Any) -> Any:
+    """The sum of the lanes."""
+    return _across_lanes(ir.IRBuilder.fadd, a)
+
+
+@intrinsic
+def largest(_: Any, a: Any) -> Any:
+    """Of the lanes that are not NaN."""
+    return _across_lanes(_llvm("maxnum"), a)
 
 
 def _interleaved(builder: Any, a: Any, b: Any) -> list[Any]:
@@ -248,6 +257,21 @@ def interleave(_: Any, a: Any, b: Any) -> Any:
 def trailing_zeros(_: Any, word: Any) -> Any:
     """The place of a non-zero integer's lowest set bit."""
     return word(word), lambda context, builder, signature, values: builder.cttz(values[0], cgutils.true_bit)
+
+
+@intrinsic
+def bytes_with(_: Any, array: Any, index: Any, bit: Any) -> Any:
+    """A word whose k-th bit says whether the k-th of the 64 bytes from `array[index]` on has `bit` set."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.VectorType(ir.IntType(8), 64)
+        start = builder.bitcast(address(context, builder, signature, values), kind.as_pointer())
+        first = builder.insert_element(kind(None), context.cast(builder, values[2], bit, types.uint8), _INT(0))
+        everywhere = builder.shuffle_vector(first, first, ir.VectorType(_INT, 64)(None))
+        masked = builder.and_(builder.load(start, align=1, typ=kind), everywhere)
+        return builder.bitcast(builder.icmp_unsigned("!=", masked, kind(None)), ir.IntType(64))
+
+    return types.uint64(array, index, bit), generate
 
 
 @intrinsic

@@ -14,7 +14,7 @@ from bnrepro.data.mnist import load_digits
 from bnrepro.data.order import BatchOrder
 from bnrepro.mnist import train_mnist
 from bnrepro.mnist.draws import initial_state
-from bnrepro.mnist.fused.percentiles import by_histogram
+from bnrepro.mnist.fused.percentiles import by_counting
 from bnrepro.mnist.network import as_tensors
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.logs import percentiles_of
@@ -63,17 +63,17 @@ def test_engines_agree_without_vector_extensions(bn, batch_size):
 def quick_percentiles(values):
     values = np.array(values, np.float32)
     by_sorting = percentiles_of(values, [15, 50, 85])
-    np.testing.assert_array_equal(by_histogram(values[None], [15, 50, 85])[0], by_sorting)
+    np.testing.assert_array_equal(by_counting(values[None], [15, 50, 85])[0], by_sorting)
     return by_sorting
 
 
-def test_a_histogram_finds_the_percentiles_of_units_of_any_shape():
+def test_counting_finds_the_percentiles_of_units_of_any_shape():
     random = np.random.default_rng(0)
     normal, heavy_tails = random.normal(size=10_000), random.standard_cauchy(10_000)
     shapes = [normal, heavy_tails, normal.round(), normal.clip(min=0), 1e30 * normal, 1 + 1e-7 * normal]
     units = np.array(shapes, np.float32)
     expected = np.percentile(units.astype(float), [0, 15, 50, 85, 100], axis=1).T
-    np.testing.assert_allclose(by_histogram(units, [0, 15, 50, 85, 100]), expected, rtol=1e-9)
+    np.testing.assert_allclose(by_counting(units, [0, 15, 50, 85, 100]), expected, rtol=1e-9)
 
 
 @given(st.lists(st.floats(-1e6, 1e6, width=32) | st.sampled_from([0.0, 1.0]), min_size=1, max_size=150))

@@ -1,62 +1,70 @@
-"""Percentiles without a full sort: a histogram finds the few values near each, and only those are sorted.
+"""Percentiles without sorting: guess a threshold, count the values up to it, and guess again.
 
-NumPy's sort is as quick on some CPUs, but takes twice as long with AVX2, and seven times on AMD's Zen 4.
+NumPy's sort takes several times as long, above all on AMD's Zen 4.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
-from numba import int32, uint32
+from numba import float32, int32
 
 from bnrepro.runs.logs import percentiles_of
-from bnrepro.simd.jit import kernel
-from bnrepro.simd.pipeline import optimised_once
-
-_BINS = 256
+from bnrepro.simd.jit import kernel, subroutine
+from bnrepro.simd.vector import LANES, broadcast, if_less, largest, load
 
 
 @np.errstate(all="ignore")
-def by_histogram(values: np.ndarray, percents: Sequence[int]) -> np.ndarray:
+def by_counting(values: np.ndarray, percents: Sequence[int]) -> np.ndarray:
     """Exactly what `percentiles_of` gives, for float32 values [unit, example]."""
-    values = np.ascontiguousarray(values)  # another layout would have the kernels compiled anew
-    (units, examples), lows = values.shape, values.min(axis=1)
-    scales = (_BINS - 1) / (values.max(axis=1) - lows)
-    if not (np.isfinite(scales) & (scales > 0)).all():  # a unit is constant, or has diverged
+    values = np.ascontiguousarray(values)  # another layout would have the kernel compiled anew
+    lows, highs = np.nextafter(values.min(axis=1), -np.inf), values.max(axis=1)
+    if values.shape[1] < LANES or not np.isfinite(highs - lows).all():  # too few, or a unit has diverged
         return percentiles_of(values, percents)
-    bins, counts = np.empty(values.shape, np.uint16), np.zeros((units, _BINS), np.int32)
-    _count(bins, counts, values, lows, scales)
-
-    # Each percentile lies between two ranks, and each rank in one bin.
-    places = (examples - 1) * np.array(percents) / 100
-    ranks = np.concatenate([np.floor(places), np.ceil(places)]).astype(np.intp)
-    bins_of_ranks = (counts.cumsum(axis=1)[:, None] <= ranks[:, None]).sum(axis=2)
-    each_unit, wanted = np.arange(units)[:, None], np.zeros(counts.shape, bool)
-    wanted[each_unit, bins_of_ranks] = True
-
-    left_out = (counts * ~wanted).cumsum(axis=1)
-    near = np.full((units, examples - left_out[:, -1].min()), np.inf, np.float32)
-    _keep_wanted(near, values, bins, wanted)
-    at_ranks = np.sort(near)[each_unit, ranks - left_out[each_unit, bins_of_ranks]]
-    below, above = np.split(at_ranks.astype(float), 2, axis=1)
+    places = (values.shape[1] - 1) * np.array(percents) / 100
+    below, above = np.empty((2, len(values), len(percents)))
+    _find(below, above, values, lows, highs, places.astype(np.intp))
     return below + places % 1 * (above - below)
 
 
-@optimised_once
 @kernel
-def _count(bins: np.ndarray, counts: np.ndarray, values: np.ndarray, lows: np.ndarray, scales: np.ndarray) -> None:
+def _find(
+    below: np.ndarray, above: np.ndarray, values: np.ndarray, lows: np.ndarray, highs: np.ndarray, ranks: np.ndarray
+) -> None:
+    """The values at each rank, counted from 0, and at the next."""
     for unit in range(len(values)):
-        low, scale = lows[unit], scales[unit]
-        for example in range(values.shape[1]):
-            bins[unit, example] = place = uint32(int32((values[unit, example] - low) * scale))
-            counts[unit, place] += 1
+        for place in range(len(ranks)):
+            threshold, tied = _threshold(values[unit], lows[unit], highs[unit], ranks[place] + 1)
+            below[unit, place], beyond = _either_side(values[unit], threshold)
+            above[unit, place] = threshold if tied else beyond
 
 
-@optimised_once
-@kernel
-def _keep_wanted(near: np.ndarray, values: np.ndarray, bins: np.ndarray, wanted: np.ndarray) -> None:
-    for unit in range(len(values)):
-        kept = 0
-        for example in range(values.shape[1]):
-            if wanted[unit, bins[unit, example]]:
-                near[unit, kept] = values[unit, example]
-                kept += 1
+@subroutine
+def _threshold(row: np.ndarray, low: np.float32, high: np.float32, wanted: int) -> tuple[np.float32, bool]:
+    """One with `wanted` values up to it. Where a tie rules that out, the tied value and True."""
+    up_to_low, up_to_high = 0, len(row)
+    while up_to_high > wanted:
+        share = (wanted - up_to_low) / (up_to_high - up_to_low)
+        guess = float32(low + min(max(share, 0.1), 0.9) * (high - low))
+        if not low < guess < high:
+            guess = float32(low + 0.5 * (high - low))
+        if not low < guess < high:  # no float lies between them
+            return high, True
+        count = int32(0)  # as narrow as the values, which fills the vectors
+        for example in range(len(row)):
+            count = int32(count + (row[example] <= guess))
+        if count < wanted:
+            low, up_to_low = guess, int(count)
+        else:
+            high, up_to_high = guess, int(count)
+    return high, wanted == len(row)
+
+
+@subroutine
+def _either_side(row: np.ndarray, threshold: float) -> tuple[float, float]:
+    """The largest value up to the threshold, and the smallest past it."""
+    below, above = broadcast(-np.inf), broadcast(np.inf)
+    for first in range(0, len(row), LANES):
+        value = load(row, (min(first, len(row) - LANES),))  # the last vector overlaps the one before
+        up_to, past = if_less(threshold, value, -np.inf, value), if_less(threshold, value, value, np.inf)
+        below, above = if_less(below, up_to, up_to, below), if_less(past, above, past, above)
+    return largest(below), -largest(0.0 - above)
