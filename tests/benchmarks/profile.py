@@ -34,7 +34,7 @@ from tests.benchmarks.measuring import in_turns
 
 MNIST_PARTS = {
     "later layers' products": (products, "multiply", "descend"),
-    "first layer": (first_layer, "multiply", "fetch_ahead", "descend"),
+    "first layer": (first_layer, "multiply", "descend"),
     "BN and sigmoids, forward": (units, "take_statistics", "activate"),
     "BN and sigmoids, backward": (units, "back_through_units"),
     "transposing the weights": (transposing, "transpose"),

@@ -41,11 +41,13 @@ class FusedEngine:
             g=aligned_zeros(2, rows, WIDTH),
             transposed=aligned_zeros(WIDTH, WIDTH),
             turned=aligned_zeros(2, ROWS, WIDTH),
-            marks=np.zeros(train.pixels + 1, np.uint64),
+            room=first_layer.Room(
+                np.zeros((train.bits.shape[1], first_layer.TOGETHER), np.uint8), np.zeros(train.pixels + 1, np.uint64)
+            ),
             before=aligned_zeros(train.pixels + 1, WIDTH),
         )
         self.keeping_gradients = self.scratch._replace(g=aligned_zeros(depth, rows, WIDTH))
-        self.train, self.test = _by_edges(train), _by_edges(test)
+        self.test = _with_edges(test)
         self.logits = np.empty((classes, len(test)), np.float32)
 
     def train_on(self, step: int, batches: np.ndarray, perturbations: Perturbations, inputs: np.ndarray) -> np.ndarray:
@@ -61,10 +63,10 @@ class FusedEngine:
         return np.array([np.linalg.norm(x.T @ d_z) for x, d_z in zip(below, g, strict=True)])
 
     def evaluate(self, noise: np.ndarray | None, inputs: np.ndarray) -> np.ndarray:
-        everyone, one_step = np.arange(len(self.test.labels)), _OFF if noise is None else noise[None]
+        one_step = _OFF if noise is None else noise[None]
         np.cumsum(self.net.first, axis=0, out=self.scratch.before[1:])
         results = passes.Results(np.empty(0, np.float32), self.logits, inputs)
-        passes.run(results, self.net, self.scratch, self.test, everyone, _EVALUATED_TOGETHER, one_step, _OFF, 1.0, 0.0)
+        passes.run(results, self.net, self.scratch, self.test, _EVALUATED_TOGETHER, one_step, _OFF, 1.0, 0.0)
         return self.logits + self.net.output_bias[: self.net.classes, None]
 
     def _train(
@@ -74,7 +76,9 @@ class FusedEngine:
         # Inputs of another layout would have the kernel compiled anew.
         results = passes.Results(np.empty(len(batches), np.float32), self.logits, np.ascontiguousarray(inputs))
         examples, m, survival = batches.ravel(), batches.shape[1], 1.0 - self.settings.dropout
-        passes.run(results, self.net, scratch, self.train, examples, m, noise, keep, survival, lr)
+        # Gathered in one go, the images' trips from memory overlap.
+        bits, labels = self.train_images.bits.take(examples, axis=0), self.train_images.labels[examples]
+        passes.run(results, self.net, scratch, first_layer.Images(bits, labels), m, noise, keep, survival, lr)
         if results.inputs is not inputs:
             inputs[...] = results.inputs
         return results.losses
@@ -97,11 +101,11 @@ class FusedEngine:
         return state
 
 
-def _by_edges(images: BinaryImages) -> first_layer.Images:
+def _with_edges(images: BinaryImages) -> first_layer.Images:
     bits = np.pad(images.bits, ((0, 0), (0, 1)))  # a run may stop one pixel past the end
     changes = bits ^ (bits >> 1)
     changes[:, 1:] ^= bits[:, :-1] << 7
     starts = np.concatenate([[0], np.bitwise_count(changes).sum(axis=1, dtype=np.int64).cumsum()])
     edges = np.empty(starts[-1] + 1, np.uint16)
     first_layer.list_set_bits(edges, changes)
-    return first_layer.Images(starts, edges, images.labels.copy())
+    return first_layer.Images(images.bits.copy(), images.labels.copy(), starts, edges)

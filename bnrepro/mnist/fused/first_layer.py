@@ -8,23 +8,30 @@ Examples are taken 64 at a time, one to each bit of a word.
 from typing import NamedTuple
 
 from numba import uint64
-from numpy import array, float32, ndarray
+from numpy import array, float32, int64, ndarray, uint16, zeros
 
 from bnrepro.mnist.fused.products import SPAN, WIDTH
 from bnrepro.simd.jit import inline, kernel, subroutine
 from bnrepro.simd.pipeline import optimised_once
-from bnrepro.simd.vector import LANES, broadcast, fma, load, of_width, prefetch, registers, store, trailing_zeros
+from bnrepro.simd.vector import LANES, broadcast, bytes_with, fma, load, of_width, registers, store, trailing_zeros
 
-_TOGETHER = 64
+TOGETHER = 64
 _SIGNS = array([-1, 1], float32)
 
 
 class Images(NamedTuple):
-    """Image i differs from its previous pixel at `edges[starts[i]:starts[i + 1]]`. It is dark past both ends."""
-
-    starts: ndarray
-    edges: ndarray
+    bits: ndarray  # [image, byte], eight pixels to a byte
     labels: ndarray
+    # Only for `look_up`: image i has its edges at `edges[starts[i]:starts[i + 1]]`. It is dark past both ends.
+    starts: ndarray = zeros(0, int64)
+    edges: ndarray = zeros(0, uint16)
+
+
+class Room(NamedTuple):
+    """To lay a batch out by pixel."""
+
+    columns: ndarray  # [byte, example]
+    lit: ndarray  # [pixel]: bit k is example k's. One more pixel follows, which is dark
 
 
 @optimised_once
@@ -42,22 +49,13 @@ def list_set_bits(places: ndarray, bits: ndarray) -> None:
 
 
 @subroutine
-def fetch_ahead(images: Images, members: ndarray) -> None:
-    """A batch's images lie scattered in memory, so they are sent for a step early."""
-    for image in members:
-        prefetch(images.labels, (image,))
-        for edge in range(0, 96, 32):
-            prefetch(images.edges, (images.starts[image] + edge,))
-
-
-@subroutine
-def _mark_edges(marks: ndarray, images: Images, members: ndarray) -> None:
-    """Set bit k of marks[pixel] where the k-th member has an edge."""
-    for pixel in range(len(marks)):
-        marks[pixel] = 0
-    for example, image in enumerate(members):
-        for edge in range(images.starts[image], images.starts[image + 1]):
-            marks[images.edges[uint64(edge)]] |= uint64(1) << uint64(example)
+def _lay_out(room: Room, bits: ndarray) -> None:
+    columns, present = of_width(room.columns, TOGETHER), ~uint64(0) >> uint64(TOGETHER - len(bits))
+    for byte in range(len(columns)):
+        for example in range(len(bits)):
+            columns[byte, example] = bits[example, byte]
+    for pixel in range(len(room.lit) - 1):
+        room.lit[pixel] = bytes_with(columns, (pixel >> 3, 0), 0x80 >> (pixel & 7)) & present
 
 
 @inline
@@ -67,18 +65,17 @@ def _sign(lit: int, example: int) -> float:
 
 
 @subroutine
-def multiply(out: ndarray, weight: ndarray, images: Images, members: ndarray, marks: ndarray) -> None:
+def multiply(out: ndarray, weight: ndarray, bits: ndarray, room: Room) -> None:
     """out = x @ weight. A run's weights add up to the running sum where it stops, less that where it starts."""
     out, weight = of_width(out, WIDTH), of_width(weight, WIDTH)
-    for example in range(len(members)):
+    for example in range(len(bits)):
         for part in range(SPAN):
             store(out, (example, part * LANES), 0.0)
-    for first in range(0, len(members), _TOGETHER):
-        _mark_edges(marks, images, members[first : first + _TOGETHER])
+    for first in range(0, len(bits), TOGETHER):
+        _lay_out(room, bits[first : first + TOGETHER])
         running, lit = registers(SPAN), uint64(0)
-        for pixel in range(len(marks)):
-            changed = marks[pixel]
-            lit ^= changed
+        for pixel in range(len(room.lit)):
+            changed, lit = lit ^ room.lit[pixel], room.lit[pixel]
             while changed:
                 example = trailing_zeros(changed)
                 changed &= changed - uint64(1)
@@ -91,13 +88,13 @@ def multiply(out: ndarray, weight: ndarray, images: Images, members: ndarray, ma
 
 
 @subroutine
-def look_up(out: ndarray, before: ndarray, images: Images, members: ndarray) -> None:
+def look_up(out: ndarray, before: ndarray, starts: ndarray, edges: ndarray) -> None:
     """`multiply` for weights that stay as they are, whose running sum `before` each pixel can be kept."""
     out, before = of_width(out, WIDTH), of_width(before, WIDTH)
-    for example, image in enumerate(members):
+    for example in range(len(starts) - 1):
         sums = registers(SPAN)
-        for edge in range(images.starts[image], images.starts[image + 1], 2):
-            start, stop = images.edges[uint64(edge)], images.edges[uint64(edge + 1)]
+        for edge in range(starts[example], starts[example + 1], 2):
+            start, stop = edges[uint64(edge)], edges[uint64(edge + 1)]
             for part in range(SPAN):
                 sums[part] = sums[part] + (load(before, (stop, part * LANES)) - load(before, (start, part * LANES)))
         for part in range(SPAN):
@@ -105,16 +102,15 @@ def look_up(out: ndarray, before: ndarray, images: Images, members: ndarray) -> 
 
 
 @subroutine
-def descend(weight: ndarray, g: ndarray, images: Images, members: ndarray, marks: ndarray, lr: float) -> None:
+def descend(weight: ndarray, g: ndarray, bits: ndarray, room: Room, lr: float) -> None:
     """weight -= lr * x.T @ g. The running sum is of the gradients of the examples that light the pixel."""
     weight, g = of_width(weight, WIDTH), of_width(g, WIDTH)
-    for first in range(0, len(members), _TOGETHER):
-        if len(members) > _TOGETHER:  # otherwise the marks are still those of `multiply`
-            _mark_edges(marks, images, members[first : first + _TOGETHER])
+    for first in range(0, len(bits), TOGETHER):
+        if len(bits) > TOGETHER:  # otherwise `multiply` has laid it out
+            _lay_out(room, bits[first : first + TOGETHER])
         running, lit = registers(SPAN), uint64(0)
-        for pixel in range(len(marks)):
-            changed = marks[pixel]
-            lit ^= changed
+        for pixel in range(len(room.lit)):
+            changed, lit = lit ^ room.lit[pixel], room.lit[pixel]
             if not lit:
                 for part in range(SPAN):
                     running[part] = broadcast(0.0)

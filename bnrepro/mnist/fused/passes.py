@@ -33,7 +33,7 @@ class Scratch(NamedTuple):
     g: ndarray  # the gradient to z. Two layers' room is enough, and stays in the cache
     transposed: ndarray
     turned: ndarray  # the last four columns of a product, and of an update, as rows
-    marks: ndarray  # for the first layer, in training
+    room: first_layer.Room  # for the first layer, in training
     before: ndarray  # for the first layer, in an evaluation
 
 
@@ -50,7 +50,6 @@ def run(
     net: Network,
     scratch: Scratch,
     images: Images,
-    examples: ndarray,
     batch_size: int,
     noise: ndarray,
     keep: ndarray,
@@ -59,15 +58,14 @@ def run(
 ) -> None:
     z, h, depth, hidden = scratch.z, scratch.h, len(net.later), intp(UNITS)
     training, unwatched = len(results.losses) > 0, depth - len(results.inputs)
-    for first in range(0, len(examples), batch_size):
-        members, step = examples[first : first + batch_size], first // batch_size if training else 0
-        m = len(members)
+    for first in range(0, len(images.labels), batch_size):
+        bits, labels = images.bits[first : first + batch_size], images.labels[first : first + batch_size]
+        m, step = len(labels), first // batch_size if training else 0
 
         if training:
-            first_layer.multiply(z[0], net.first, images, members, scratch.marks)
-            first_layer.fetch_ahead(images, examples[first + batch_size : first + 2 * batch_size])
+            first_layer.multiply(z[0], net.first, bits, scratch.room)
         else:
-            first_layer.look_up(z[0], scratch.before, images, members)
+            first_layer.look_up(z[0], scratch.before, images.starts[first : first + m + 1], images.edges)
         for layer in range(depth):
             vectors, u = net.vectors[layer], scratch.u[: m if layer >= unwatched else 0]
             for unit in range(hidden):
@@ -87,7 +85,7 @@ def run(
             continue
 
         above, outputs = z[depth], net.classes
-        results.losses[step] = units.back_through_loss(above, net.output_bias, images.labels, members, outputs, lr)
+        results.losses[step] = units.back_through_loss(above, net.output_bias, labels, outputs, lr)
         for layer in range(depth - 1, -1, -1):
             g, weight = scratch.g[layer % len(scratch.g)], net.later[layer]
             transposing.transpose(scratch.transposed, weight, hidden, outputs)
@@ -99,4 +97,4 @@ def run(
                 g, h[layer], z[layer], net.vectors[layer], m, net.bn, net.nonlinearity, survival, lr
             )
             above, outputs = g, hidden
-        first_layer.descend(net.first, above, images, members, scratch.marks, lr)
+        first_layer.descend(net.first, above, bits, scratch.room, lr)

@@ -149,11 +149,11 @@ def back_through_units(
 
 
 @subroutine
-def back_through_loss(z: ndarray, bias: ndarray, labels: ndarray, members: ndarray, classes: int, lr: float) -> float:
+def back_through_loss(z: ndarray, bias: ndarray, labels: ndarray, classes: int, lr: float) -> float:
     """Return the mean cross-entropy, turn z into its gradient, and update the bias, which is -inf past the classes."""
-    m, loss = len(members), 0.0
-    for example, image in enumerate(members):
-        label, largest = labels[image], z[example, 0] + bias[0]
+    m, loss = len(labels), 0.0
+    for example, label in enumerate(labels):
+        largest = z[example, 0] + bias[0]
         for other in range(1, classes):
             largest = max(largest, z[example, other] + bias[other])
         loss -= z[example, label] + bias[label] - largest
