@@ -12,8 +12,8 @@ from bnrepro.mnist.fused import UNITS
 from bnrepro.simd.jit import inline, subroutine
 from bnrepro.simd.vector import LANES, add_totals, fma, load, of_width, registers, store
 
-WIDTH, _WHOLE = 112, UNITS - 4
 SPAN = -(-UNITS // LANES)  # vectors in a row
+WIDTH, _WHOLE = SPAN * LANES, UNITS - 4
 # A tile of sums stays in registers, of which AVX-512 has 32 and the others at least 16.
 ROWS, _MOST_VECTORS = 5, 3 if LANES == 16 else 2
 
