@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from bnrepro.simd import jit
-from bnrepro.simd.vector import LANES, add_totals, exp, load, store
+from bnrepro.simd.vector import LANES, add_totals, bytes_with, exp, largest, load, store
 
 
 def test_exp_matches_numpy_and_keeps_nan():
@@ -55,3 +55,16 @@ def test_four_totals_are_added_in_order_also_in_a_view():
     out = np.ones((2, 8), np.float32)
     add(out, rows)
     assert out.tolist() == [[1] * 8, [1, 1, *(1 + rows[:, 1 : 1 + LANES].sum(axis=1)), 1, 1]]
+
+
+def test_the_largest_lane_is_found_wherever_it_is_and_beside_nan():
+    find = numba.njit(lambda values: largest(load(values, (0,))))
+    values = np.array([-1, np.nan, *range(-LANES, -2)], np.float32)
+    assert [find(np.roll(values, places)) for places in range(LANES)] == [-1] * LANES
+
+
+def test_each_byte_gives_the_bit_at_its_own_place():
+    gather = numba.njit(lambda rows, bit: bytes_with(rows, (1, 0), bit))
+    rows = np.zeros((2, 64), np.uint8)
+    rows[0], rows[1, [0, 5, 63]] = 0xFF, (0x81, 0x01, 0x80)
+    assert [gather(rows, bit) for bit in (0x80, 0x01, 0x02)] == [2**0 + 2**63, 2**0 + 2**5, 0]
