@@ -1,7 +1,7 @@
 """A Numba type for one vector register of float32s, with arithmetic operators.
 
 Numba's own vectoriser does not keep a tile of sums in registers, which is where a matrix product gets its
-speed. These operations are plain LLVM vector instructions, so all but the bf16 product compile for any CPU.
+speed. These operations are plain LLVM vector instructions, so they compile for any CPU.
 A scalar operand stands for a vector with that value in every lane. Nothing here checks bounds.
 """
 
@@ -164,14 +164,24 @@ def pack_bf16(_: Any, a: Any, b: Any) -> Any:
     return _lanewise(emit, a, b)
 
 
+def _unpacked(builder: Any, pairs: Any) -> list[Any]:
+    bits = builder.bitcast(pairs, _INTS)
+    halves = builder.shl(bits, _INTS([16] * LANES)), builder.and_(bits, _INTS([0xFFFF0000] * LANES))
+    return [builder.bitcast(half, _FLOATS) for half in halves]
+
+
 @intrinsic
 def fma_or_bf16(_: Any, packed: Any, a: Any, b: Any, c: Any) -> Any:
     """`fma` if `packed` is None. Otherwise a and b are from `pack_bf16`, and c gains both pairs' products.
 
-    Numba tells None by its type, so the choice is made while compiling. The packed form needs HAS_BF16.
+    Numba tells None by its type, so the choice is made while compiling. Without HAS_BF16, the packed form is
+    slower than fp32, and is there so that any CPU can test the kernels that use it.
     """
 
     def emit_packed(builder: Any, a: Any, b: Any, c: Any) -> Any:
+        if not HAS_BF16:
+            (a_low, a_high), (b_low, b_high) = _unpacked(builder, a), _unpacked(builder, b)
+            return _llvm("fmuladd")(builder, a_low, b_low, _llvm("fmuladd")(builder, a_high, b_high, c))
         # LLVM upgrades this older signature, for which llvmlite has the types, to its current one.
         kind = ir.FunctionType(_FLOATS, [_FLOATS, _INTS, _INTS])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")

@@ -14,7 +14,6 @@ from bnrepro.inception.layers import LocalResponseNorm
 from bnrepro.inception.network import build_network, count_parameters
 from bnrepro.settings import InceptionSettings
 from bnrepro.simd.tiles import enable_tiles
-from bnrepro.simd.vector import HAS_BF16
 from tests.benchmarks.plain_inception import as_plain
 
 FIGURE_5 = {
@@ -114,14 +113,11 @@ def assert_product_of_rounded_factors(ours, expected):
     assert (torch.as_tensor(ours) - expected).norm() < 2e-4 * expected.norm()  # unrounded would be ten times further
 
 
-ON_VECTORS = pytest.mark.skipif(not HAS_BF16, reason="this CPU has no bf16")
 ON_TILES = pytest.mark.skipif(not enable_tiles(), reason="this CPU has no matrix tiles")
 
 
 @pytest.mark.xdist_group("inception kernels")
-@pytest.mark.parametrize(
-    "kind", [pytest.param(Bf16Convolution, marks=ON_VECTORS), pytest.param(TiledConvolution, marks=ON_TILES)]
-)
+@pytest.mark.parametrize("kind", [Bf16Convolution, pytest.param(TiledConvolution, marks=ON_TILES)])
 @pytest.mark.parametrize(
     ("size", "stride", "inputs", "outputs"),
     [(1, 1, 12, 8), (3, 1, 12, 12), (3, 2, 12, 8), (3, 1, 88, 52), (1, 1, 64, 68)],
@@ -145,7 +141,6 @@ def test_bf16_convolution_is_the_exact_product_of_rounded_factors(kind, size, st
 
 
 @pytest.mark.xdist_group("inception kernels")
-@ON_VECTORS
 @pytest.mark.parametrize(("on_tiles", "image_size"), [(False, 32), pytest.param(True, 37, marks=ON_TILES)])
 def test_the_whole_network_in_bf16_is_near_fp32_on_a_second_batch(on_tiles, image_size, monkeypatch):
     monkeypatch.setattr("bnrepro.inception.fused.engine.enable_tiles", lambda: on_tiles)
