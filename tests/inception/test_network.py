@@ -9,8 +9,9 @@ from torch.testing import assert_close
 from bnrepro.batchnorm import PerActivationBatchNorm, fold_batch_norm
 from bnrepro.inception.fused.convolution_stages import Bf16Convolution, Packer, TiledConvolution
 from bnrepro.inception.fused.engine import FusedEngine
+from bnrepro.inception.fused.first_convolution import Bf16FirstConvolution, TiledFirstConvolution
 from bnrepro.inception.fused.maps import Map
-from bnrepro.inception.layers import LocalResponseNorm
+from bnrepro.inception.layers import LocalResponseNorm, SeparableConv
 from bnrepro.inception.network import build_network, count_parameters
 from bnrepro.settings import InceptionSettings
 from bnrepro.simd.tiles import enable_tiles
@@ -138,6 +139,26 @@ def test_bf16_convolution_is_the_exact_product_of_rounded_factors(kind, size, st
     assert_product_of_rounded_factors(stage.y.values, examples_last(y))
     assert_product_of_rounded_factors(stage.x.gradient, examples_last(rounded[0].grad))
     assert_product_of_rounded_factors(weight.grad, rounded[1].grad)
+
+
+@pytest.mark.xdist_group("inception kernels")
+@pytest.mark.parametrize("kind", [Bf16FirstConvolution, pytest.param(TiledFirstConvolution, marks=ON_TILES)])
+@pytest.mark.parametrize(("side", "outputs"), [(16, 16), (13, 36)])
+def test_so_is_the_first_convolution(kind, side, outputs):
+    torch.manual_seed(0)
+    layer, x = SeparableConv(3, outputs, bias=False), torch.randn(32, 3, side, side)
+    dense = layer.dense_weight()
+    y = F.conv2d(x.bfloat16().float(), dense + (dense.bfloat16() - dense).detach(), stride=2, padding=3)
+    g = torch.randn_like(y)
+    gradients = torch.autograd.grad(y, list(layer.parameters()), g.bfloat16().float())
+
+    stage = kind(side, layer, Packer())
+    stage.image[:], stage.y.gradient[:] = x.permute(2, 3, 1, 0), examples_last(g)
+    stage.forward(training=True)
+    stage.backward()
+    assert_product_of_rounded_factors(stage.y.values, examples_last(y))
+    for parameter, expected in zip(layer.parameters(), gradients, strict=True):
+        assert_product_of_rounded_factors(parameter.grad, expected)
 
 
 @pytest.mark.xdist_group("inception kernels")

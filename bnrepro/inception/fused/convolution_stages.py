@@ -3,13 +3,11 @@
 from collections.abc import Callable
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from bnrepro.inception.fused import BATCH, convolution, packing, tiled
 from bnrepro.inception.fused.maps import Map, Stage, array_of, gradient_of
-from bnrepro.inception.fused.windows import row_windows, windows
-from bnrepro.inception.layers import SeparableConv
+from bnrepro.inception.fused.windows import windows
 from bnrepro.simd import transposing
 from bnrepro.simd.jit import aligned_zeros
 from bnrepro.simd.tiles import TILE
@@ -18,11 +16,6 @@ from bnrepro.simd.tiles import TILE
 def _by_tap(weight: np.ndarray) -> np.ndarray:
     """A channels-last weight as [output, tap, input], in the same memory."""
     return np.reshape(weight.transpose(0, 2, 3, 1), (len(weight), -1, weight.shape[1]), copy=False)
-
-
-def _viewed_as(weight: Tensor, *shape: int) -> list[np.ndarray]:
-    """The weight and its gradient, in the same memory."""
-    return [np.reshape(each, shape, copy=False) for each in (array_of(weight), gradient_of(weight))]
 
 
 def _whole_tiles(count: int) -> int:
@@ -133,63 +126,3 @@ class TiledConvolution(Bf16Convolution):
         transposing.transpose(*self.turning)
         g = self.packer.by_channel(self.y.gradient)
         tiled.convolve(self.x.gradient, g, self.turned, *self.windows.by_input, self.accumulates, self.sums)
-
-
-class FirstConvolution(Stage):
-    """The separable one, as a dense one whose weight is the product of the two.
-
-    Three input channels make too short an inner loop. So the image is padded at its sides, and a whole row of
-    the window, 7 pixels of 3 colours that lie together in memory, is one tap with 21 channels.
-    """
-
-    def __init__(self, side: int, layer: SeparableConv) -> None:
-        self.depthwise, self.d_depthwise = _viewed_as(layer.depthwise.weight, 3, -1, 7, 7)
-        self.pointwise, self.d_pointwise = _viewed_as(layer.pointwise.weight, -1, 3, self.depthwise.shape[1])
-        pitch = side + 6 + side % 2
-        padded = aligned_zeros(side + 1, pitch, 3, BATCH)  # the last row is for tiles that overhang
-        self.image, self.pixels = padded[:side, 3 : 3 + side], padded.reshape(1, -1, BATCH)
-        self.rows = as_strided(padded, (side * pitch // 2, 21, BATCH), (2 * padded.strides[1], *padded.strides[2:]))
-        self.windows = row_windows(side, size=7, stride=2, pitch=pitch)
-        self.y = Map.zeros(self.windows.output_side, layer.pointwise.out_channels)
-
-    def forward(self, training: bool) -> None:
-        dense = np.einsum("oim,imhw->ohwi", self.pointwise, self.depthwise, order="C")
-        self._convolve(dense.reshape(len(dense), 7, 21))
-
-    def backward(self) -> None:
-        d_dense = np.zeros((self.y.channels, 7, 7, 3), np.float32)
-        self._weight_gradient(d_dense.reshape(len(d_dense), 7, 21))
-        d_dense = np.ascontiguousarray(d_dense.transpose(0, 3, 1, 2))
-        np.einsum("oihw,imhw->oim", d_dense, self.depthwise, out=self.d_pointwise)
-        np.einsum("oihw,oim->imhw", d_dense, self.pointwise, out=self.d_depthwise)
-
-    def _convolve(self, weight: np.ndarray) -> None:
-        convolution.convolve(self.y.values, self.rows, weight, *self.windows.by_output, False, None)
-
-    def _weight_gradient(self, d_weight: np.ndarray) -> None:
-        in_fours = np.zeros((len(d_weight), 7, 24), np.float32)
-        convolution.weight_gradient(in_fours, self.y.gradient, self.rows, *self.windows.by_tap, None)
-        d_weight[:] = in_fours[:, :, :21]
-
-
-class TiledFirstConvolution(FirstConvolution):
-    """The image is packed whole, and the windows are overlapping views of it, six colours apart."""
-
-    def __init__(self, side: int, layer: SeparableConv, packer: Packer) -> None:
-        super().__init__(side, layer)
-        self.packer, self.sums = packer, aligned_zeros(tiled.BLOCK, tiled.BLOCK)
-        # Here it is the weights that are zero past their 21 inputs.
-        self.padded_weight = aligned_zeros(self.y.channels + tiled.BLOCK, 7, 2 * TILE)
-        self.packed_weight = aligned_zeros(self.y.channels + tiled.BLOCK, 7, TILE)
-
-    def _convolve(self, weight: np.ndarray) -> None:
-        self.padded_weight[: len(weight), :, :21] = weight
-        packing.pack_neighbours(*(each.view(np.uint32).ravel() for each in (self.packed_weight, self.padded_weight)))
-        pairs = self.packer.by_channel(self.pixels)[0]
-        rows = as_strided(pairs, (len(self.rows), TILE, BATCH), (3 * pairs.strides[0], *pairs.strides))
-        tiled.convolve(self.y.values, rows, self.packed_weight, *self.windows.by_output, False, self.sums)
-
-    def _weight_gradient(self, d_weight: np.ndarray) -> None:
-        turned = self.packer.transposed(self.pixels)[0]
-        rows = as_strided(turned, (len(self.rows), TILE, 21), (6 * turned.strides[1], *turned.strides))
-        tiled.weight_gradient(d_weight, self.packer.by_example(self.y.gradient), rows, *self.windows.by_tap, self.sums)

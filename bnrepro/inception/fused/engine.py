@@ -9,14 +9,8 @@ from torch import Tensor, nn
 
 from bnrepro.inception.fused import BATCH
 from bnrepro.inception.fused.convolution import put_examples_last
-from bnrepro.inception.fused.convolution_stages import (
-    Bf16Convolution,
-    Convolution,
-    FirstConvolution,
-    Packer,
-    TiledConvolution,
-    TiledFirstConvolution,
-)
+from bnrepro.inception.fused.convolution_stages import Bf16Convolution, Convolution, Packer, TiledConvolution
+from bnrepro.inception.fused.first_convolution import Bf16FirstConvolution, FirstConvolution, TiledFirstConvolution
 from bnrepro.inception.fused.maps import Map, Stage
 from bnrepro.inception.fused.stages import Nonlinearity, Pool, ResponseNorm
 from bnrepro.inception.layers import Branches, LocalResponseNorm, SeparableConv
@@ -27,14 +21,15 @@ class FusedEngine:
     def __init__(self, network: nn.Sequential, image_size: int, precision: str = "fp32") -> None:
         self.packer = Packer()
         self.convolution: Callable[[Map, Tensor, int], Stage] = Convolution
-        on_tiles = precision == "bf16" and enable_tiles()
+        first: Callable[[int, SeparableConv], FirstConvolution] = FirstConvolution
         if precision == "bf16":
+            on_tiles = enable_tiles()
             self.convolution = partial(TiledConvolution if on_tiles else Bf16Convolution, packer=self.packer)
+            first = partial(TiledFirstConvolution if on_tiles else Bf16FirstConvolution, packer=self.packer)
         body, self.head = network
         stem, *modules = body.children()
         separable, *layers = stem.children()
         assert isinstance(separable, SeparableConv)
-        first = partial(TiledFirstConvolution, packer=self.packer) if on_tiles else FirstConvolution
         self.first = first(image_size, separable)
         self.stages: list[Stage] = [self.first]
         self.output = self._add([*layers, *modules], self.first.y, separable.pointwise.bias)
