@@ -319,7 +319,8 @@ _ROUNDER = 1.5 * 2**23 + 127
 @inline
 def exp(x: Vector) -> Vector:
     """e^x to about 3e-7 of its value. x is held within +-60, far from the slow subnormal numbers."""
-    x = if_less(x, -60.0, -60.0, if_less(60.0, x, 60.0, x))
+    x = if_less(x, -60.0, -60.0, x)
+    x = if_less(60.0, x, 60.0, x)
     rounded = fma(x, 1.4426950408889634, _ROUNDER)
     n = rounded - _ROUNDER
     r = fma(n, 2.1219444005e-4, fma(n, -0.693359375, x))  # x - n ln 2, in two parts to keep its digits
@@ -329,7 +330,8 @@ def exp(x: Vector) -> Vector:
 
 @inline
 def sigmoid(x: Vector) -> Vector:
-    return 1.0 / (1.0 + exp(0.0 - x))
+    odds = exp(x)
+    return odds / (1.0 + odds)
 
 
 @intrinsic

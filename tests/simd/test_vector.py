@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from bnrepro.simd import jit
-from bnrepro.simd.vector import LANES, add_totals, bytes_with, exp, largest, load, store
+from bnrepro.simd.vector import LANES, add_totals, bytes_with, exp, largest, load, sigmoid, store
 
 
 def test_exp_matches_numpy_and_keeps_nan():
@@ -20,6 +20,20 @@ def test_exp_matches_numpy_and_keeps_nan():
     expected = np.exp(x.astype(float))
     apply(x)
     np.testing.assert_allclose(x, expected, rtol=5e-7)
+
+
+def test_sigmoid_matches_numpy_in_both_tails_and_never_passes_1():
+    @numba.njit
+    def apply(values):
+        for first in range(0, len(values), LANES):
+            store(values, (first,), sigmoid(load(values, (first,))))
+
+    x = np.linspace(-100, 100, 4096, dtype=np.float32)
+    x[[0, 7, -1]] = -np.inf, np.nan, np.inf
+    expected = 1 / (1 + np.exp(-x.astype(float)))
+    apply(x)
+    np.testing.assert_allclose(x, expected, rtol=5e-7, atol=1e-26)
+    assert np.nanmax(x) == 1
 
 
 def run_toy_kernel():

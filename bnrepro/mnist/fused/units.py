@@ -2,7 +2,7 @@
 
 import math
 
-from numba import uint64
+from numba import float32, uint64
 from numpy import ndarray
 
 from bnrepro.mnist.fused import UNITS
@@ -16,6 +16,7 @@ from bnrepro.simd.vector import (
     exp,
     fma,
     if_less,
+    largest,
     load,
     of_width,
     prefetch,
@@ -151,21 +152,21 @@ def back_through_units(
 @subroutine
 def back_through_loss(z: ndarray, bias: ndarray, labels: ndarray, classes: int, lr: float) -> float:
     """Return the mean cross-entropy, turn z into its gradient, and update the bias, which is -inf past the classes."""
-    m, loss = len(labels), 0.0
+    z, m, loss = of_width(z, WIDTH), len(labels), 0.0
     for example, label in enumerate(labels):
-        largest = z[example, 0] + bias[0]
-        for other in range(1, classes):
-            largest = max(largest, z[example, other] + bias[other])
-        loss -= z[example, label] + bias[label] - largest
-        sums = broadcast(0.0)
+        top = float32(-math.inf)
         for first in range(0, classes, LANES):
-            odds = exp(load(z, (example, first)) + load(bias, (first,)) - largest)
-            store(z, (example, first), odds)
-            sums = sums + odds
-        partition = total(sums)
+            top = max(top, largest(load(z, (example, first)) + load(bias, (first,))))
+        loss -= z[example, label] + bias[label] - top
+        for first in range(0, classes, LANES):
+            store(z, (example, first), exp(load(z, (example, first)) + load(bias, (first,)) - top))
+    for example, label in enumerate(labels):  # in a loop of its own, log() does not hold up exp()
+        partition = float32(0)
+        for first in range(0, classes, LANES):
+            partition += total(load(z, (example, first)))
         loss += math.log(partition)
         for first in range(0, classes, LANES):
-            store(z, (example, first), load(z, (example, first)) * (1 / (partition * m)))
+            store(z, (example, first), load(z, (example, first)) / (partition * m))
         z[example, label] -= 1 / m
     for first in range(0, classes, LANES):
         d_bias = broadcast(0.0)
