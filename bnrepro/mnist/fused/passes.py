@@ -89,8 +89,8 @@ def run(
         for layer in range(depth - 1, -1, -1):
             g, weight = scratch.g[layer % len(scratch.g)], net.later[layer]
             transposing.transpose(scratch.transposed, weight, hidden, outputs)
-            products.multiply(g, above, scratch.transposed, m, outputs, hidden, scratch.turned)
             products.descend(weight, h[layer], above, m, outputs, lr, scratch.turned)
+            products.multiply(g, above, scratch.transposed, m, outputs, hidden, scratch.turned)
             if len(keep):
                 units.drop(g, keep[step, layer])
             units.back_through_units(
