@@ -10,7 +10,7 @@ from bnrepro.runs.checkpoint import State
 from bnrepro.settings.mnist import MnistSettings
 from bnrepro.simd.jit import aligned_zeros
 
-_EVALUATED_TOGETHER = 60
+_EVALUATED_TOGETHER = 120
 _OFF = np.zeros((0, 0, 0, 0), np.float32)  # for a perturbation that is not in use
 
 
