@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bnrepro.machine import describe_hardware
 from tests.benchmarks import inception, many_runs, mnist, tracking
+from tests.benchmarks.measuring import ROOT, as_if_installed
 
 PARTS = {
     "mnist": mnist.against_jax,
@@ -29,6 +30,7 @@ parser.add_argument("parts", nargs="*", metavar="|".join(PARTS), type=PARTS.__ge
 parser.add_argument("--data", type=Path, help="photographs for Inception; without it, generated JPEGs")
 arguments = parser.parse_args()
 print("{processor}, {cores} cores, {system}".format(**describe_hardware()), f"torch {version('torch')}", sep=", ")
+as_if_installed(ROOT)
 missed = 0
 for part in arguments.parts or PARTS.values():
     with tempfile.TemporaryDirectory() as folder:
