@@ -77,21 +77,22 @@ class MnistTrainer:
 
         # The logged layers' inputs: over the evaluated images, or a ring of the latest training batches.
         examples = settings.pooled_batches * settings.batch_size or len(test)
-        self.inputs = np.zeros((len(settings.logged_layers), settings.width, examples), np.float32)
+        shape = len(settings.logged_layers), settings.width, examples
         state = initial_state(settings, train.pixels, digits.outputs)
         if fused:
             from bnrepro.mnist.fused.engine import FusedEngine
             from bnrepro.mnist.fused.percentiles import by_counting
+            from bnrepro.simd.jit import aligned_zeros
 
             self.engine: Engine = FusedEngine(settings, state, train, test)
-            self.percentiles_of = by_counting
+            self.inputs, self.percentiles_of = aligned_zeros(*shape), by_counting
         else:
             from bnrepro.mnist.torch_engine import TorchEngine
             from bnrepro.torch_training import on_one_thread
 
             self.held.enter_context(on_one_thread())
             self.engine = TorchEngine(settings, state, train, test)
-            self.percentiles_of = percentiles_of
+            self.inputs, self.percentiles_of = np.zeros(shape, np.float32), percentiles_of
 
     def advance(self, step: int, count: int) -> np.ndarray:
         settings, inputs = self.settings, self.inputs[:0]
