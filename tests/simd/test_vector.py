@@ -9,29 +9,25 @@ from bnrepro.simd import jit
 from bnrepro.simd.vector import LANES, add_totals, bytes_with, exp, largest, load, sigmoid, store
 
 
-def test_exp_matches_numpy_and_keeps_nan():
-    @numba.njit
-    def apply(values):
-        for first in range(0, len(values), LANES):
-            store(values, (first,), exp(load(values, (first,))))
+@numba.njit
+def apply(function, values):
+    for first in range(0, len(values), LANES):
+        store(values, (first,), function(load(values, (first,))))
 
+
+def test_exp_matches_numpy_and_keeps_nan():
     x = np.linspace(-60, 60, 4096, dtype=np.float32)
     x[7] = np.nan
     expected = np.exp(x.astype(float))
-    apply(x)
+    apply(exp, x)
     np.testing.assert_allclose(x, expected, rtol=5e-7)
 
 
 def test_sigmoid_matches_numpy_in_both_tails_and_never_passes_1():
-    @numba.njit
-    def apply(values):
-        for first in range(0, len(values), LANES):
-            store(values, (first,), sigmoid(load(values, (first,))))
-
     x = np.linspace(-100, 100, 4096, dtype=np.float32)
     x[[0, 7, -1]] = -np.inf, np.nan, np.inf
     expected = 1 / (1 + np.exp(-x.astype(float)))
-    apply(x)
+    apply(sigmoid, x)
     np.testing.assert_allclose(x, expected, rtol=5e-7, atol=1e-26)
     assert np.nanmax(x) == 1
 
