@@ -8,14 +8,16 @@ if TYPE_CHECKING:
     from bnrepro import batchnorm
     from bnrepro.api.reading import load_runs, plot, verify
     from bnrepro.api.training import train_inception, train_lstm, train_mnist
+    from bnrepro.data.digits.loading import load_digits
     from bnrepro.errors import BadInput, BnreproError
-    from bnrepro.tracking.tracker import track
+    from bnrepro.yours.tracker import track
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BadInput",
     "BnreproError",
     "batchnorm",
+    "load_digits",
     "load_runs",
     "plot",
     "track",
@@ -27,7 +29,8 @@ __all__ = [
 __getattr__ = exports(
     __name__,
     batchnorm="bnrepro.batchnorm",
-    track="bnrepro.tracking.tracker",
+    load_digits="bnrepro.data.digits.loading",
+    track="bnrepro.yours.tracker",
     **dict.fromkeys(["BadInput", "BnreproError"], "bnrepro.errors"),
     **dict.fromkeys(["load_runs", "plot", "verify"], "bnrepro.api.reading"),
     **dict.fromkeys(["train_inception", "train_lstm", "train_mnist"], "bnrepro.api.training"),

@@ -14,7 +14,7 @@ KINDS = {
     "train-mnist": "bnrepro.mnist.kind",
     "imagenet-variant": "bnrepro.inception.kind",
     "train-lstm": "bnrepro.lstm.kind",
-    "track": "bnrepro.tracking.kind",
+    "track": "bnrepro.yours.kind",
 }
 
 

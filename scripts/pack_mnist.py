@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bnrepro.data.mnist import BUNDLED, load_digits
+from bnrepro.data.digits.loading import BUNDLED, load_digits
 
 OFFICIAL_MD5 = {
     "train-images-idx3-ubyte": "6bbc9ace898e44ae57da46a324031adb",

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bnrepro.batchnorm.graph.copies import Model, copy_of
+from bnrepro.batchnorm.graph.example import ExampleRun
+from bnrepro.batchnorm.graph.kinds import computes_as, has_hooks, has_statistics, is_batch_norm
+from bnrepro.batchnorm.graph.lookalikes import measure_affine
+from bnrepro.batchnorm.graph.pairs import CannotFold, accepted_ranks, layers_before
+from bnrepro.batchnorm.graph.wiring import Wiring, nearest
 from bnrepro.batchnorm.layers import Affine, AnyBatchNorm, BatchNorm, TransposedConvolution, Weighted
-from bnrepro.batchnorm.models.copies import Model, copy_of
-from bnrepro.batchnorm.models.example import ExampleRun
-from bnrepro.batchnorm.models.kinds import computes_as, has_hooks, has_statistics, is_batch_norm
-from bnrepro.batchnorm.models.lookalikes import measure_affine
-from bnrepro.batchnorm.models.pairs import CannotFold, accepted_ranks, layers_before
-from bnrepro.batchnorm.models.wiring import Wiring, nearest
 from bnrepro.batchnorm.notices import BadArgument, Notices
 from bnrepro.batchnorm.population import require_statistics, with_population_statistics
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from bnrepro.batchnorm.graph.copies import Model, copy_of
+from bnrepro.batchnorm.graph.kinds import NONLINEARITIES, output_features
+from bnrepro.batchnorm.graph.sites import Sites
 from bnrepro.batchnorm.layers import BatchNorm, ConvBatchNorm, LinearBatchNorm, Weighted
-from bnrepro.batchnorm.models.copies import Model, copy_of
-from bnrepro.batchnorm.models.kinds import NONLINEARITIES, output_features
-from bnrepro.batchnorm.models.sites import Sites
 from bnrepro.batchnorm.notices import Notices
 
 __all__ = ["NONLINEARITIES", "Normalized", "insert_batch_norm"]

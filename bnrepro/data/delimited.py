@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bnrepro.data.folders import visible_entries
+from bnrepro.data.photos.folders import visible_entries
 from bnrepro.errors import BadInput
 
 SUFFIXES = (".csv", ".tsv")

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bnrepro.batchnorm.transform import batch_statistics
-from bnrepro.data.mnist import Digits
+from bnrepro.data.digits.loading import Digits
 from bnrepro.data.order import BatchOrder
 from bnrepro.mnist.network import as_tensors
 from bnrepro.runs.measurements import Finding

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from statistics import geometric_mean
 
-from bnrepro.data.image_set import ImageSet
+from bnrepro.data.photos.image_set import ImageSet
 from bnrepro.inception.backend import choose_backend
 from bnrepro.inception.network import weighted_layers
 from bnrepro.inception.trainer import InceptionTrainer

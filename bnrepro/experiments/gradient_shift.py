@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bnrepro.data.mnist import Digits
+from bnrepro.data.digits.loading import Digits
 from bnrepro.mnist.network import as_tensors, build_network, layers_named
 from bnrepro.mnist.trainer import MnistTrainer
 from bnrepro.runs.measurements import Finding

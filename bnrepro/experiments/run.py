@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bnrepro.analysis.discovery import find, some
 from bnrepro.analysis.run import Run
-from bnrepro.data.mnist import load_digits
+from bnrepro.data.digits.loading import load_digits
 from bnrepro.errors import BadInput
 from bnrepro.lazy import load
 from bnrepro.machine import usable_cores

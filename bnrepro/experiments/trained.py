@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from bnrepro.data.mnist import BinaryImages, load_digits
+from bnrepro.data.digits.loading import BinaryImages, load_digits
 from bnrepro.data.order import BatchOrder
 from bnrepro.errors import BadInput
 from bnrepro.mnist.network import as_tensors, build_network

@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from bnrepro.data.crops import framing_side
-from bnrepro.data.image_folder import list_images
-from bnrepro.data.image_set import ImageSet, check_images
-from bnrepro.data.imagenette import fetch_imagenette
 from bnrepro.data.names import data_name, printable
 from bnrepro.data.order import BatchOrder
+from bnrepro.data.photos.crops import framing_side
+from bnrepro.data.photos.image_folder import list_images
+from bnrepro.data.photos.image_set import ImageSet, check_images
+from bnrepro.data.photos.imagenette import fetch_imagenette
 from bnrepro.errors import BadInput
 from bnrepro.machine import usable_cores
 from bnrepro.runs.record import DataRecord

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from bnrepro.batchnorm import fold_batch_norm, with_population_statistics
-from bnrepro.data.augment import normalized
-from bnrepro.data.image_set import ImageSet
+from bnrepro.data.photos.augment import normalized
+from bnrepro.data.photos.image_set import ImageSet
 from bnrepro.data.randomness import Purpose, generator
 from bnrepro.errors import BadInput
 from bnrepro.inception.backend import Backend, choose_backend

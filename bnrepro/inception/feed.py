@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bnrepro.data import augment, crops
-from bnrepro.data.decoding import in_parallel, load_image
-from bnrepro.data.image_folder import Split
-from bnrepro.data.image_set import ImageSet
+from bnrepro.data.photos import augment, crops
+from bnrepro.data.photos.decoding import in_parallel, load_image
+from bnrepro.data.photos.image_folder import Split
+from bnrepro.data.photos.image_set import ImageSet
 from bnrepro.data.randomness import Purpose, generator
 from bnrepro.inception.dataset import batch_order
 from bnrepro.settings import InceptionSettings

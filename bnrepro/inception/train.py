@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from bnrepro.data.image_folder import list_images
+from bnrepro.data.photos.image_folder import list_images
 from bnrepro.errors import BadInput
 from bnrepro.inception.architecture import STEM_CHANNELS, scaled
 from bnrepro.inception.dataset import batch_order, decoding_workers, open_images

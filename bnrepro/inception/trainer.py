@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bnrepro.data.image_set import ImageSet
+from bnrepro.data.photos.image_set import ImageSet
 from bnrepro.data.randomness import Purpose, torch_seed
 from bnrepro.inception.backend import Backend
 from bnrepro.inception.feed import Batch, Feed

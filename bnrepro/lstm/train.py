@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from bnrepro.data.mnist import load_digits
+from bnrepro.data.digits.loading import load_digits
 from bnrepro.data.order import BatchOrder
 from bnrepro.errors import BadInput
 from bnrepro.lstm.settings import LstmSettings

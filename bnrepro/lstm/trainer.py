@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bnrepro.data.mnist import BinaryImages, Digits
+from bnrepro.data.digits.loading import BinaryImages, Digits
 from bnrepro.data.order import BatchOrder
 from bnrepro.data.randomness import Purpose, torch_seed
 from bnrepro.lstm.network import Lstm

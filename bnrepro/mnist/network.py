@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from bnrepro.batchnorm import LinearBatchNorm
-from bnrepro.data.mnist import BinaryImages
+from bnrepro.data.digits.loading import BinaryImages
 from bnrepro.norms import make_norm
 from bnrepro.runs.checkpoint import State
 from bnrepro.settings import MnistSettings

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bnrepro.data.mnist import BinaryImages
+from bnrepro.data.digits.loading import BinaryImages
 from bnrepro.data.randomness import Purpose, torch_seed
 from bnrepro.mnist.draws import Perturbations
 from bnrepro.mnist.network import as_tensors, build_network, checkpoint_tensors, layers_named

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bnrepro.data.mnist import Digits, load_digits
+from bnrepro.data.digits.loading import Digits, load_digits
 from bnrepro.mnist.trainer import MnistTrainer, batch_order, choose_images
 from bnrepro.runs.cores import using_a_core
 from bnrepro.runs.folder import DEFAULT_RUNS

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from bnrepro.data.mnist import BinaryImages, Digits
+from bnrepro.data.digits.loading import BinaryImages, Digits
 from bnrepro.data.order import BatchOrder, FewClassesOrder
 from bnrepro.errors import BadInput
 from bnrepro.mnist.draws import Perturbations, initial_state, noise_at, perturbations

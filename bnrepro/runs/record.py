@@ -17,7 +17,7 @@ from bnrepro.settings import Settings
 from bnrepro.settings.base import explain
 
 if TYPE_CHECKING:
-    from bnrepro.data.digits import Digits
+    from bnrepro.data.digits.images import Digits
 
 FORMAT_VERSION = 1
 

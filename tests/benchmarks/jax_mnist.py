@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnrepro.data.mnist import load_digits
+from bnrepro.data.digits.loading import load_digits
 
 STRETCH, BATCH, RATE, EPS, MOMENTUM = 500, 60, 0.1, 1e-5, 0.1
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bnrepro.data.mnist import load_digits
+from bnrepro.data.digits.loading import load_digits
 
 
 def main(steps, depth=3):

@@ -15,8 +15,8 @@ from llvmlite import ir
 from numba.core import cgutils
 from torch.utils.flop_counter import FlopCounterMode
 
-from bnrepro.data import augment
-from bnrepro.data.mnist import load_digits
+from bnrepro.data.digits.loading import load_digits
+from bnrepro.data.photos import augment
 from bnrepro.inception.backend import choose_backend
 from bnrepro.inception.dataset import open_images
 from bnrepro.inception.fused import convolution, engine, nonlinearity, packing, pooling, tiled

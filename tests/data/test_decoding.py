@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin, features
 
-from bnrepro.data.decoding import BadImage, decode
-from bnrepro.data.image_folder import list_images
-from bnrepro.data.image_set import check_images
+from bnrepro.data.photos.decoding import BadImage, decode
+from bnrepro.data.photos.image_folder import list_images
+from bnrepro.data.photos.image_set import check_images
 from bnrepro.inception.dataset import open_images
 from bnrepro.machine import cache_folder
 from bnrepro.settings import InceptionSettings
@@ -99,7 +99,7 @@ def test_whatever_pillow_opens_is_used_and_the_rest_is_counted(photos, caplog):
 
 def test_a_huge_image_is_named_instead_of_pillows_warning(photos, caplog, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 3000)
-    monkeypatch.setattr("bnrepro.data.image_set._HUGE_PIXELS", 3000)
+    monkeypatch.setattr("bnrepro.data.photos.image_set._HUGE_PIXELS", 3000)
     Image.new("RGB", (60, 60)).save(photos / "train/red/huge.jpg")
     for _ in ("checked", "cached"):
         caplog.clear()

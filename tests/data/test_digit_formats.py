@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from bnrepro.data.mnist import load_digits
+from bnrepro.data.digits.loading import load_digits
 from bnrepro.errors import BadInput
 from bnrepro.mnist.train import train_mnist
 from bnrepro.runs.folder import RunFolder

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from bnrepro.data.image_folder import list_images
-from bnrepro.data.imagenette import NAME, fetch_imagenette
+from bnrepro.data.photos.image_folder import list_images
+from bnrepro.data.photos.imagenette import NAME, fetch_imagenette
 from bnrepro.errors import BadInput
 from bnrepro.machine import cache_folder
 

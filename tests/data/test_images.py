@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from torchvision.transforms import functional as vision
 
-from bnrepro.data import augment, crops
-from bnrepro.data.decoding import decode
-from bnrepro.data.image_folder import list_images
-from bnrepro.data.image_set import check_images
+from bnrepro.data.photos import augment, crops
+from bnrepro.data.photos.decoding import decode
+from bnrepro.data.photos.image_folder import list_images
+from bnrepro.data.photos.image_set import check_images
 from bnrepro.errors import BadInput, RunFailed
 from bnrepro.inception import dataset
 from bnrepro.settings import InceptionSettings

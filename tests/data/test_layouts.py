@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bnrepro.data import label_csv
-from bnrepro.data.image_folder import list_images
-from bnrepro.data.image_set import check_images
+from bnrepro.data.photos import label_csv
+from bnrepro.data.photos.image_folder import list_images
+from bnrepro.data.photos.image_set import check_images
 from bnrepro.errors import BadInput
 from bnrepro.inception.dataset import most_images_in_memory, open_images
 from bnrepro.runs.record import DataRecord
@@ -206,7 +206,7 @@ def test_a_folder_named_in_latin_1_has_a_printable_name_and_a_path_that_reopens(
 
 def test_reading_data_imports_neither_torch_nor_pandas():
     program = (
-        "import sys, bnrepro.inception.dataset, bnrepro.data.mnist as mnist; mnist.load_digits();"
+        "import sys, bnrepro.inception.dataset, bnrepro.data.digits.loading as mnist; mnist.load_digits();"
         "sys.exit('torch' in sys.modules or 'pandas' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0

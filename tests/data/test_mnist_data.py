@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bnrepro.data.mnist import load_digits
+from bnrepro.data.digits.loading import load_digits
 from bnrepro.errors import BadInput
 from bnrepro.settings.mnist import MNIST_FINGERPRINT
 from tests.helpers import idx_bytes, write_idx

@@ -9,7 +9,7 @@ from torch import nn
 from bnrepro.analysis.claims import verify
 from bnrepro.analysis.discovery import find
 from bnrepro.batchnorm import layers
-from bnrepro.data.mnist import load_digits
+from bnrepro.data.digits.loading import load_digits
 from bnrepro.errors import BadInput
 from bnrepro.experiments import algebra, bias_growth, gradient_shift, jacobian, statistics
 from bnrepro.experiments.run import run_experiment

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bnrepro.data.mnist import load_digits
+from bnrepro.data.digits.loading import load_digits
 from bnrepro.data.order import BatchOrder
 from bnrepro.mnist import train_mnist
 from bnrepro.mnist.draws import initial_state

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from bnrepro.data.mnist import load_digits
+from bnrepro.data.digits.loading import load_digits
 from bnrepro.data.order import FewClassesOrder
 from bnrepro.errors import BadInput
 from bnrepro.mnist import track_activations, train_mnist

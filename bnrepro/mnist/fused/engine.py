@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bnrepro.data.mnist import BinaryImages
+from bnrepro.data.digits.loading import BinaryImages
 from bnrepro.mnist.draws import Perturbations
 from bnrepro.mnist.fused import UNITS, first_layer, passes, units
 from bnrepro.mnist.fused.products import ROWS, WIDTH

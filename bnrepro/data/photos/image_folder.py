@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnrepro.data.decoding import prepare_pillow
 from bnrepro.data.delimited import SUFFIXES, tables_in
-from bnrepro.data.folders import Survey, first_few, subfolders
-from bnrepro.data.imagenet_labels import KAGGLE_IMAGES, KAGGLE_LABELS, TINY_LABELS, kaggle_labels, tiny_labels
-from bnrepro.data.label_csv import labels_from_tables, split_of, why_unusable
 from bnrepro.data.names import TRAINING_NAMES, VALIDATION_NAMES, composed, natural_order, split_named_in
+from bnrepro.data.photos.decoding import prepare_pillow
+from bnrepro.data.photos.folders import Survey, first_few, subfolders
+from bnrepro.data.photos.imagenet_labels import KAGGLE_IMAGES, KAGGLE_LABELS, TINY_LABELS, kaggle_labels, tiny_labels
+from bnrepro.data.photos.label_csv import labels_from_tables, split_of, why_unusable
 from bnrepro.data.splitting import set_aside_a_tenth
 from bnrepro.errors import BadInput
 

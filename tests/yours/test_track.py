@@ -11,7 +11,7 @@ from torch import nn
 
 import bnrepro
 from bnrepro.analysis.discovery import find
-from bnrepro.tracking.watching import unit_percentiles
+from bnrepro.yours.watching import unit_percentiles
 from tests.helpers import invoke, rows
 
 

@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from bnrepro.data.delimited import LABEL_TITLES, find_column, fitted, read_rows
-from bnrepro.data.folders import IMAGE_SUFFIXES, first_few
 from bnrepro.data.names import VALIDATION_NAMES, composed, split_named_in
+from bnrepro.data.photos.folders import IMAGE_SUFFIXES, first_few
 from bnrepro.errors import BadInput
 
 log = logging.getLogger(__name__)

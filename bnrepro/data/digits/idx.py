@@ -11,7 +11,7 @@ from typing import IO
 
 import numpy as np
 
-from bnrepro.data.digits import MOST_BYTES, MOST_PIXELS
+from bnrepro.data.digits.images import MOST_BYTES, MOST_PIXELS
 from bnrepro.errors import BadInput
 
 _NAME = re.compile(r"(.*?)(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.](ubyte|int)(\.gz)?", re.IGNORECASE)

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from bnrepro.data.delimited import find_column, read_rows
-from bnrepro.data.label_csv import MOST_BYTES
 from bnrepro.data.names import composed
+from bnrepro.data.photos.label_csv import MOST_BYTES
 from bnrepro.errors import BadInput
 
 KAGGLE_IMAGES = Path("ILSVRC/Data/CLS-LOC")

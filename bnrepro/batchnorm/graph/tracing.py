@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from bnrepro.batchnorm.graph.copies import attribute_values, copy_of
+from bnrepro.batchnorm.graph.kinds import NONLINEARITIES, has_hooks, is_batch_norm
+from bnrepro.batchnorm.graph.source import takes_unknown_arguments
 from bnrepro.batchnorm.layers import Affine, Weighted
-from bnrepro.batchnorm.models.copies import attribute_values, copy_of
-from bnrepro.batchnorm.models.kinds import NONLINEARITIES, has_hooks, is_batch_norm
-from bnrepro.batchnorm.models.source import takes_unknown_arguments
 
 MOST_PATHS = 32
 _ONE_TRACE_AT_A_TIME = threading.RLock()  # torch.fx patches nn.Module for the whole process

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from bnrepro.data.crops import central_square
-from bnrepro.data.decoding import BadImage, Inspection, in_parallel, inspect_image, load_image, read_file
-from bnrepro.data.image_folder import Listing, Split
+from bnrepro.data.photos.crops import central_square
+from bnrepro.data.photos.decoding import BadImage, Inspection, in_parallel, inspect_image, load_image, read_file
+from bnrepro.data.photos.image_folder import Listing, Split
 from bnrepro.data.splitting import evenly_by_class
 from bnrepro.errors import BadInput
 from bnrepro.files import replacing

@@ -3,10 +3,10 @@
 import torch
 from torch import fx, nn
 
+from bnrepro.batchnorm.graph.kinds import NONLINEAR_FUNCTIONS, NONLINEARITIES, computes_as, has_hooks, output_features
+from bnrepro.batchnorm.graph.tracing import layer_of
+from bnrepro.batchnorm.graph.wiring import Wiring, consumers, producer
 from bnrepro.batchnorm.layers import BatchNorm, ConvBatchNorm, LinearBatchNorm, Weighted
-from bnrepro.batchnorm.models.kinds import NONLINEAR_FUNCTIONS, NONLINEARITIES, computes_as, has_hooks, output_features
-from bnrepro.batchnorm.models.tracing import layer_of
-from bnrepro.batchnorm.models.wiring import Wiring, consumers, producer
 
 _KEEP_THE_RANK = (nn.Linear, BatchNorm, nn.BatchNorm1d, nn.Dropout, nn.AlphaDropout, *NONLINEARITIES)
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from torch import fx, nn
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from bnrepro.batchnorm.graph.copies import copy_of
+from bnrepro.batchnorm.graph.kinds import NONLINEAR_FUNCTIONS, NONLINEARITIES, is_batch_norm
+from bnrepro.batchnorm.graph.source import Use, uses_in_forward
+from bnrepro.batchnorm.graph.tracing import layer_of
+from bnrepro.batchnorm.graph.wiring import Wiring, consumers, nearest
 from bnrepro.batchnorm.layers import Affine, Weighted
-from bnrepro.batchnorm.models.copies import copy_of
-from bnrepro.batchnorm.models.kinds import NONLINEAR_FUNCTIONS, NONLINEARITIES, is_batch_norm
-from bnrepro.batchnorm.models.source import Use, uses_in_forward
-from bnrepro.batchnorm.models.tracing import layer_of
-from bnrepro.batchnorm.models.wiring import Wiring, consumers, nearest
 from bnrepro.batchnorm.neighbours import neighbours
 
 _OTHER_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, _InstanceNorm, Affine)

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from bnrepro.batchnorm.graph.copies import copy_of
+from bnrepro.batchnorm.graph.kinds import computes_as, has_hooks, has_statistics
+from bnrepro.batchnorm.graph.tracing import Tracer, layer_of, reads_only_metadata
 from bnrepro.batchnorm.layers import Affine
-from bnrepro.batchnorm.models.copies import copy_of
-from bnrepro.batchnorm.models.kinds import computes_as, has_hooks, has_statistics
-from bnrepro.batchnorm.models.tracing import Tracer, layer_of, reads_only_metadata
 
 _ARITHMETIC = {
     *(operator.add, operator.sub, operator.mul, operator.truediv, F.batch_norm, torch.batch_norm),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bnrepro.data.digits import (
+from bnrepro.data.digits.images import (
     MOST_BYTES,
     BinaryImages,
     Digits,

@@ -22,8 +22,8 @@ from bnrepro.runs.logs import Logs
 from bnrepro.runs.record import DataRecord, RunRecord, Status
 from bnrepro.runs.tables import read_cells, to_csv
 from bnrepro.settings.base import suggest
-from bnrepro.tracking.kind import TrackSettings
-from bnrepro.tracking.watching import Watcher
+from bnrepro.yours.kind import TrackSettings
+from bnrepro.yours.watching import Watcher
 
 _UNKNOWN_DATA = DataRecord(
     name="Your own data", fingerprint="unknown", classes=1, training_images=0, evaluated_images=0

@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from torch import fx, nn
 
-from bnrepro.batchnorm.models.kinds import computes_as, has_hooks
-from bnrepro.batchnorm.models.source import Use, uses_in_forward
-from bnrepro.batchnorm.models.tracing import Tracer, is_leaf, is_transparent, layer_of, reads_only_metadata
+from bnrepro.batchnorm.graph.kinds import computes_as, has_hooks
+from bnrepro.batchnorm.graph.source import Use, uses_in_forward
+from bnrepro.batchnorm.graph.tracing import Tracer, is_leaf, is_transparent, layer_of, reads_only_metadata
 
 
 class Wiring:

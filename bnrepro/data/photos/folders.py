@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from bnrepro.data.decoding import opens_as_image
 from bnrepro.data.names import composed
+from bnrepro.data.photos.decoding import opens_as_image
 from bnrepro.errors import BadInput
 
 log = logging.getLogger(__name__)

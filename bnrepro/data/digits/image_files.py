@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bnrepro.data.decoding import BadImage, decode, load_image, read_file
-from bnrepro.data.digits import (
+from bnrepro.data.digits.images import (
     MOST_BYTES,
     MOST_CLASSES,
     BinaryImages,
@@ -17,10 +16,11 @@ from bnrepro.data.digits import (
     check_pixel_count,
     labelled_images,
 )
-from bnrepro.data.folders import first_few
-from bnrepro.data.image_folder import Listing, Split, list_images
-from bnrepro.data.image_set import check_images
 from bnrepro.data.names import natural_order
+from bnrepro.data.photos.decoding import BadImage, decode, load_image, read_file
+from bnrepro.data.photos.folders import first_few
+from bnrepro.data.photos.image_folder import Listing, Split, list_images
+from bnrepro.data.photos.image_set import check_images
 from bnrepro.errors import BadInput
 
 log = logging.getLogger(__name__)

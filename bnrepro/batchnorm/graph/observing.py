@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from bnrepro.batchnorm.graph.batches import Forward
+from bnrepro.batchnorm.graph.copies import copy_of
 from bnrepro.batchnorm.layers import BatchNorm, reduced_dims
-from bnrepro.batchnorm.models.batches import Forward
-from bnrepro.batchnorm.models.copies import copy_of
 from bnrepro.batchnorm.transform import batch_statistics
 
 

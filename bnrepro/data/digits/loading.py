@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bnrepro.data.digits import MOST_CLASSES, BinaryImages, Digits, as_digits, binarised, labelled_images
-from bnrepro.data.idx import find_idx_files, holds_idx_files, read_idx
+from bnrepro.data.digits.idx import find_idx_files, holds_idx_files, read_idx
+from bnrepro.data.digits.images import MOST_CLASSES, BinaryImages, Digits, as_digits, binarised, labelled_images
 from bnrepro.errors import BadInput
 
 __all__ = ["BUNDLED", "MOST_CLASSES", "BinaryImages", "Digits", "load_digits"]
@@ -52,11 +52,11 @@ def _read_split(images: Path, labels: Path) -> BinaryImages:
 def _from_another_format(data: Path) -> Digits:
     # Imported here, so that the bundled data does not wait for Pillow.
     from bnrepro.data.delimited import SUFFIXES, tables_in
-    from bnrepro.data.digit_images import read_digit_images
-    from bnrepro.data.folders import first_few, visible_entries
-    from bnrepro.data.keras_npz import read_npz
-    from bnrepro.data.label_csv import lists_files
-    from bnrepro.data.pixel_csv import holds_pixels, read_pixel_csv
+    from bnrepro.data.digits.image_files import read_digit_images
+    from bnrepro.data.digits.npz import read_npz
+    from bnrepro.data.digits.pixel_csv import holds_pixels, read_pixel_csv
+    from bnrepro.data.photos.folders import first_few, visible_entries
+    from bnrepro.data.photos.label_csv import lists_files
 
     if data.is_file():
         if data.suffix.lower() == ".npz":

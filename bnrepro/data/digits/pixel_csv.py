@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bnrepro.data.delimited import LABEL_TITLES, find_column, fitted, read_rows
-from bnrepro.data.digits import (
+from bnrepro.data.digits.images import (
     MOST_BYTES,
     MOST_CLASSES,
     BinaryImages,
@@ -24,8 +24,8 @@ from bnrepro.data.digits import (
     check_pixel_count,
     labelled_images,
 )
-from bnrepro.data.folders import first_few
 from bnrepro.data.names import VALIDATION_NAMES, natural_order, split_named_in
+from bnrepro.data.photos.folders import first_few
 from bnrepro.errors import BadInput
 
 log = logging.getLogger(__name__)

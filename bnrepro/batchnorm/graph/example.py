@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnrepro.batchnorm.models.batches import call_on_example, cannot_run, uncompiled
-from bnrepro.batchnorm.models.copies import copy_of
-from bnrepro.batchnorm.models.kinds import is_batch_norm
+from bnrepro.batchnorm.graph.batches import call_on_example, cannot_run, uncompiled
+from bnrepro.batchnorm.graph.copies import copy_of
+from bnrepro.batchnorm.graph.kinds import is_batch_norm
 from bnrepro.batchnorm.notices import BadArgument
 
 _WAY_OUT = (

@@ -1,0 +1,1 @@
+"""Photographs for Inception: finding, decoding, cropping and distorting them."""

@@ -1,0 +1,1 @@
+"""Tools for a user's own model or layer."""
