@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 import bnrepro
-from bnrepro.cli import batches, judging, reading, training
+from bnrepro.cli import batches, compare, judging, reading, training
 from bnrepro.cli.terminal import MessageHandler, complain
 from bnrepro.errors import BnreproError, Stopped, explaining_lack_of_memory
 from bnrepro.kinds import trainable_kinds
@@ -45,7 +45,7 @@ for command in (training.track_activations, training.evaluate):
     _add(command)
 for command in (judging.reproduce, batches.sweep, batches.race, batches.experiment):
     _add(command)
-for command in (reading.plot, reading.runs, judging.verify, judging.report, judging.compare):
+for command in (reading.plot, reading.runs, judging.verify, judging.report, compare.compare):
     _add(command)
 
 
