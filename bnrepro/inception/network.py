@@ -127,3 +127,9 @@ def _initialize(network: nn.Module, settings: InceptionSettings) -> None:
         layer.weight.uniform_(-bound, bound, generator=generator)
         if layer.bias is not None:
             layer.bias.zero_()
+    if settings.initial_beta:
+        for norm in network.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                norm.bias.fill_(settings.initial_beta)
+            elif isinstance(norm, PerActivationBatchNorm):
+                norm.beta.fill_(settings.initial_beta)

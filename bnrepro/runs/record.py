@@ -13,6 +13,7 @@ from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
 from bnrepro.kinds import KINDS, kind_of
 from bnrepro.machine import describe_hardware
+from bnrepro.runs.upgrade import stored_settings
 from bnrepro.settings import Settings
 from bnrepro.settings.base import explain
 
@@ -117,7 +118,8 @@ class RunRecord(Record):
         command = str(content.get("command"))
         if command not in KINDS:
             raise ValueError(f"the command {command!r} is not one of this bnrepro's")
-        return content | {"settings": kind_of(command).settings.model_validate(content["settings"])}
+        settings = stored_settings(command, content["settings"])
+        return content | {"settings": kind_of(command).settings.model_validate(settings)}
 
 
 class Member(BaseModel):

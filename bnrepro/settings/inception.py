@@ -12,7 +12,6 @@ PAPER_BATCH = 32
 _INCEPTION: dict[str, Any] = {
     "bn": False,
     "activation": "relu",
-    "lr": 0.0015,
     "dropout": 0.4,
     "weight_decay": 2e-4,
     "fast_decay": False,
@@ -20,8 +19,7 @@ _INCEPTION: dict[str, Any] = {
     "thorough_shuffle": False,
     "distortion": 1.0,
 }
-_SEVEN_CHANGES = {  # section 4.2.1
-    "lr": 0.0075,
+_SIX_CHANGES = {  # of section 4.2.1; the seventh is the rate
     "dropout": 0.0,
     "weight_decay": 4e-5,
     "fast_decay": True,
@@ -29,24 +27,42 @@ _SEVEN_CHANGES = {  # section 4.2.1
     "thorough_shuffle": True,
     "distortion": 0.5,
 }
-_BN_X5 = _INCEPTION | {"bn": True} | _SEVEN_CHANGES
+_BN_X5 = _INCEPTION | {"bn": True} | _SIX_CHANGES
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "inception": _INCEPTION,
     "bn-baseline": _INCEPTION | {"bn": True},
     "bn-x5": _BN_X5,
-    "bn-x30": _BN_X5 | {"lr": 0.045},
+    "bn-x30": _BN_X5,
     "bn-x5-sigmoid": _BN_X5 | {"activation": "sigmoid"},
-    "inception-x5": _INCEPTION | {"lr": 0.0075},
+    "inception-x5": _INCEPTION,
     "inception-sigmoid": _INCEPTION | {"activation": "sigmoid"},
 }
+RATE_MULTIPLES = {"bn-x5": 5, "bn-x30": 30, "bn-x5-sigmoid": 5, "inception-x5": 5}
+
+# The rate is Inception's, of which the variants take their multiples.
 PRESETS: dict[str, dict[str, Any]] = {
-    "small": {"width": 0.25, "image_size": 64, "eval_every": 500},
-    "paper": {"width": 1.0, "image_size": 224, "eval_every": 50_000},
+    "small": {"width": 0.25, "image_size": 64, "lr": 0.015, "init": "he", "warmup": 300},
+    "paper": {"width": 1.0, "image_size": 224, "lr": 0.0015, "init": "xavier", "warmup": 0},
 }
-# Steps for Inception, for BN-Baseline and for the rest. The paper gives no run lengths, only the steps at which
-# things happened: Inception's best, BN-Baseline's match with it, and BN-x30's best.
-_STEPS = {"small": (30_000, 15_000, 5_000), "paper": (31_000_000, 13_300_000, 6_000_000)}
+# Steps, and steps between evaluations; None stands for the other variants.
+# The small runs are long enough to level off, and have about 80 evaluations each, which puts a speed-up within 5%.
+# The paper gives only the steps at which things happened: Inception's best, BN-Baseline's match, and BN-x30's best.
+_LENGTHS: dict[str, dict[str | None, tuple[int, int]]] = {
+    "small": {
+        "inception": (30_000, 400),
+        "inception-x5": (30_000, 400),
+        "bn-baseline": (20_000, 250),
+        None: (10_000, 125),
+    },
+    "paper": {"inception": (31_000_000, 50_000), "bn-baseline": (13_300_000, 50_000), None: (6_000_000, 50_000)},
+}
+
+
+def defaults_of(variant: str, preset: str) -> dict[str, Any]:
+    steps, eval_every = _LENGTHS[preset].get(variant, _LENGTHS[preset][None])
+    lr = round(PRESETS[preset]["lr"] * RATE_MULTIPLES.get(variant, 1), 6)
+    return VARIANTS[variant] | PRESETS[preset] | {"lr": lr, "steps": steps, "eval_every": eval_every}
 
 
 class InceptionSettings(Settings):
@@ -55,7 +71,7 @@ class InceptionSettings(Settings):
     command: ClassVar[str] = "imagenet-variant"
     numerics_version: ClassVar[int] = 1
     variant_keys: ClassVar[tuple[str, ...]] = ("variant", "preset")
-    added_keys: ClassVar[tuple[str, ...]] = ("holdout", "decay_steps", "norm")
+    added_keys: ClassVar[tuple[str, ...]] = ("holdout", "decay_steps", "norm", "initial_beta")
 
     variant: str = Field(description=f"One of: {', '.join(VARIANTS)}.")
     preset: Literal["small", "paper"] = Field(default="small", description="For a laptop, or at the paper's full size.")
@@ -75,8 +91,10 @@ class InceptionSettings(Settings):
     thorough_shuffle: bool = Field(description="Change 6: batches get new members every epoch.")
     distortion: float = Field(ge=0, le=2, description="Change 7: the strength of photometric distortion.")
 
-    init: Literal["xavier", "he"] = Field(default="xavier", description="The variance of the initial weights.")
+    init: Literal["xavier", "he"] = Field(description="The variance of the initial weights.")
     init_gain: float = Field(default=1.0, gt=0, le=1e6, description="Multiplies the convolutions' initial weights.")
+    warmup: int = Field(ge=0, le=10**9, description="The rate rises linearly over the first N steps.")
+    initial_beta: float = Field(default=0.0, ge=-100, le=100, description="The value at which BN's beta starts.")
     per_activation_bn: bool = Field(default=False, description="Non-convolutional BN in the last hidden layers.")
     width: float = Field(gt=0, le=4, description="Channels, as a fraction of the paper's.")
     image_size: int = Field(ge=16, le=512, description="The side of the network's input, in pixels.")
@@ -100,14 +118,15 @@ class InceptionSettings(Settings):
             raise ValueError(f"There is no variant '{variant}'. {suggest(variant, VARIANTS).rstrip('.')}")
         if preset not in PRESETS:
             raise ValueError(f"There is no preset '{preset}'. {suggest(preset, PRESETS).rstrip('.')}")
-        steps = _STEPS[preset][{"inception": 0, "bn-baseline": 1}.get(variant, 2)]
-        return VARIANTS[variant] | PRESETS[preset] | {"steps": steps} | with_norm(given, VARIANTS[variant]["bn"])
+        return defaults_of(variant, preset) | with_norm(given, VARIANTS[variant]["bn"])
 
     @model_validator(mode="after")
     def _check_bn(self) -> Self:
         check_batch_size(self.norm, self.batch_size)
         if self.per_activation_bn and not self.bn:
             raise ValueError("per-activation-bn needs a variant with BN")
+        if self.initial_beta and not self.bn:
+            raise ValueError("initial-beta needs a variant with BN")
         return self
 
     @property
@@ -145,12 +164,13 @@ class InceptionSettings(Settings):
 
     def learning_rate(self, step: int, training_images: int) -> float:
         """The rate after `step` updates. A preset's follows the examples seen, whatever the batch."""
+        lr = self.lr * (step + 1) / self.warmup if step < self.warmup else self.lr
         if self.decay_steps:
-            return self.lr * 0.1 ** (step / self.decay_steps)
+            return lr * 0.1 ** (step / self.decay_steps)
         examples = step * self.global_batch * (6 if self.fast_decay else 1)
         if self.preset == "paper":
-            return self.lr * 0.96 ** (examples // (8 * training_images))  # GoogLeNet's schedule
-        return self.lr * 0.1 ** (examples / (30_000 * PAPER_BATCH))
+            return lr * 0.96 ** (examples // (8 * training_images))  # GoogLeNet's schedule
+        return lr * 0.1 ** (examples / (30_000 * PAPER_BATCH))
 
 
 class Execution(Checked):
