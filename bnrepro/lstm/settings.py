@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from bnrepro.settings.base import EvalEvery, Seed, Steps
 from bnrepro.settings.digits import DigitSettings
-from bnrepro.settings.norms import Norm, check_batch_size
+from bnrepro.settings.norms import NORMS, Norm, check_batch_size
 
 
 class LstmSettings(DigitSettings):
@@ -32,7 +32,7 @@ class LstmSettings(DigitSettings):
 
     @property
     def has_statistics(self) -> bool:
-        return self.norm not in ("none", "layer", "group")
+        return self.norm not in NORMS or NORMS[self.norm].uses_batch
 
     @property
     def base_name(self) -> str:

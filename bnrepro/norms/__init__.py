@@ -1,31 +1,27 @@
-"""From the name that --norm takes to a torch layer. Each method has a short file, with a function `make`."""
-
-import importlib
-import sys
-from collections.abc import Callable
-from pathlib import Path
+"""From the name that --norm takes to a torch layer. The table of names is in settings/norms.py."""
 
 import torch
 from torch import nn
 
 from bnrepro.errors import BadInput
-from bnrepro.lazy import load
-from bnrepro.settings.norms import NORM_TITLES
+from bnrepro.norms import layers
+from bnrepro.norms.own import own_layer
+from bnrepro.settings.norms import NORMS
 
 
 def make_norm(name: str, features: int, maps: bool = False, affine: bool = True) -> nn.Module:
     """A layer for inputs of [example, feature], or with `maps` of [example, feature, row, column]."""
-    if name in NORM_TITLES:
-        return load(f"bnrepro.norms.{name}:make")(features, maps, affine)
-    return _import(name)(features)
+    if name in NORMS:
+        return getattr(layers, NORMS[name].layer)(features, maps, affine)
+    return own_layer(name)(features)
 
 
 @torch.random.fork_rng(devices=[])
 def check_norm(name: str, shape: tuple[int, ...]) -> None:
     """Refuse a user's layer that cannot be made, or that fails on an input of this shape or changes it."""
-    if name in NORM_TITLES:
+    if name in NORMS:
         return
-    make = _import(name)
+    make = own_layer(name)
     try:
         layer = make(shape[1])
         if not isinstance(layer, nn.Module):
@@ -40,17 +36,3 @@ def check_norm(name: str, shape: tuple[int, ...]) -> None:
         if getattr(output, "shape", None) != shape:
             found = f"the shape {tuple(output.shape)}" if torch.is_tensor(output) else f"a {type(output).__name__}"
             raise BadInput(f"--norm {name} must keep its input's shape, but for {shape} it returns {found}.")
-
-
-def _import(name: str) -> Callable[[int], nn.Module]:
-    if (here := str(Path.cwd())) not in sys.path:  # as `python -m` has it
-        sys.path.insert(0, here)
-        importlib.invalidate_caches()
-    try:
-        return load(name)
-    except Exception as error:
-        module, _, attribute = name.partition(":")
-        raise BadInput(
-            f"Cannot import --norm {name}: {type(error).__name__}: {error}. "
-            f"It needs {attribute} in {module.replace('.', '/')}.py, in the working folder or an installed package."
-        ) from error

@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -146,7 +147,7 @@ class Settings(Checked):
     def from_user(cls, values: Mapping[str, Any]) -> Self:
         """`parse`, for what was typed as flags, keywords or a sweep file, where no value may be overruled."""
         settings = cls.parse(values)
-        if "norm" in values and values["norm"] != settings.model_dump()["norm"]:
+        if values.get("norm") in ("none", "batch") and values["norm"] != settings.model_dump()["norm"]:
             raise BadInput(f"bn is {spell(values['bn'])}, but norm is {values['norm']}. Keep one.")
         return settings
 
@@ -172,8 +173,9 @@ class Settings(Checked):
         """Readable, and different for different settings. It leaves out `steps`, so that a run can grow."""
         changed = [f"{dashed(key)}-{spell(value)}" for key, value in self.changes().items() if key != "steps"]
         name = "_".join([self.base_name, *changed]).replace(":", "-")  # Windows allows no colon
-        if len(name) > _LONGEST_NAME:
-            name = f"{name[: _LONGEST_NAME - 13]}~{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+        safe = "-".join(re.findall(r"[\w.+-]+", name))  # a layer's arguments may hold any character
+        if safe != name or len(name) > _LONGEST_NAME:
+            name = f"{safe[: _LONGEST_NAME - 13]}~{hashlib.sha256(name.encode()).hexdigest()[:12]}"
         return "_".join([name, *([f"data-{data_tag}"] if data_tag else []), f"seed-{self.seed}"])
 
     def run_name(self, fingerprint: str) -> str:

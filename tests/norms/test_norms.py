@@ -61,6 +61,15 @@ def test_relaxed_renorm_gives_what_inference_would_with_bns_gradient_times_r():
     )
 
 
+@pytest.mark.parametrize("affine", [True, False])
+def test_renorms_schedule_counts_updates_and_not_calls(affine):
+    layer, x = make_norm("renorm", 3, affine=affine), torch.randn(5, 3, requires_grad=True)
+    for _ in range(2):
+        layer(layer(layer(x))).sum().backward()
+        layer(x)
+    assert layer.batches_seen == 2
+
+
 def test_ghost_bn_normalizes_each_slice_alone_and_infers_as_one():
     layer, x = make_norm("ghost", 2), torch.randn(60, 2) + torch.arange(60)[:, None]
     slices = x.numpy().reshape(4, 15, 2)
