@@ -29,7 +29,6 @@ class Kind:
     checks: str  # (settings, data, opened) -> DataRecord. `opened` is a dict to keep loaded data in
     seconds_a_step: float  # roughly, on one core at the defaults; for forecasts alone
     data_help: str = ""
-    hint: str = ""  # one line, after a run at the defaults
     chooses_backend: str | None = None  # (execution, settings) -> what has a `device`. Then `trains` takes `execution`
     downloads: bool = False  # its default data
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import bnrepro
 from bnrepro.analysis.run import Result, Run
 from bnrepro.errors import BadInput
 from bnrepro.kinds import KINDS
@@ -74,14 +75,27 @@ def some(names: Sequence[str], most: int = 4) -> str:
     return f"{', '.join(names[:most])} and {len(names) - most} more"
 
 
-def find(folders: Sequence[Path] = (), where: Sequence[str] = ()) -> Found:
+def no_runs(what: str, *commands: str) -> str:
+    listed = "".join(f"\n  {command}" for command in commands)
+    return f"Found no {what}. To see our own results, add --reference. To make yours:{listed}"
+
+
+def reference_folder() -> Path:
+    """A wheel holds the runs of results/reference. In a checkout they lie beside the package."""
+    package = Path(bnrepro.__file__).parent
+    return package / "reference" if (package / "reference").is_dir() else package.parent / "results/reference/runs"
+
+
+def find(folders: Sequence[Path] = (), where: Sequence[str] = (), reference: bool = False) -> Found:
     """Search the folders, or results/runs. Values given for one key are alternatives; all keys must match."""
     wanted, folders = _parse(where), [Path(folder) for folder in folders]
+    if reference and folders:
+        raise BadInput("--reference takes the place of a folder. Give one or the other.")
     for folder in folders:
         if not folder.is_dir():
             raise BadInput(f"{folder} is not a folder. Give the folders that hold the runs.")
     found, runs, planned = Found(home=folders[0] if folders else DEFAULT_RUNS), {}, []
-    for folder, files in _walk(folders or [DEFAULT_RUNS]):
+    for folder, files in _walk(folders or [reference_folder() if reference else DEFAULT_RUNS]):
         if RECORD in files:
             runs[folder] = Run(folder, RunRecord.read(folder / RECORD))
         if RESULT in files:
@@ -150,6 +164,8 @@ def _parse(where: Sequence[str]) -> dict[str, list[str]]:
         if not equals:
             raise BadInput(f"--where takes KEY=VALUE, such as lr=0.1, not '{condition}'.")
         wanted.setdefault(known_key(key, WHERE_KEYS), []).append(value)
+    if "default" in wanted.get("preset", ()):
+        raise BadInput("No preset is named default. For rate 0.1 and scale 0.1, use --where preset=plain.")
     return wanted
 
 
@@ -161,7 +177,7 @@ def known_key(key: str, known: Sequence[str]) -> str:
 
 def _matches(run: Run, key: str, values: list[str]) -> bool:
     if key == "preset":
-        return run.settings.preset_name in values
+        return any(run.settings.has_preset(value.lower()) for value in values)
     if key not in ("status", "name") and key not in run.facts:
         return False
     actual: Any = getattr(run, key) if key in ("status", "name") else run.facts[key]

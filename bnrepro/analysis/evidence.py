@@ -53,8 +53,13 @@ class Evidence:
             raise NotRun
         return list(chosen.values())
 
-    def groups_at(self, *settings: Mapping[str, Any], command: str = MnistSettings.command) -> list[Group]:
-        """A group of that command's runs for each set of values, all alike in every other setting."""
+    def groups_at(
+        self, *settings: Mapping[str, Any], command: str = MnistSettings.command, plain: bool = True
+    ) -> list[Group]:
+        """A group of that command's runs for each set of values, all alike in every other setting.
+
+        MNIST's are at the plain preset, which no fit has touched. Without `plain` they are at the default one.
+        """
         wanted = [with_norm(dict(each)) if "bn" in each else each for each in settings]
         varied = list(dict.fromkeys(key for each in wanted for key in each))
         candidates = []
@@ -64,11 +69,11 @@ class Evidence:
                 candidates.append([group for group in matched if group])
         if not candidates:
             raise NotRun
-        return choose_family(candidates, *varied)
+        return choose_family(candidates, *varied, plain=plain)
 
-    def mnist_pair(self, **settings: Any) -> list[Group]:
+    def mnist_pair(self, plain: bool = True, **settings: Any) -> list[Group]:
         """Without BN, and with."""
-        return self.groups_at({"bn": False, **settings}, {"bn": True, **settings})
+        return self.groups_at({"bn": False, **settings}, {"bn": True, **settings}, plain=plain)
 
     def narrowed(self, **facts: Any) -> "Evidence":
         """The evidence of those runs alone that have these settings."""

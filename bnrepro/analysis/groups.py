@@ -10,6 +10,7 @@ from bnrepro.analysis.copies import in_order_of_preference, without_repeats
 from bnrepro.analysis.run import Run
 from bnrepro.errors import BadInput
 from bnrepro.paper import VARIANT_TITLES
+from bnrepro.runs.upgrade import FORMER_DEFAULTS, former_defaults
 from bnrepro.settings import Settings
 from bnrepro.settings.base import dashed, spell, spell_all
 from bnrepro.settings.norms import NORM_TITLES, is_other_norm
@@ -53,11 +54,21 @@ class Group:
         return self.settings.title
 
     @cached_property
+    def has_former_defaults(self) -> bool:
+        """Whether it is nearer to those than to today's."""
+        former = former_defaults(self.facts)
+        return bool(former) and len(self.settings.changes(former)) < len(self.settings.changes())
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it starts from what the plain command gives today."""
+        return not (self.has_former_defaults or self.settings.preset_name in ("plain", "tuned"))
+
+    @cached_property
     def changes(self) -> dict[str, Any]:
         """How the group departs from its variant's defaults. Any photographs are as good as any others."""
-        changes = {
-            key: value for key, value in self.settings.changes().items() if key not in self.settings.incidental_keys
-        }
+        changes = self.settings.changes(former_defaults(self.facts) if self.has_former_defaults else None)
+        changes = {key: value for key, value in changes.items() if key not in self.settings.incidental_keys}
         if self.settings.default_fingerprint not in (None, self.facts["fingerprint"]):
             changes["data"] = self.facts["data"]
         return changes
@@ -131,8 +142,18 @@ def choose(groups: Iterable[Group], variant: str) -> Group | None:
     return candidates[0] if candidates else None
 
 
-def choose_each(groups: Sequence[Group], variants: Iterable[str]) -> dict[str, Group]:
+def _fullest_half(groups: Sequence[Group]) -> list[Group]:
+    """The current groups or the others, whichever have more of the variants. In a tie, the current ones."""
+
+    def coverage(half: list[Group]) -> tuple[int, int]:
+        return len({group.variant for group in half}), len({group.variant for group in half if not group.changes})
+
+    return max(([group for group in groups if group.is_current == current] for current in (True, False)), key=coverage)
+
+
+def choose_each(groups: Sequence[Group], variants: Sequence[str]) -> dict[str, Group]:
     """`choose` for the variants that have runs. They must share their data and their preset."""
+    groups = _fullest_half([group for group in groups if group.variant in variants])
     chosen = {variant: group for variant in variants if (group := choose(groups, variant))}
     shared = ("fingerprint", "preset", "numerics_version")
     if len({tuple(group.facts.get(key) for key in shared) for group in chosen.values()}) > 1:
@@ -149,12 +170,18 @@ def families(groups: Iterable[Group], *varied: str) -> list[list[Group]]:
     return list(alike.values())
 
 
-def choose_family(candidates: Sequence[list[Group]], *varied: str) -> list[Group]:
-    """The family that is otherwise at default settings, however often it logs; else the only one."""
+def choose_family(candidates: Sequence[list[Group]], *varied: str, plain: bool = True) -> list[Group]:
+    """The family that is otherwise at default settings, however often it logs; else the only one.
+
+    With `plain`, MNIST's other presets count only where no family has that one.
+    """
+    if plain:
+        candidates = [each for each in candidates if each[0].settings.has_preset("plain")] or candidates
     for harmless in (varied, (*varied, "eval_every"), None):
         fitting = [
             each for each in candidates if harmless is None or each[0].changes.keys() <= _both_spellings(harmless)
         ]
+        fitting = [each for each in fitting if each[0].is_current] or fitting
         if len(fitting) > 1:
             raise ask_to_choose("this comparison", [family[0] for family in fitting], varied)
         if fitting:
@@ -164,18 +191,28 @@ def choose_family(candidates: Sequence[list[Group]], *varied: str) -> list[Group
 
 def describe_data(groups: Iterable[Group]) -> str:
     described = (
-        group.settings.describe_data(group.facts["data"], group.runs[0].record.data.classes) for group in groups
+        group.settings.describe_data(group.facts["data"], group.runs[0].record.data.classes)
+        + f", {FORMER_DEFAULTS}" * group.has_former_defaults
+        for group in groups
     )
     return "; ".join(dict.fromkeys(described))
 
 
+def presets_of(groups: Iterable[Group]) -> list[str]:
+    """MNIST's. Among plain runs, a tuned one is just one more rate."""
+    presets = {group.settings.preset_name for group in groups if group.facts["command"] == "train-mnist"}
+    return sorted(presets - {"tuned"} if "plain" in presets else presets)
+
+
 def describe_changes(groups: Sequence[Group]) -> str:
-    """Every setting that is not at its default in some of the groups."""
+    """The preset, and every setting that is not at its default in some of the groups."""
     changed: dict[str, dict[str, None]] = {}
     for group in groups:
         for key, value in group.changes.items():
             changed.setdefault(dashed(key), {})[spell(value)] = None
     changed.pop("data", None)
+    if presets := presets_of(groups):
+        changed = {"preset": dict.fromkeys(presets)} | changed
     return " ".join(
         f"{key}={','.join(values)}" if len(values) < 3 else f"{key}=various" for key, values in changed.items()
     )

@@ -50,8 +50,6 @@ def command_for(kind: Kind) -> Callable[..., None]:
         with progress_display() as progress:
             folder = kind.train(checked, data, out, force=force, progress=progress, tensorboard=tensorboard)
         _print_outcome(folder)
-        if kind.hint and not checked.changes().keys() - {"steps"}:
-            log.info("%s", kind.hint)
 
     train.__doc__ = f"{kind.summary} The same command again resumes it."
     return train

@@ -15,7 +15,7 @@ from bnrepro.settings import Execution, InceptionSettings
 # The tuned race's two entrants with BN, as in their first trials at BN-x5's rate.
 NETWORKS = {
     name: InceptionSettings(
-        variant=variant, init="he", lr=0.045, dropout=0.2, weight_decay=2e-4, steps=20_000, decay_steps=20_000
+        variant=variant, warmup=0, lr=0.045, dropout=0.2, weight_decay=2e-4, steps=20_000, decay_steps=20_000
     )
     for name, variant in (("bn", "bn-x5"), ("bn-sigmoid", "bn-x5-sigmoid"))
 }

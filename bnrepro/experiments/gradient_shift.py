@@ -41,7 +41,7 @@ def gradient_shifts(network: nn.Sequential, images: Tensor, labels: Tensor, lr: 
 
 def findings(digits: Digits, network: str, seed: int) -> Iterator[Finding]:
     """Over the first fifth of Figure 1's training, where BN makes its gain. Each is a mean over layers and batches."""
-    settings = MnistSettings(bn=network == "bn", seed=seed)
+    settings = MnistSettings(preset="plain", bn=network == "bn", seed=seed)
     with closing(MnistTrainer(settings, digits)) as trainer:
         for step in range(0, STEPS, EVERY):
             now = build_network(settings, trainer.state())

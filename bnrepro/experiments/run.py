@@ -59,7 +59,7 @@ def run_experiment(
     suited = [run for run in found.of(MnistSettings.command) if all(run.facts[key] in needs[key] for key in needs)]
     runs = [run for run in suited if _has_measured(name, run) or _is_trained(run)]
     if not runs:
-        settings = MnistSettings(bn=True)
+        settings = MnistSettings(preset="plain", bn=True)
         out = None if found.home == DEFAULT_RUNS else found.home / settings.folder_name()
         raise BadInput(
             f"Found no finished MNIST run {'with BN ' * ('bn' in needs)}that suits this experiment and has its "

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from bnrepro.analysis.discovery import Found
-from bnrepro.analysis.groups import Group, ask_to_choose, choose_each, families, group_runs
+from bnrepro.analysis.discovery import Found, no_runs
+from bnrepro.analysis.groups import Group, ask_to_choose, choose_each, families, group_runs, presets_of, where_flags
 from bnrepro.analysis.run import Run
 from bnrepro.errors import BadInput
 from bnrepro.paper import VARIANT_TITLES
@@ -20,7 +20,7 @@ MNIST_PAIR = ("no-bn", "bn")
 
 class NothingToDraw(BadInput):
     def __init__(self, what: str, *commands: str) -> None:
-        super().__init__(f"Found no {what}. To make them:" + "".join(f"\n  {command}" for command in commands))
+        super().__init__(no_runs(what, *commands))
 
 
 def nothing_to_draw(found: Found, what: str, *commands: str) -> NothingToDraw:
@@ -45,8 +45,10 @@ def choose_variants(
 ) -> dict[str, Group]:
     variants = [*needed, *optional]
     runs = [run for run in found.runs if run.settings.variant_name in variants and not run.in_race and having(run)]
-    chosen = choose_each(logged(runs), variants)
+    chosen = choose_each(groups := logged(runs), variants)
     beside = next(iter(chosen.values()), None)
+    if beside and (others := [group for group in groups if group.is_current != beside.is_current]):
+        _name_the_others(others)
     missing = [variant for variant in needed if variant not in chosen]
     commands = [command_for(_like(variant, beside), found, beside) for variant in missing]
     if not chosen:
@@ -57,11 +59,17 @@ def choose_variants(
     return chosen
 
 
+def _name_the_others(left_out: Sequence[Group]) -> None:
+    presets = presets_of(left_out)
+    values = {"preset": presets[0]} if presets else {"warmup": left_out[0].facts["warmup"]}
+    log.info("There are also runs with %s. To draw those, add: %s", spell_all(values), where_flags(values))
+
+
 def simplest_family(groups: Sequence[Group], *varied: str, rank: Callable[[Group], Any] = lambda _: 0) -> list[Group]:
     """Of those alike but for the varied settings, one with several groups, the lowest rank, and the fewest changes."""
 
     def standing(family: list[Group]) -> tuple[Any, ...]:
-        return len(family) < 2, rank(family[0]), len(family[0].changes)
+        return len(family) < 2, rank(family[0]), len(family[0].changes), not family[0].is_current
 
     best, *others = sorted(families(groups, *varied), key=standing)
     if tied := [family for family in others if standing(family) == standing(best)]:

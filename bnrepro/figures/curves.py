@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 
 from bnrepro.analysis.discovery import Found, known_key, some
-from bnrepro.analysis.groups import Group, describe_data, differing_keys
+from bnrepro.analysis.groups import Group, describe_data, differing_keys, presets_of
 from bnrepro.errors import BadInput
 from bnrepro.figures import style
 from bnrepro.figures.choice import logged, nothing_to_draw
@@ -43,7 +43,12 @@ def labels(groups: Sequence[Group]) -> list[str]:
     changed = {key for group in groups for key in group.changes} | {"preset", "data", "fingerprint", "numerics_version"}
     keys = [key for key in differing_keys([group.facts for group in groups]) if key in changed]
     keys = [key for key in keys if key != "norm" or any(key in group.changes for group in groups)]
-    details = [spell_all({key: group.facts[key] for key in keys if key in group.facts}) for group in groups]
+    several = len(presets_of(groups)) > 1
+    presets = [{"preset": name for name in presets_of([group]) if several} for group in groups]
+    details = [
+        spell_all(preset | {key: group.facts[key] for key in keys if key in group.facts})
+        for group, preset in zip(groups, presets, strict=True)
+    ]
     return [f"{group.title}, {text}" if text else group.title for group, text in zip(groups, details, strict=True)]
 
 
@@ -77,5 +82,6 @@ def draw(found: Found, options: PlotOptions) -> Figure:
     figure.legend(loc="outside right upper")
     shared = {key: value for key, value in groups[0].changes.items() if all(g.facts.get(key) == value for g in groups)}
     shared.pop("data", None)
+    shared = ({"preset": presets[0]} if len(presets := presets_of(groups)) == 1 else {}) | shared
     about = ", ".join(filter(None, [describe_data(groups), spell_all(shared)]))
     return style.add_caption(figure, options, f"{about}.", style.describe_seeds(groups))

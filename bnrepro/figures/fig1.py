@@ -1,6 +1,5 @@
 """Figure 1: accuracy with and without BN, and the input to one typical sigmoid in each network."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,26 +9,29 @@ from matplotlib.figure import Figure
 
 from bnrepro.analysis.discovery import Found
 from bnrepro.analysis.drift import logged_layers, typical_unit, unit_percentiles
-from bnrepro.analysis.groups import Group, describe_data
+from bnrepro.analysis.groups import Group, describe_data, presets_of
 from bnrepro.analysis.paper_match import papers_curve
 from bnrepro.analysis.run import Run
 from bnrepro.errors import BadInput
 from bnrepro.figures import style
-from bnrepro.figures.choice import MNIST_PAIR, choose_variants, logged_mnist
+from bnrepro.figures.choice import MNIST_PAIR, choose_variants
 from bnrepro.paper import VARIANT_TITLES
 from bnrepro.runs.logs import PERCENTILE_COLUMNS
 from bnrepro.settings.base import spell_all
 from bnrepro.settings.plot import PlotOptions
 
-log = logging.getLogger(__name__)
-
 _PAPERS_FLOOR = 0.7
-_OPTIMIZERS = {"sgd": "plain SGD", "momentum": "SGD with momentum", "adagrad": "Adagrad", "adam": "Adam"}
+_OPTIMIZERS = {"sgd": "SGD", "momentum": "SGD with momentum", "adagrad": "Adagrad", "adam": "Adam"}
+_PRESETS = {
+    "paper": "the paper preset (a fit to the paper's Figure 1)",
+    "plain": "the plain preset",
+    "tuned": "the tuned preset",
+}
 _CREDIT = "read from Figure 1 of Ioffe and Szegedy (2015)"
 
 
 def draw(found: Found, options: PlotOptions) -> Figure:
-    chosen = {} if options.paper else _choose_pair(found, options.overlay)
+    chosen = {} if options.paper else choose_variants(found, MNIST_PAIR)
     groups = list(chosen.values())
     figure = style.new_figure(options, 11, 4.1)
     accuracy, *panels = figure.subplots(1, 3, sharex=True)
@@ -62,22 +64,6 @@ def draw(found: Found, options: PlotOptions) -> Figure:
     return style.add_caption(figure, options, *_caption(groups, options, evaluated.lower(), shown))
 
 
-def _choose_pair(found: Found, overlay: bool) -> dict[str, Group]:
-    """With runs of both the defaults and the preset, the preset's go beside the paper's curves."""
-    groups = [group for group in logged_mnist(found) if group.variant in MNIST_PAIR]
-    fitted = {group.variant for group in groups if group.settings.preset_name == "paper"}
-    defaults = {group.variant for group in groups if not group.changes}
-    others = {group.variant for group in groups if group.settings.preset_name != "paper"}
-    if not (fitted and others):
-        return choose_variants(found, MNIST_PAIR)
-    rivals = defaults or others
-    take_fitted = len(fitted) > len(rivals) or (len(fitted) == len(rivals) and (overlay or not defaults))
-    taken, other = ("paper", "default") if take_fitted else ("default", "paper")
-    drawn = "--preset paper" if take_fitted else "the runs without --preset paper"
-    log.warning("Drawn from %s. For the others, add: --where preset=%s", drawn, other)
-    return choose_variants(found, MNIST_PAIR, having=lambda run: run.settings.preset_name == taken)
-
-
 def _draw_papers(accuracy: Axes, panel: Axes, variant: str, alone: bool) -> None:
     line: dict[str, Any] = style.variant_line(variant) | ({} if alone else {"color": style.PAPERS_GREY, "zorder": 1})
     label = f"The paper, {'with' if variant == 'bn' else 'without'} BN"
@@ -91,7 +77,6 @@ def _draw_papers(accuracy: Axes, panel: Axes, variant: str, alone: bool) -> None
 def _caption(groups: Sequence[Group], options: PlotOptions, evaluated: str, shown: Sequence[str]) -> list[str]:
     facts = groups[0].facts
     over = "recent training batches" if facts["percentiles"] == "training" else f"the {evaluated} images"
-    fitted = groups[0].settings.preset_name == "paper"
     return [
         "The same small network learns to classify images, with batch normalization (BN) and without.",
         f"(a) The share of unseen images that it gets right. {style.describe_seeds(groups)}",
@@ -99,7 +84,6 @@ def _caption(groups: Sequence[Group], options: PlotOptions, evaluated: str, show
         f"85th percentile over {over}; {'; '.join(shown)}.",
         f"Grey: the paper's own curves, {_CREDIT}." * options.overlay,
         describe_mnist(groups),
-        "The paper gives no rate or initial scale: these were fitted to its panel (a)." * fitted,
     ]
 
 
@@ -144,7 +128,8 @@ def describe_mnist(groups: Sequence[Group], varied: Sequence[str] = ()) -> str:
         return spell_all({key: group.facts[key] for key in keys if key not in ("data", "optimizer", *varied)})
 
     described = {group.title: settings_of(group) for group in groups}
-    data = ", ".join([describe_data(groups), *dict.fromkeys(_OPTIMIZERS[group.facts["optimizer"]] for group in groups)])
+    optimizers = dict.fromkeys(_OPTIMIZERS[group.facts["optimizer"]] for group in groups)
+    data = ", ".join([describe_data(groups), *(_PRESETS[name] for name in presets_of(groups)), *optimizers])
     if len(set(described.values())) == 1:
         return f"{data}, {settings_of(groups[0])}."
     return f"{data}. " + " ".join(f"{title}: {text}." for title, text in described.items())

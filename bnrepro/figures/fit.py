@@ -26,7 +26,7 @@ class Fit(NamedTuple):
 
 def fits(found: Found) -> list[Fit]:
     """Best first. They come from the runs of the paper's network that try the most pairs of rate and scale."""
-    free = {"lr", "init_std", "steps", "eval_every"}
+    free = {"lr", "init_std", "steps", "eval_every", "percentiles"}
     groups = logged_mnist(found, lambda run: run.status == "finished" and run.last_step >= COMPARED_STEPS[-1])
     groups = [group for group in groups if group.variant in MNIST_PAIR and group.changes.keys() <= free]
     grid = max(families(groups, "bn", "lr", "init_std"), key=len, default=[])
@@ -54,7 +54,7 @@ def draw(found: Found, options: PlotOptions) -> Figure:
     panels[0].set_ylabel("RMS distance from the paper's curve, in points")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", title="Initial scale")
     caption = (
-        f"A fit to the paper's Figure 1(a), on MNIST. The mean of {best.seeds} seeds is compared with it at the steps "
+        f"A fit to the paper's Figure 1(a), on MNIST, starting from the plain preset. The mean of {best.seeds} seeds is compared with it at the steps "
         "4,100, 8,100 ... 44,100."
     )
     titles = ("Rate", "Initial scale", "Seeds", "RMS without BN", "RMS with BN", "RMS of both")

@@ -20,7 +20,7 @@ def _spectrum(run: Run, layer: int) -> pd.Series:
 def draw(found: Found, options: PlotOptions) -> Figure:
     measured = {run for run in found.runs if any(finding.experiment == "jacobian" for finding in run.findings)}
     if not measured:
-        raise nothing_to_draw(found, "measured Jacobians", "bnrepro sweep fig1", "bnrepro experiment jacobian")
+        raise nothing_to_draw(found, "measured Jacobians", "bnrepro sweep fig1-plain", "bnrepro experiment jacobian")
     groups = list(choose_variants(found, MNIST_PAIR, having=measured.__contains__).values())
     figure = style.new_figure(options, 9, 4.1)
     panels = figure.subplots(1, 2, sharey=True)

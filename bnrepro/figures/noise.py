@@ -16,7 +16,7 @@ def draw(found: Found, options: PlotOptions) -> Figure:
     alike = families([group for group in logged_mnist(found) if group.variant in MNIST_PAIR], "bn", "noise")
     groups = choose_family([each for each in alike if any(group.facts["noise"] for group in each)], "bn", "noise")
     if not groups:
-        raise nothing_to_draw(found, "runs with noise", "bnrepro sweep fig1", "bnrepro sweep noise")
+        raise nothing_to_draw(found, "runs with noise", "bnrepro sweep fig1-plain", "bnrepro sweep noise")
     groups.sort(key=lambda group: (group.facts["bn"], group.facts["noise"]))
 
     figure = style.new_figure(options, 10, 4.2)

@@ -23,7 +23,6 @@ from bnrepro.figures import plot
 from bnrepro.figures.chart import table_to_show
 from bnrepro.figures.choice import NothingToDraw
 from bnrepro.figures.table import Table
-from bnrepro.settings import MnistSettings
 from bnrepro.settings.base import spell_flags
 from bnrepro.settings.plot import PlotOptions
 
@@ -49,8 +48,7 @@ def write_report(
         raise NothingToDraw("runs to report on", "bnrepro reproduce")
     judgements = verify(found)
     wanted = {name: (name, PlotOptions()) for judgement in judgements for name in judgement.claim.figures}
-    if len({run.facts["bn"] for run in found.of(MnistSettings.command) if run.settings.preset_name == "paper"}) == 2:
-        wanted |= {"fig1": ("fig1", PlotOptions(overlay=True)), "fig1-defaults": ("fig1", PlotOptions())}
+    wanted["fig1"] = "fig1", PlotOptions(overlay=True)
     with _without_hints():
         exhibits = {key: shown for key, drawing in wanted.items() if (shown := _exhibit(key, *drawing, found, figures))}
     templates = jinja2.Environment(

@@ -9,6 +9,5 @@ KIND = Kind(
     trains="bnrepro.mnist.train:train_mnist",
     checks="bnrepro.mnist.train:check_run",
     seconds_a_step=0.0002,
-    hint="For curves that lie on the paper's own, add --preset paper.",
     data_help="In place of the bundled MNIST: IDX files, an .npz, a CSV or folders of images.",
 )

@@ -20,4 +20,4 @@ def former_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def stored_settings(command: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     """A setting that a folder lacks takes the value that its release used."""
-    return {**former_defaults(stored), **stored}
+    return {**({"preset": "plain"} if command == "train-mnist" else former_defaults(stored)), **stored}

@@ -138,7 +138,10 @@ class Settings(Checked):
 
     @property
     def preset_name(self) -> str:
-        return "default"
+        return ""
+
+    def has_preset(self, name: str) -> bool:
+        return name == self.preset_name
 
     def describe_data(self, name: str, classes: int) -> str:
         return name
@@ -157,10 +160,13 @@ class Settings(Checked):
             del values["bn"], values["norm"]
         return self.parse(values | changes)
 
-    def changes(self) -> dict[str, Any]:
-        """The settings, the seed aside, that differ from this variant's defaults."""
-        values = self.model_dump()
-        defaults = type(self)(**{key: values[key] for key in (*self.variant_keys, "seed")}).model_dump()
+    def defaults(self) -> dict[str, Any]:
+        """Those of this variant, at this seed."""
+        return type(self)(**self.model_dump(include={*self.variant_keys, "seed"})).model_dump()
+
+    def changes(self, defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The settings that differ from the defaults. Any that are given here take the place of today's."""
+        values, defaults = self.model_dump(), {**self.defaults(), **(defaults or {})}
         changes = {key: value for key, value in values.items() if value != defaults[key]}
         changes.pop("norm" if values.get("norm") in ("none", "batch") else "bn", None)  # one spelling is enough
         return changes

@@ -4,18 +4,23 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from bnrepro.settings.base import EvalEvery, Seed, Steps
+from bnrepro.settings.base import EvalEvery, Seed, Steps, suggest
 from bnrepro.settings.digits import MNIST_FINGERPRINT, DigitSettings
 from bnrepro.settings.norms import NORM_TITLES, Norm, check_batch_size
 
-__all__ = ["MNIST_FINGERPRINT", "PAPER_PRESET", "MnistSettings"]
+__all__ = ["MNIST_FINGERPRINT", "PRESETS", "MnistSettings"]
 
 HIDDEN_LAYERS, HIDDEN_UNITS = 3, 100  # the paper's
 DEEPEST, WIDEST, MOST_UNITS = 100, 4096, 20_000
 POOLED_BATCHES, MOST_POOLED_VALUES = 500, 50_000_000
 
-# A fit to the curves of Figure 1(a), by the sweep fig1-fit. The paper states neither number.
-PAPER_PRESET: dict[str, Any] = {"lr": 0.12, "init_std": 0.05, "percentiles": "training"}
+PRESETS: dict[str, dict[str, Any]] = {
+    # A fit to the curves of Figure 1(a), by the sweep fig1-fit. The paper states neither number.
+    "paper": {"lr": 0.12, "init_std": 0.05, "percentiles": "training"},
+    "plain": {"lr": 0.1, "init_std": 0.1, "percentiles": "test"},
+    # Each network's best rate on held-out images, by the sweep learning-rate-holdout.
+    "tuned": {"lr": 3.0, "init_std": 0.1, "percentiles": "test"},
+}
 _FUSED_COVERS: dict[str, tuple[object, ...]] = {
     "norm": ("none", "batch"),
     "width": (HIDDEN_UNITS,),
@@ -23,7 +28,22 @@ _FUSED_COVERS: dict[str, tuple[object, ...]] = {
     "placement": ("before",),
     "affine": (True,),
 }
-_USUAL_RATES = {"sgd": 0.1, "momentum": 0.01, "adagrad": 0.01, "adam": 0.001}
+_USUAL_RATES = {"momentum": 0.01, "adagrad": 0.01, "adam": 0.001}
+
+
+def _values_of(preset: str, optimizer: object) -> dict[str, Any]:
+    """A preset's rate is for plain SGD alone."""
+    return PRESETS[preset] | {"lr": _USUAL_RATES.get(str(optimizer), PRESETS[preset]["lr"])}
+
+
+def _nearest_preset(values: dict[str, Any]) -> str:
+    """A preset only fills in values, so the values say which it was. In a tie, the percentiles decide."""
+
+    def distance(preset: str) -> tuple[int, bool]:
+        differs = {key: values[key] != value for key, value in _values_of(preset, values.get("optimizer")).items()}
+        return sum(differs.values()), differs["percentiles"]
+
+    return min(PRESETS, key=distance)
 
 
 class MnistSettings(DigitSettings):
@@ -31,22 +51,22 @@ class MnistSettings(DigitSettings):
     numerics_version: ClassVar[int] = 1
     incidental_keys: ClassVar[tuple[str, ...]] = ("all_layers", "engine", "gradients")
 
-    preset: Literal["paper"] | None = Field(
-        default=None,
+    preset: Literal["paper", "plain", "tuned"] = Field(
+        default="paper",
         exclude=True,
-        description="Fill in the settings fitted to the paper's Figure 1. Flags override it.",
+        description="Fills in lr, init-std and percentiles. paper is fitted to the paper's Figure 1. "
+        "plain is 0.1, 0.1 and test. tuned is plain at the best rate, 3.",
     )
     bn: bool = Field(default=False, description="BN on every hidden layer.")
     norm: Norm = "none"
     steps: Steps = 50_000
     seed: Seed = 0
     lr: float = Field(
-        default=0.1,
         gt=0,
         le=1e30,
-        description="The learning rate. Momentum and Adagrad default to 0.01, and Adam to 0.001.",
+        description="The learning rate. Default: the preset's for SGD, 0.01 for momentum and Adagrad, 0.001 for Adam.",
     )
-    init_std: float = Field(default=0.1, ge=0, le=1e30, description="The standard deviation of the initial weights.")
+    init_std: float = Field(ge=0, le=1e30, description="The standard deviation of the initial weights.")
     batch_size: int = Field(default=60, gt=0, le=60_000, description="Examples a step.")
     eval_every: EvalEvery = 500
     engine: Literal["fused", "torch"] = Field(
@@ -77,22 +97,24 @@ class MnistSettings(DigitSettings):
     affine: bool = Field(default=True, description="The normalization learns gamma and beta.")
     classes_per_batch: int = Field(default=0, ge=0, description="Draw each batch from N classes only. 0 is any.")
     percentiles: Literal["test", "training"] = Field(
-        default="test",
         description=f"Over the test images, or the training batches since the last row ({POOLED_BATCHES} at most).",
     )
     gradients: bool = Field(default=False, description="Log each layer's gradient norm and saturation.")
 
+    def __init__(self, **values: Any) -> None:  # tells type checkers that the preset fills in the rest
+        super().__init__(**values)
+
     @model_validator(mode="before")
     @classmethod
     def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if given.get("preset") == "paper":
-            given = PAPER_PRESET | given | {"preset": None}
-        return {"lr": _USUAL_RATES.get(str(given.get("optimizer")), _USUAL_RATES["sgd"])} | given
+        if (preset := str(given.get("preset", "paper"))) not in PRESETS:
+            raise ValueError(f"There is no preset '{preset}'. {suggest(preset, PRESETS).rstrip('.')}")
+        values = _values_of(preset, given.get("optimizer")) | given
+        return values | {"preset": _nearest_preset(values)}
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         check_batch_size(self.norm, self.batch_size)
-        pooled_values = self.pooled_batches * self.batch_size * self.width * len(self.logged_layers)
         faults = {
             "noise is added after BN, so it needs --bn": self.noise and not self.bn,
             "noise goes between BN and the nonlinearity, so it needs placement before": (
@@ -107,33 +129,36 @@ class MnistSettings(DigitSettings):
             f"unit is {self.unit}, but should be less than the width, {self.width}": self.unit >= self.width,
             f"depth times width should be at most {MOST_UNITS:,}": self.depth * self.width > MOST_UNITS,
             "classes-per-batch should be at most the batch-size": self.classes_per_batch > self.batch_size,
-            f"percentiles training would pool {pooled_values:,} values, and the limit is {MOST_POOLED_VALUES:,}. "
-            "Lower eval-every or batch-size, or log fewer layers": pooled_values > MOST_POOLED_VALUES,
         }
         for fault, found in faults.items():
             if found:
                 raise ValueError(fault)
         return self
 
-    def changes(self) -> dict[str, Any]:
-        """The rate counts as changed against its optimizer's usual one."""
-        changes = super().changes()
-        if self.lr == _USUAL_RATES[self.optimizer]:
-            changes.pop("lr", None)
-        elif "lr" not in changes:
-            changes["lr"] = self.lr
-        return changes
+    def defaults(self) -> dict[str, Any]:
+        """A tuned run counts as a plain one at another rate, so that it keeps its place in a sweep of rates."""
+        return super().defaults() | _values_of("paper" if self.is_fitted else "plain", self.optimizer)
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.preset == "paper"
+
+    def has_preset(self, name: str) -> bool:
+        return name == self.preset or (name == "plain" and self.percentiles == "test")
+
+    def base_command(self) -> str:
+        return super().base_command() + ("" if self.is_fitted else " --preset plain")
 
     def without_norm(self) -> Self:
         return self.replace(norm="none", noise=0.0, placement="before", affine=True)
 
     @property
     def base_name(self) -> str:
-        return f"mnist-{self.variant_name}"
+        return f"mnist-{self.variant_name}" + ("" if self.is_fitted else "_plain")
 
     @property
     def preset_name(self) -> str:
-        return "paper" if PAPER_PRESET.items() <= self.model_dump().items() else "default"
+        return self.preset
 
     @property
     def relative_cost(self) -> float:
@@ -153,7 +178,9 @@ class MnistSettings(DigitSettings):
 
     @property
     def pooled_batches(self) -> int:
-        return min(POOLED_BATCHES, self.eval_every) if self.percentiles == "training" else 0
+        """The latest training batches that a row's percentiles are taken over. Of large ones, as many as fit."""
+        fitting = max(1, MOST_POOLED_VALUES // (self.batch_size * self.width * len(self.logged_layers)))
+        return min(POOLED_BATCHES, self.eval_every, fitting) if self.percentiles == "training" else 0
 
     @property
     def has_bias(self) -> bool:

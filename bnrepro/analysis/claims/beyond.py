@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from bnrepro.analysis.claims.measures import FIG1, difference_in_drops, measured
+from bnrepro.analysis.claims.measures import FIG1_PLAIN, difference_in_drops, measured
 from bnrepro.analysis.claims.training import accuracies
 from bnrepro.analysis.evidence import Evidence, Sample
 from bnrepro.analysis.verdicts import Claim, Test
 
-_ADAPTATION = [FIG1, "bnrepro experiment adaptation results/runs/fig1"]
+_ADAPTATION = [FIG1_PLAIN, "bnrepro experiment adaptation results/runs/fig1-plain"]
 _BATCH_SWEEP = ["bnrepro sweep batch-size"]
 _MOVING = [*_BATCH_SWEEP, "bnrepro sweep moving-average", "bnrepro experiment moving-average"]
 # Within this the two kinds of statistics count as equal. It is about what BN itself gains in Figure 1.

@@ -15,7 +15,7 @@ from bnrepro.analysis.groups import Group
 from bnrepro.analysis.run import Result, Run
 from bnrepro.settings.digits import MNIST_FINGERPRINT
 
-FIG1 = "bnrepro sweep fig1"
+FIG1_PLAIN = "bnrepro sweep fig1-plain"
 
 
 def per_seed(groups: Sequence[Group], value: Callable[[Run], object], usable: Callable[[Run], object] = bool) -> Sample:

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from bnrepro.analysis.claims.measures import FIG1, measured, standalone_log, standalone_result
+from bnrepro.analysis.claims.measures import FIG1_PLAIN, measured, standalone_log, standalone_result
 from bnrepro.analysis.evidence import Evidence, Sample
 from bnrepro.analysis.verdicts import Claim, Test
 
@@ -39,7 +39,7 @@ def _algebraic(name: str, section: str, says: str, measure: str) -> Claim:
         sample.values = sample.values.ravel()
         return sample
 
-    commands = [FIG1, "bnrepro experiment algebra results/runs/fig1"]
+    commands = [FIG1_PLAIN, "bnrepro experiment algebra results/runs/fig1-plain"]
     return Claim(name, section, says, Test(measure, largest_error, "error", TOLERANCE, commands))
 
 

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from bnrepro.analysis.claims.measures import (
-    FIG1,
+    FIG1_PLAIN,
     drift_ratio,
     gain,
     has_activations,
@@ -20,7 +20,7 @@ from bnrepro.analysis.evidence import Evidence, NotRun, Sample, Undecided
 from bnrepro.analysis.groups import Group
 from bnrepro.analysis.verdicts import Claim, Test
 
-_NOISE_SWEEP, _GRADIENT_SHIFT = [FIG1, "bnrepro sweep noise"], ["bnrepro experiment gradient-shift"]
+_NOISE_SWEEP, _GRADIENT_SHIFT = [FIG1_PLAIN, "bnrepro sweep noise"], ["bnrepro experiment gradient-shift"]
 
 
 def noise_series(evidence: Evidence, *levels: float) -> list[Group]:

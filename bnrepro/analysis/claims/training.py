@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bnrepro.analysis.claims.measures import FIG1, gain, measured, per_seed
+from bnrepro.analysis.claims.measures import FIG1_PLAIN, gain, measured, per_seed
 from bnrepro.analysis.curves import final_accuracy, last_value
 from bnrepro.analysis.evidence import Evidence, Sample, finding
 from bnrepro.analysis.groups import Group
@@ -90,7 +90,7 @@ def _few_images(evidence: Evidence) -> list[Group]:
 
 
 _RATE_SWEEP, _DROPOUT_SWEEP = ["bnrepro sweep learning-rate"], ["bnrepro sweep dropout"]
-_JACOBIAN = [FIG1, "bnrepro experiment jacobian results/runs/fig1"]
+_JACOBIAN = [FIG1_PLAIN, "bnrepro experiment jacobian results/runs/fig1-plain"]
 
 CLAIMS = [
     Claim(
