@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from bnrepro.batchnorm.notices import BadArgument
+from bnrepro.batchnorm.exceptions import BadArgument
 from bnrepro.batchnorm.slips import Problem, diagnose, forward_slip, relative_error
 
 TOLERANCE = 1e-6

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from bnrepro.batchnorm.exceptions import Notices
 from bnrepro.batchnorm.graph.batches import Forward
 from bnrepro.batchnorm.graph.copies import copy_of
 from bnrepro.batchnorm.graph.kinds import is_batch_norm
-from bnrepro.batchnorm.notices import Notices
 from bnrepro.batchnorm.population import Population, measure_populations
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bnrepro.batchnorm.exceptions import BadArgument, Notices
 from bnrepro.batchnorm.graph.copies import Model, copy_of
 from bnrepro.batchnorm.graph.example import ExampleRun
 from bnrepro.batchnorm.graph.kinds import computes_as, has_hooks, has_statistics, is_batch_norm
@@ -12,7 +13,6 @@ from bnrepro.batchnorm.graph.lookalikes import measure_affine
 from bnrepro.batchnorm.graph.pairs import CannotFold, accepted_ranks, layers_before
 from bnrepro.batchnorm.graph.wiring import Wiring, nearest
 from bnrepro.batchnorm.layers import Affine, AnyBatchNorm, BatchNorm, TransposedConvolution, Weighted
-from bnrepro.batchnorm.notices import BadArgument, Notices
 from bnrepro.batchnorm.population import require_statistics, with_population_statistics
 
 __all__ = ["as_affine", "fold_batch_norm", "with_population_statistics"]

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from bnrepro.batchnorm.exceptions import Notices
 from bnrepro.batchnorm.graph.copies import Model, copy_of
 from bnrepro.batchnorm.graph.kinds import NONLINEARITIES, output_features
 from bnrepro.batchnorm.graph.sites import Sites
 from bnrepro.batchnorm.layers import BatchNorm, ConvBatchNorm, LinearBatchNorm, Weighted
-from bnrepro.batchnorm.notices import Notices
 
 __all__ = ["NONLINEARITIES", "Normalized", "insert_batch_norm"]
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from bnrepro.batchnorm.exceptions import BadArgument, Notices
 from bnrepro.batchnorm.graph.batches import Forward, call_on_batch, cannot_run, uncompiled
 from bnrepro.batchnorm.graph.copies import Model, copy_of
 from bnrepro.batchnorm.graph.kinds import has_statistics, is_batch_norm
 from bnrepro.batchnorm.graph.observing import BatchObserver, BatchStatistics, TooFewValues
-from bnrepro.batchnorm.notices import BadArgument, Notices
 
 _HOW_TO_CALL = (
     "Batches come from a DataLoader or a list, and each is the input, (inputs..., label) or a dict. "

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from bnrepro.batchnorm.notices import BadArgument
+from bnrepro.batchnorm.exceptions import BadArgument
 
 Forward = Callable[[Any, Any], Any]  # (model, batch) -> output
 

@@ -1,34 +1,146 @@
-"""Copy a model, with some of its layers replaced."""
+"""Copy a model, so that running or editing the copy cannot touch the original."""
 
 import copy
-from collections.abc import Mapping
+import dis
+import gc
+import inspect
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.nn.parameter import UninitializedBuffer, is_lazy
 
-from bnrepro.batchnorm.notices import BadArgument
+from bnrepro.batchnorm.exceptions import BadArgument
 
 Model = TypeVar("Model", bound=nn.Module)
-_BOOKKEEPING = vars(nn.Module()).keys() - {"_buffers"}
 
 
 def copy_of(model: Model, replacements: Mapping[nn.Module, nn.Module] | None = None) -> Model:
-    """A deep copy. Wherever the model refers to a key of `replacements`, the copy refers to its value."""
+    """A deep copy. Wherever the model refers to a key of `replacements`, the copy refers to its value.
+
+    copy.deepcopy shares functions, so a wrapped forward or a hook would still run the original. Those are copied too.
+    """
     if not isinstance(model, nn.Module):
         raise BadArgument(f"The model must be a torch.nn.Module, and this is a {type(model).__name__}.")
-    copied: dict[int, Any] = {id(old): new for old, new in (replacements or {}).items()}
-    for value in attribute_values(model):
-        # deepcopy refuses computed tensors, such as the weight that pruning or weight_norm leaves on a layer.
-        if isinstance(value, Tensor) and not value.is_leaf:
-            copied[id(value)] = value.detach().clone()
+    state = [*model.parameters(), *model.buffers()]
+    copied = _deep_copy(model, replacements or {}, {})
+    if leading_back := _holders(state, within=copied):
+        copied = _deep_copy(model, replacements or {}, leading_back)
+        if _holders(state, within=copied):
+            raise BadArgument(
+                "The model cannot be copied: a forward, a hook or an attribute would still refer to the original, "
+                "through a weak reference or a variable outside its class. Make it reach its layers through self."
+            )
+    return copied
+
+
+def require_values(model: nn.Module) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if is_lazy(tensor):
+            raise BadArgument(f"{name} has no values, since its layer is lazy. Train the model or load its weights.")
+        if tensor.is_meta:
+            raise BadArgument(f"{name} has no values, since it is on the meta device. Load the model's weights.")
+
+
+def outer_variables(function: FunctionType) -> dict[str, Any]:
+    """The variables that the function takes from its module and from the functions around it."""
+    variables = {name: function.__globals__.get(name) for name in _global_names(function.__code__)}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not yet assigned
+            variables[name] = cell.cell_contents
+    return variables
+
+
+@lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> set[str]:
+    names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    return names.union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _deep_copy(model: Model, replacements: Mapping[nn.Module, nn.Module], leading_back: dict[int, Any]) -> Model:
+    memo: dict[int, Any] = {id(old): new for old, new in replacements.items()}
+    # deepcopy refuses unfilled buffers, and computed tensors such as the weight that pruning leaves on a layer.
+    for value in _contents(model)[0].values():
+        if isinstance(value, UninitializedBuffer):
+            memo[id(value)] = UninitializedBuffer(device=value.device, dtype=value.dtype)
+        elif isinstance(value, Tensor) and not value.is_leaf:
+            memo[id(value)] = value.detach().clone()
+    functions = [each for each in leading_back.values() if isinstance(each, FunctionType)]
+    for function in functions:
+        cells = tuple(CellType() for _ in function.__closure__ or ())
+        memo[id(function)] = FunctionType(function.__code__, dict(function.__globals__), closure=cells)
+
+    def moved(value: Any) -> Any:
+        if id(value) not in leading_back:
+            return value
+        if isinstance(value, MethodType):
+            return MethodType(moved(value.__func__), moved(value.__self__))
+        return copy.deepcopy(value, memo)
+
     try:
-        return copy.deepcopy(model, copied)
+        copied = copy.deepcopy(model, memo)
+        for function in functions:
+            twin = memo[id(function)]
+            cells_by_name = dict(zip(twin.__code__.co_freevars, twin.__closure__ or (), strict=True))
+            for name, value in outer_variables(function).items():
+                if name in cells_by_name:
+                    cells_by_name[name].cell_contents = moved(value)
+                elif name in twin.__globals__:
+                    twin.__globals__[name] = moved(value)
+            twin.__defaults__ = tuple(map(moved, function.__defaults__ or ()))
+            twin.__kwdefaults__ = {name: moved(value) for name, value in (function.__kwdefaults__ or {}).items()}
+            vars(twin).update({name: moved(value) for name, value in vars(function).items()})
     except (TypeError, RuntimeError) as error:
         raise BadArgument(f"The model cannot be copied: {error}. Remove the attribute that holds this.") from error
+    for layer in copied.modules():
+        for name, value in vars(layer).items():
+            if isinstance(value, MethodType):  # deepcopy gives a method its new object, but not its new function
+                vars(layer)[name] = MethodType(moved(value.__func__), value.__self__)
+    return copied
 
 
-def attribute_values(model: nn.Module) -> list[Any]:
-    """All that the model and its layers hold, with lists and dicts unpacked."""
-    values = [value for layer in model.modules() for name, value in vars(layer).items() if name not in _BOOKKEEPING]
-    return tree_leaves(values)
+def _holders(tensors: Iterable[Tensor], within: nn.Module) -> dict[int, Any]:
+    """By id, all that can be reached from this model and leads to one of these tensors."""
+    contents, held_by = _contents(within)
+    holders, waiting = {}, [id(tensor) for tensor in tensors if id(tensor) in contents]
+    while waiting:
+        if (key := waiting.pop()) not in holders:
+            holders[key] = contents[key]
+            waiting += held_by[key]
+    return holders
+
+
+def _contents(model: nn.Module) -> tuple[dict[int, Any], dict[int, list[int]]]:
+    """By id, all that can be reached from the model, and what holds each."""
+    contents: dict[int, Any] = {id(model): model}
+    held_by: dict[int, list[int]] = defaultdict(list)
+    waiting: list[Any] = [model]
+    while waiting:
+        holder = waiting.pop()
+        for value in filter(gc.is_tracked, _held(holder)):
+            held_by[id(value)].append(id(holder))
+            if id(value) not in contents:
+                contents[id(value)] = value
+                waiting.append(value)
+    return contents, held_by
+
+
+def _held(value: Any) -> list[Any]:
+    kind = type(value)
+    if issubclass(kind, Tensor | type | ModuleType | FrameType):
+        return []
+    if kind is FunctionType:
+        variables = outer_variables(value)
+        if value.__globals__.get("__name__", "").startswith("torch."):  # its globals lead through all of torch
+            variables = {name: variables.get(name) for name in value.__code__.co_freevars}
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        return [*variables.values(), *defaults, *vars(value).values()]
+    if kind is weakref.ref:
+        return [value()]
+    forward = [inspect.getattr_static(kind, "forward")] if issubclass(kind, nn.Module) else []
+    return gc.get_referents(value) + forward

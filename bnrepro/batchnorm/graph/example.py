@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bnrepro.batchnorm.exceptions import BadArgument
 from bnrepro.batchnorm.graph.batches import call_on_example, cannot_run, uncompiled
 from bnrepro.batchnorm.graph.copies import copy_of
 from bnrepro.batchnorm.graph.kinds import is_batch_norm
-from bnrepro.batchnorm.notices import BadArgument
 
 _WAY_OUT = (
     "Either its forward uses its layers in a way that a trace does not show, or it ranks values that tie to within "

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves
 
-from bnrepro.batchnorm.graph.copies import attribute_values, copy_of
+from bnrepro.batchnorm.graph.copies import copy_of
 from bnrepro.batchnorm.graph.kinds import NONLINEARITIES, has_hooks, is_batch_norm
 from bnrepro.batchnorm.graph.source import takes_unknown_arguments
 from bnrepro.batchnorm.layers import Affine, Weighted
@@ -95,7 +96,7 @@ class Tracer(fx.Tracer):
         attributes = {module: dict(vars(module)) for module in root.modules()}
         try:
             graph = self.trace(lambda: self._call_with_proxies(root))
-            for value in attribute_values(root):
+            for value in tree_leaves([vars(module) for module in root.modules()]):
                 if isinstance(value, fx.Proxy):
                     value.node.meta["kept"] = True
             return graph
