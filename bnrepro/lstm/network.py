@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from bnrepro.lstm.settings import LstmSettings
 from bnrepro.norms import make_norm
-from bnrepro.settings.norms import BATCH_STATISTICS
+from bnrepro.settings.norms import NORMS
 
 INITIAL_GAMMA = 0.1  # that paper's: 1 saturates the gates
 INITIAL_NOISE = 0.1  # in the first hidden state, since a digit's blank first rows have no variance of their own
@@ -14,14 +14,16 @@ INITIAL_NOISE = 0.1  # in the first hidden state, since a digit's blank first ro
 class StepNorm(nn.Module):
     """One gamma and beta, with statistics for each time step. Past the last step, that one's serve."""
 
-    def __init__(self, settings: LstmSettings, features: int, time_steps: int) -> None:
+    def __init__(self, settings: LstmSettings, features: int, time_steps: int, beta: bool) -> None:
         super().__init__()
         sets = time_steps if settings.has_statistics and settings.statistics == "per-step" else 1
         self.by_step = nn.ModuleList(make_norm(settings.norm, features) for _ in range(sets))
         for name, parameter in self.by_step[0].named_parameters():
             owner, _, attribute = name.rpartition(".")
-            if attribute == "weight" and settings.norm in BATCH_STATISTICS:
+            if attribute == "weight" and settings.norm in NORMS and NORMS[settings.norm].uses_batch:
                 nn.init.constant_(parameter, INITIAL_GAMMA)
+            if attribute == "bias" and settings.norm in NORMS and not beta:
+                parameter.requires_grad_(False)  # it stays 0
             for later in list(self.by_step)[1:]:
                 setattr(later.get_submodule(owner), attribute, parameter)
 
@@ -37,9 +39,10 @@ class Lstm(nn.Module):
         self.from_hidden = nn.Linear(units, 4 * units, bias=False)
         self.bias = nn.Parameter(torch.zeros(4 * units))
         self.classifier = nn.Linear(units, outputs)
-        self.input_norm, self.hidden_norm, self.cell_norm = (
-            StepNorm(settings, features, side) for features in (4 * units, 4 * units, units)
-        )
+        # The gates have their bias. With a beta in each of these two, it would move three times as fast.
+        self.input_norm = StepNorm(settings, 4 * units, side, beta=False)
+        self.hidden_norm = StepNorm(settings, 4 * units, side, beta=False)
+        self.cell_norm = StepNorm(settings, units, side, beta=True)
 
     def forward(self, rows: Tensor) -> Tensor:
         """From [example, time step, pixel] to the logits."""

@@ -11,7 +11,7 @@ from bnrepro.settings.norms import NORMS, Norm, check_batch_size
 
 class LstmSettings(DigitSettings):
     command: ClassVar[str] = "train-lstm"
-    numerics_version: ClassVar[int] = 1
+    numerics_version: ClassVar[int] = 2
 
     bn: bool = Field(default=False, description="Recurrent BN (Cooijmans et al., 2016).")
     norm: Norm = "none"

@@ -8,11 +8,14 @@ from torch import nn
 from torch.testing import assert_close
 
 from bnrepro.analysis.discovery import find
+from bnrepro.analysis.groups import group_runs
+from bnrepro.errors import BadInput
 from bnrepro.figures.plot import draw
 from bnrepro.figures.report import write_report
 from bnrepro.lstm import network
 from bnrepro.lstm.settings import LstmSettings
 from bnrepro.lstm.train import train_lstm
+from bnrepro.runs.folder import RunFolder
 from bnrepro.sweeps.sweep import run_sweep
 from tests.helpers import invoke, logs, rows, write_sweep
 
@@ -55,6 +58,32 @@ def test_the_time_steps_share_gamma_and_later_ones_take_the_last_statistics():
     per_step(torch.randn(6, 3, 3).double())
     norm, c = per_step.eval().cell_norm, torch.randn(2, 4).double()
     assert torch.equal(norm(c, 9), norm(c, 2)) and not torch.equal(norm(c, 1), norm(c, 2))
+
+
+@pytest.mark.parametrize("norm", ["batch", "layer", "group", "renorm", "ghost"])
+def test_adams_first_step_moves_the_gates_offset_by_one_learning_rate(norm):
+    model = lstm(norm=norm)
+
+    def offset():
+        norms = (*model.input_norm.named_parameters(), *model.hidden_norm.named_parameters())
+        return (model.bias + sum(beta for name, beta in norms if name.endswith("bias"))).detach()
+
+    before, optimizer = offset(), torch.optim.Adam(model.parameters(), lr=0.01)
+    model(torch.randn(6, 3, 3).double()).square().sum().backward()
+    optimizer.step()
+    assert float((offset() - before).abs().max()) == pytest.approx(0.01, rel=1e-3)
+    assert all(parameter.grad.any() for parameter in model.cell_norm.parameters())
+
+
+def test_a_run_of_other_numerics_opens_but_is_neither_continued_nor_averaged(idx):
+    settings = LstmSettings(bn=True, steps=2, width=4)
+    old = train_lstm(settings, idx)
+    RunFolder(old).read_record().model_copy(update={"numerics_version": 1}).write(old / "run.json")
+    before = logs(old)
+    with pytest.raises(BadInput, match="numerics_version"):
+        train_lstm(settings.replace(steps=4), idx, old)
+    train_lstm(settings.replace(seed=1), idx)
+    assert logs(old) == before and [len(group.runs) for group in group_runs(find().runs)] == [1, 1]
 
 
 @pytest.mark.parametrize(
