@@ -1,4 +1,4 @@
-"""A log's columns as checked NumPy arrays. Nothing here imports pandas, so listing many runs is quick."""
+"""A log's columns as checked NumPy arrays. A log as bnrepro wrote it needs no pandas, so listing is quick."""
 
 import io
 from collections.abc import Collection, Sequence
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from bnrepro.runs.logs import PERCENTILE_COLUMNS
-from bnrepro.runs.tables import Table, read_content, refuse
+from bnrepro.runs.tables import Table, is_as_written, read_log, refuse
 
 Columns = dict[str, np.ndarray]
 
@@ -57,7 +57,7 @@ def read_columns(
 
 
 def _numbers(path: Path, complete: bool, required: list[str], checked: set[str]) -> Columns:
-    content = read_content(path) if path.exists() else b""
+    content = read_log(path) if path.exists() else b""
     table = Table(path, content, required, checked)
     if table.last_may_be_cut and (last_line := 1 + max(content.rfind(b"\n"), content.rfind(b"\r"))):
         # Some editors leave out the last line end, so in a complete log only a missing number shows a cut.
@@ -73,7 +73,7 @@ def _numbers(path: Path, complete: bool, required: list[str], checked: set[str])
 def _all_at_once(table: Table, content: bytes) -> Columns | None:
     """The quick way, for a log that is as bnrepro wrote it. None for any other."""
     header = ",".join(table.titles).encode() + b"\n"
-    if not (content.startswith(header) and content[len(header) : len(header) + 1].isdigit()):
+    if not (is_as_written(content) and content.startswith(header) and content[len(header) : len(header) + 1].isdigit()):
         return None
     filled = content.replace(b",,", b",nan,")  # step 0 has no training loss
     try:
@@ -92,7 +92,7 @@ def _cell_by_cell(table: Table, checked: set[str]) -> Columns:
             if name not in blocks:
                 continue
             try:
-                blocks[name].append(np.array([_number(cell.strip()) for cell in cells]))
+                blocks[name].append(np.array([_number(cell) for cell in cells]))
             except ValueError as fault:
                 if name in checked:
                     raise refuse(table.path, f"its {name} {fault}") from None
@@ -104,5 +104,5 @@ def _number(cell: str) -> float:
     try:
         return float(cell or "nan")
     except ValueError:
-        kind = "a percentage" if "%" in cell else "written with a comma" if "," in cell else "not a plain number"
+        kind = "unclear, because of its comma" if "," in cell else "not a plain number"
         raise ValueError(f"{cell!r:.40} is {kind}") from None

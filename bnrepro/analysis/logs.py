@@ -9,14 +9,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bnrepro.analysis.columns import Columns, read_columns, read_metric_columns
+from bnrepro.analysis.columns import Columns, read_columns
 from bnrepro.runs.logs import PERCENTILE_COLUMNS, QUANTILE_COLUMNS
 from bnrepro.runs.tables import refuse
-
-
-def read_metrics(path: Path, complete: bool, scored: bool = True) -> pd.DataFrame:
-    """Indexed by step. A log that is not `scored` may have any columns beside `step`, with blanks and any range."""
-    return by_step(read_metric_columns(path, complete, scored))
 
 
 def read_timing(path: Path, complete: bool) -> pd.DataFrame:

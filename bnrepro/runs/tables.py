@@ -1,17 +1,16 @@
-"""CSV files in and out. What comes in may have been through a spreadsheet, or be cut off mid-row."""
+"""Logs in and out, as CSV. What comes in may have been through a spreadsheet, or be cut off mid-row."""
 
 import csv
-import gzip
 import io
-import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from bnrepro.delimited import HEAD_ROWS, Sheet, read_content
 from bnrepro.errors import BadInput
 
 MOST_BYTES = 500_000_000
-_REMEDY = "Restore the file that bnrepro wrote, or save it as comma-separated UTF-8."
 
 
 class Cells(NamedTuple):
@@ -21,38 +20,27 @@ class Cells(NamedTuple):
 
 
 def refuse(path: Path, cause: str) -> BadInput:
-    return BadInput(f"Cannot read {path}: {cause}. {_REMEDY}")
+    return BadInput(f"Cannot read {path}: {cause}. Correct that, or restore the file that bnrepro wrote.")
 
 
-def read_content(path: Path) -> bytes:
-    """The file's bytes, unpacked if it is gzipped. Raises BadInput if it is unreadable, or over `MOST_BYTES`."""
-    try:
-        if path.stat().st_size <= MOST_BYTES:
-            content = io.BytesIO()
-            with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-                while content.tell() <= MOST_BYTES:
-                    if not content.write(file.read(2**16)):
-                        return content.getvalue()
-    except (OSError, EOFError, zlib.error) as error:
-        raise refuse(path, getattr(error, "strerror", None) or str(error)) from None
-    raise BadInput(f"{path} is over the limit of {MOST_BYTES:,} bytes. Log less often, with --eval-every.")
+def read_log(path: Path) -> bytes:
+    return read_content(path, MOST_BYTES)
 
 
 class Table:
-    """A checked header in lower case, and the rows one at a time, so that a long log never exists as strings.
+    """A log's checked header in lower case, and its rows one at a time.
 
-    Blank rows and unnamed columns are left out. A spreadsheet pads some rows with commas and trims others, so a row
-    may stop early, but only after the last column that is `required` or `known`.
+    Unnamed columns are left out. A spreadsheet pads some rows with commas and trims others, so a row may stop early,
+    but only after the last column that is `required` or `known`.
     """
 
     def __init__(self, path: Path, content: bytes, required: Sequence[str], known: Collection[str] = ()) -> None:
-        self.path, self._rows = path, _split_rows(path, content)
-        self.last_may_be_cut = not content.endswith((b"\n", b"\r"))
-        titles = [title.strip() for title in next(self._rows, required)]
+        self.path, self.last_may_be_cut = path, not content.endswith((b"\n", b"\r"))
         if ",".join(required).encode().startswith(content):  # cut off within the header
-            titles = list(required)
-        names = [title.lower().replace(" ", "_") for title in titles]
-        _check_header(path, names, required)
+            content = ",".join(required).encode()
+        self._rows = _split_rows(path, content)
+        titles = _find_header(path, self._rows, required)
+        names = list(map(_column_name, titles))
         self._places = [place for place, name in enumerate(names) if name]
         self.header = [names[place] for place in self._places]
         self.titles = [titles[place] for place in self._places]  # in the file's own letter case
@@ -61,46 +49,53 @@ class Table:
 
     def __iter__(self) -> Iterator[list[str]]:
         for row in self._rows:
-            if len(row) != self.most_cells:
-                if len(row) < self.least_cells and self.last_may_be_cut and next(self._rows, None) is None:
-                    self.last_may_be_cut = False  # it was, and is left out
-                    return
-                if len(row) < self.least_cells or "".join(row[self.most_cells :]).strip():
-                    cause = f"the row {','.join(row)!r:.60} has {len(row)} cells for {self.most_cells} columns"
-                    raise refuse(self.path, cause)
-                row += [""] * (self.most_cells - len(row))
+            if len(row) < self.least_cells and self.last_may_be_cut and next(self._rows, None) is None:
+                self.last_may_be_cut = False  # it was, and is left out
+                return
+            if len(row) < self.least_cells or any(row[self.most_cells :]):
+                cause = f"the row {','.join(row)!r:.60} has {len(row)} cells for {self.most_cells} columns"
+                raise refuse(self.path, cause)
+            row += [""] * (self.most_cells - len(row))
             yield [row[place] for place in self._places]
 
 
+def is_as_written(content: bytes) -> bool:
+    """Whether commas alone divide the log. Such a log needs no pandas, so listing and resuming runs start quickly."""
+    starts_with_header = content.startswith((b"step,", b"step\n")) or content == b"step"
+    return starts_with_header and content.isascii() and not any(mark in content for mark in b'"\r%')
+
+
 def _split_rows(path: Path, content: bytes) -> Iterator[list[str]]:
-    try:
-        for row in csv.reader(io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", newline="")):
-            if "".join(row).strip():
-                yield row
-    except UnicodeDecodeError:
-        raise refuse(path, "it is not UTF-8 text") from None
-    except csv.Error as error:
-        raise refuse(path, str(error)) from None
+    if is_as_written(content):
+        rows = ([cell.strip() for cell in line.decode().split(",")] for line in io.BytesIO(content))
+        return filter(any, rows)
+    sheet = Sheet(path, content)
+    return (list(map(sheet.plain, row.cells)) for row in sheet)
+
+
+def _column_name(title: str) -> str:
+    return title.lower().replace(" ", "_")
+
+
+def _find_header(path: Path, rows: Iterator[list[str]], required: Sequence[str]) -> list[str]:
+    """The first row with the required columns. Any rows above it are titles."""
+    fewest_missing = list(required)
+    for row in islice(rows, HEAD_ROWS):
+        names = list(map(_column_name, row))
+        if missing := [name for name in required if name not in names]:
+            fewest_missing = min(fewest_missing, missing, key=len)
+        elif twice := [name for name in names if name and names.count(name) > 1]:
+            raise refuse(path, f"it has the column '{twice[0]}' twice")
+        else:
+            return row
+    raise refuse(path, f"it has no column '{fewest_missing[0]}'")
 
 
 def read_cells(path: Path, required: Sequence[str]) -> Cells:
     """A short file's header, in lower case, and its whole rows. Raises BadInput if they are uncertain."""
-    table = Table(path, read_content(path), required)
+    table = Table(path, read_log(path), required)
     rows = list(table)
     return Cells(table.header, rows, bool(rows) and table.last_may_be_cut)
-
-
-def _check_header(path: Path, header: list[str], required: Sequence[str]) -> None:
-    missing = [name for name in required if name not in header]
-    for separator, name in ((";", "semicolons"), ("\t", "tabs"), ("|", "bars")):
-        if missing and any(separator in cell for cell in header):
-            raise refuse(path, f"its columns are separated by {name}")
-    if len(missing) == len(required):
-        raise refuse(path, f"its first row, {','.join(header)!r:.60}, is a title or data instead of the header")
-    if missing:
-        raise refuse(path, f"it has no column '{missing[0]}'")
-    if twice := [name for name in header if name and header.count(name) > 1]:
-        raise refuse(path, f"it has the column '{twice[0]}' twice")
 
 
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

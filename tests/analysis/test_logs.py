@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bnrepro.analysis.columns import read_metric_columns
-from bnrepro.analysis.logs import read_activations, read_gradients, read_metrics, read_timing
+from bnrepro.analysis.logs import by_step, read_activations, read_gradients, read_timing
 from bnrepro.errors import BadInput
 from bnrepro.runs import tables
 from bnrepro.runs.tables import read_cells, to_csv
@@ -22,7 +22,7 @@ CLEAN = "step,accuracy,loss,train_loss\n0,0.1,2.3,\n500,0.75,1.25,1.5\n1500,0.87
 
 def read(content, complete=True, scored=True):
     Path("metrics.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_metrics(Path("metrics.csv"), complete, scored)
+    return by_step(read_metric_columns(Path("metrics.csv"), complete, scored))
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,14 @@ def read(content, complete=True, scored=True):
         CLEAN.replace("0.625\n", "0.625,"),
         CLEAN.replace("train_loss\n", "train_loss,notes\n").replace("1.5\n", "1.5,good\n").rstrip(),
         CLEAN.rstrip(),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace("0.875", "87.5%"),
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "My run, on Monday,,\n\nExported by:,me\n" + CLEAN,
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", ";").replace(".", ",").replace("1500", "1.500"),
+        CLEAN.replace("1500", '"1,500"'),
+        'step,accuracy,loss,train_loss\n0,"0,1","2,3",\n500,"0,75","1,25","1,5"\n1500,"0,875","0,5","0,625"\n',
         CLEAN.replace("train_loss", "Train Loss"),
         'Loss,notes,STEP,train_loss,Accuracy\n"0.5","ok, so",1500.0,0.625,8.75E-1\n2.3,,0,,0.1\n1.25,,500,1.5,0.75\n',
     ],
@@ -50,10 +58,8 @@ def test_a_log_saved_by_a_spreadsheet_reads_the_same(saved):
 @pytest.mark.parametrize(
     ("saved", "cause"),
     [
-        (CLEAN.replace(",", ";").replace(".", ","), "semicolons"),
-        (CLEAN.replace(",", "\t"), "tabs"),
-        ("My results\n" + CLEAN, "a title"),
-        (CLEAN.replace("0.75", "75%"), "percentage"),
+        ("step;accuracy;loss\n1,000;1;2\n", "comma"),
+        (CLEAN.replace("0.75", '"0.75'), "quotation marks"),
         (CLEAN.replace("0.75", "75"), "percentage"),
         (CLEAN.replace("0.75", '"0,75"'), "comma"),
         (CLEAN.replace("0.75", "0,75"), "5 cells for 4"),
@@ -100,8 +106,12 @@ def test_accuracies_are_read_without_pandas():
     Path("metrics.csv").write_text(CLEAN)
     columns = read_metric_columns(Path("metrics.csv"), True)
     assert (columns["step"].tolist(), columns["accuracy"].tolist()) == ([0, 500, 1500], [0.1, 0.75, 0.875])
-    program = "import sys, bnrepro.analysis.columns; sys.exit('pandas' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
+    program = (
+        "import sys, pathlib; from bnrepro.analysis import columns; from bnrepro.runs import tables;"
+        "path = pathlib.Path(sys.argv[1]); columns.read_metric_columns(path, True); tables.read_cells(path, ['step']);"
+        "sys.exit('pandas' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program, Path("metrics.csv").resolve()], cwd=ROOT).returncode == 0
 
 
 def test_a_users_own_log_needs_only_steps():
@@ -134,6 +144,7 @@ def test_timing_and_gradients():
 @pytest.mark.parametrize("line_end", ["\n", ",\r\n"])
 def test_a_long_log_takes_a_few_times_its_size(line_end, monkeypatch):
     monkeypatch.setattr("bnrepro.analysis.columns._CELLS_AT_A_TIME", 1000)
+    monkeypatch.setattr("bnrepro.delimited._ROWS_AT_A_TIME", 100)
     lines = (f"{step},3,{unit},-1.2345,0.12345,1.2345" for step in range(0, 5000, 50) for unit in range(100))
     size = Path("a.csv").write_bytes(line_end.join(["step,layer,unit,p15,p50,p85", *lines, ""]).encode())
     tracemalloc.start()
@@ -149,7 +160,7 @@ def test_a_log_past_the_limit_is_refused_even_if_gzipped(monkeypatch):
     for name, saved in (("m.csv", content), ("m.csv.gz", gzip.compress(content))):
         Path(name).write_bytes(saved)
         with pytest.raises(BadInput, match="over the limit of 1,000 bytes"):
-            read_metrics(Path(name), True)
+            read_metric_columns(Path(name), True)
 
 
 def test_cells_say_whether_the_last_may_be_cut():

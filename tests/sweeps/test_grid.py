@@ -4,6 +4,7 @@ import pytest
 
 from bnrepro.errors import BadInput
 from bnrepro.reproduce import SUITES
+from bnrepro.settings import MnistSettings
 from bnrepro.sweeps.grid import SHIPPED, read_grid
 from bnrepro.sweeps.sweep import preview, run_sweep
 
@@ -18,9 +19,11 @@ MNIST = 'command = "train-mnist"\n'
         (MNIST + "lr = 1", r"under \[settings\]"),
         ('command = "train_mnist"', "Did you mean 'train-mnist'"),
         (MNIST + "[grid]\nsteps = [1, 2]", "cannot be a grid key"),
-        (MNIST + "[grid]\nlr = 0.1", "takes a list"),
+        (MNIST + '[grid]\nlr = ["fast"]', "lr is 'fast'"),
+        (MNIST + "[grid]\nlr = [1]\nLR = [2]", "'lr' is given twice"),
+        (MNIST + "[grid]\nseed = [1.5]", "seed is 1.5"),
         (MNIST + "[grid]\nlr = []", "takes a list"),
-        (MNIST + "[settings]\nlr = [0.1]", "takes one value"),
+        (MNIST + "[settings]\nlr = [0.1, 1]", "takes one value"),
         (MNIST + "[grid]\nlr = [1, 1.0]", "twice"),
         (MNIST + "[settings]\nlr = 1\n[grid]\nlr = [2]", "both"),
         (MNIST + "[grid]\nseed = [true]", "seed is True"),
@@ -30,7 +33,7 @@ MNIST = 'command = "train-mnist"\n'
             MNIST + f"[grid]\nseed = {list(range(2000))}\nlr = {list(range(2000))}\nunit = {list(range(99))}",
             "limit is 10,000",
         ),
-        (MNIST + "[grid]\nbn = [True]", "as TOML"),
+        (MNIST + "[grid]\nbn = [yes]", "as TOML"),
         ('command = "imagenet-variant"\n[grid]\nvariant = ["bn-x5", "bn-x3"]', "Did you mean 'bn-x30'"),
     ],
 )
@@ -39,6 +42,21 @@ def test_the_whole_grid_is_checked_before_anything_is_written(text, message):
     with pytest.raises(BadInput, match=message):
         run_sweep("sweep.toml")
     assert not Path("results").exists()
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        '[Settings]\nSteps = 2000\nBN = true\nActivation = "ReLU"\n[GRID]\nLR = [0.1, 1]\n"Batch Size" = [10]',
+        '[grid]\nsteps = 2e3\nbn\xa0= True\nactivation = "relu"\nlr = [0.1, 1]\nBatch_Size = 10',
+        '[settings]\nsteps = "2000"\nbn = "true"\nactivation = ["relu"]\nbatch-size = "10"\n[grid]\nlr = ["0.1", "1"]',
+    ],
+)
+def test_a_sweep_reads_the_same_however_it_was_typed(typed):
+    Path("sweep.toml").write_text(MNIST + typed, encoding="utf-8")
+    grid = read_grid("sweep.toml")
+    expected = [MnistSettings(steps=2000, bn=True, activation="relu", batch_size=10, lr=lr) for lr in (0.1, 1.0)]
+    assert [job.settings for job in grid.jobs] == expected and grid.varying == ["lr"]
 
 
 def test_a_file_saved_on_windows_reads_the_same():
