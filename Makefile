@@ -6,7 +6,7 @@ LOWEST ?= .venv-lowest
 .PHONY: reproduce test lint test-lowest test-slurm bench profile reference docs
 
 reproduce: $(VENV)/installed
-	$(BIN)/bnrepro reproduce --suite fig1-paper
+	$(BIN)/bnrepro reproduce --suite fig1
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup

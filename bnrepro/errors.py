@@ -5,6 +5,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+RESUMES = "The same command, without any --force, resumes."
+
 
 class BnreproError(Exception):
     """The message names the cause and the remedy, so it is shown without a traceback."""
@@ -33,7 +35,7 @@ class Stopped(BnreproError):
         self.exit_status = 128 + signal_number
 
     def __str__(self) -> str:
-        return f"Stopped by {signal.Signals(self.signal_number).name}. The same command resumes."
+        return f"Stopped by {signal.Signals(self.signal_number).name}. {RESUMES}"
 
 
 # torch and the loader report a lack of memory under other types, in these words.

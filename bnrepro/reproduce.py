@@ -24,7 +24,7 @@ from bnrepro.sweeps.sweep import run_grid
 log = logging.getLogger(__name__)
 
 _MNIST_SWEEPS = (
-    *("fig1", "fig1-more-seeds", "fig1-high-rate", "fig1-fit", "fig1-paper", "noise", "dropout"),
+    *("fig1", "fig1-plain", "fig1-high-rate", "fig1-fit", "noise", "dropout"),
     *("learning-rate", "learning-rate-holdout", "tuned-rates", "initialisation", "batch-size", "moving-average"),
     *("depth", "saturation", "gradient-growth", "placement", "scale-and-shift", "adagrad"),
     *("batch-dependence", "norms", "recurrent", "recurrent-shared"),
@@ -32,7 +32,6 @@ _MNIST_SWEEPS = (
 _INCEPTION_SWEEPS = ("inception", "inception-shuffling", "inception-no-bn", "inception-he", "inception-x5")
 SUITES = {
     "fig1": ("fig1",),
-    "fig1-paper": ("fig1", "fig1-paper"),
     "mnist": _MNIST_SWEEPS,
     "inception": _INCEPTION_SWEEPS,
     "all": _MNIST_SWEEPS + _INCEPTION_SWEEPS,
@@ -40,10 +39,10 @@ SUITES = {
 _STANDALONE_EXPERIMENTS = ("bias-growth", "gradient-shift")
 # Each other experiment, and the sweeps whose networks it measures.
 _EXPERIMENTS = {
-    "algebra": ["fig1"],
-    "jacobian": ["fig1"],
-    "adaptation": ["fig1"],
-    "moving-average": ["fig1", "batch-size", "moving-average", "dropout"],
+    "algebra": ["fig1-plain"],
+    "jacobian": ["fig1-plain"],
+    "adaptation": ["fig1-plain"],
+    "moving-average": ["fig1-plain", "batch-size", "moving-average", "dropout"],
     "own-batch": ["batch-dependence"],
 }
 _FIGURE_4_IMAGES = 1000

@@ -20,7 +20,7 @@ from bnrepro.runs.record import Record
 
 REFERENCE = Path("results/reference/runs")
 _SWEEPS_WITH_DRIFT = (
-    *("fig1", "fig1-more-seeds", "fig1-high-rate", "fig1-paper", "tuned-rates"),
+    *("fig1", "fig1-plain", "fig1-high-rate", "tuned-rates"),
     *("noise", "activations", "placement", "scale-and-shift"),
 )
 
@@ -34,7 +34,7 @@ def logs_to_keep(run: Run, best_rates: set[tuple[bool, float]]) -> list[str]:
         or (sweep == "learning-rate" and (facts["bn"], facts["lr"]) in best_rates)
         or (sweep == "initialisation" and facts["init_std"] == 0.01),
         GRADIENTS: facts.get("depth", 0) >= DEEP and not (sweep == "depth" and facts["depth"] > DEEP),
-        QUANTILES: sweep == "fig1-paper" and facts["seed"] == 0,
+        QUANTILES: sweep == "fig1" and facts["seed"] == 0,
         TIMING: run.in_race and sweep == "finals",
     }
     return [name for name, read in is_read.items() if read and (run.folder / name).exists()]

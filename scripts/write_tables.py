@@ -28,7 +28,7 @@ from bnrepro.figures.chart import table_to_show
 from bnrepro.figures.fit import fits
 from bnrepro.figures.plot import draw
 from bnrepro.figures.table import Table
-from bnrepro.settings.mnist import PAPER_PRESET
+from bnrepro.settings.mnist import PRESETS
 from bnrepro.settings.race import ENTRANTS
 
 ROOT = Path(__file__).parents[1]
@@ -144,11 +144,11 @@ class Tables:
             ]
 
         pairs = {
-            "The defaults": self.evidence.mnist_pair(),
-            "The preset": self.evidence.mnist_pair(**PAPER_PRESET),
-            "Smaller weights": self.evidence.mnist_pair(init_std=0.01),
-            "A higher rate": self.evidence.mnist_pair(lr=0.5),
-            "Each at its best rate": at_own_best_rates(self.evidence),
+            "`paper`, the default": self.evidence.mnist_pair(plain=False),
+            "`plain`": self.evidence.mnist_pair(),
+            "`plain`, with smaller weights": self.evidence.mnist_pair(init_std=0.01),
+            "`plain`, with a higher rate": self.evidence.mnist_pair(lr=0.5),
+            "`tuned`": at_own_best_rates(self.evidence),
         }
         titles = [
             "Settings",
@@ -174,19 +174,19 @@ class Tables:
 
     def match(self) -> str:
         rows = []
-        for name, values in (("The preset", PAPER_PRESET), ("The defaults", {})):
-            for group in self.evidence.mnist_pair(**values):
+        for name in ("paper", "plain"):
+            for group in self.evidence.mnist_pair(**PRESETS[name]):
                 gaps = gaps_to_paper(group.runs)
                 drift = f"{mean(map(median_drift, group.runs)):.2f} / {papers_relative_drift(group.variant):.2f}"
                 figures = [f"{rms(gaps):.2f}", f"{gaps[-1]:+.2f}", drift, f"{rank_of_papers_unit(group.runs):.0%}"]
-                rows.append([name, group.title, len(group.runs), *figures])
+                rows.append([f"`{name}`", group.title, len(group.runs), *figures])
         titles = [
             "RMS distance",
             "Ours minus the paper's at 44,100",
             "Relative drift: our median / the paper's unit",
             "Our units below the paper's",
         ]
-        return markdown(["Settings", "Network", "Seeds", *titles], rows)
+        return markdown(["Preset", "Network", "Seeds", *titles], rows)
 
     def inception_controls(self) -> str:
         rows = []

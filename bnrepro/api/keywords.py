@@ -7,7 +7,7 @@ class MnistKeywords(TypedDict, total=False):
     steps: int
     seed: int
     eval_every: int
-    preset: Literal["paper"] | None
+    preset: Literal["paper", "plain", "tuned"]
     bn: bool
     norm: str
     lr: float
@@ -60,6 +60,8 @@ class InceptionKeywords(TypedDict, total=False):
     distortion: float
     init: Literal["xavier", "he"]
     init_gain: float
+    warmup: int
+    initial_beta: float
     per_activation_bn: bool
     width: float
     image_size: int

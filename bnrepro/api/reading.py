@@ -18,11 +18,12 @@ Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 Where = str | Sequence[str] | Mapping[str, Any] | None
 
 
-def load_runs(folders: Folders = None, *, where: Where = None) -> pd.DataFrame:
+def load_runs(folders: Folders = None, *, where: Where = None, reference: bool = False) -> pd.DataFrame:
     """Every run's metrics.csv as one tidy table.
 
     Args:
         folders: One or several to search, or results/runs.
+        reference: Take the results that ship with bnrepro, in place of a folder.
         where: Only the runs with these settings, as {"bn": True, "seed": [0, 1]} or ["bn=true"].
 
     Returns:
@@ -33,12 +34,13 @@ def load_runs(folders: Folders = None, *, where: Where = None) -> pd.DataFrame:
         BadInput: If a folder or a setting does not exist, or a log cannot be read.
     """
     tables = []
-    for run in _find(folders, where).runs:
+    for run in _find(folders, where, reference).runs:
         if run.damage:
             run.warn_once(run.damage)
         logged = run.metrics.reset_index()
         about = {"name": run.name, "folder": str(run.folder), "status": run.status}
         settings = {f"{key}_setting" if key in logged else key: value for key, value in run.facts.items()}
+        settings |= {"preset": run.settings.preset_name} if run.settings.preset_name else {}
         constants = pd.DataFrame([about | settings] * len(logged), columns=[*about, *settings])
         logged = logged.rename(columns={key: f"{key}_logged" for key in about})
         tables.append(pd.concat([constants[list(about)], logged, constants[list(settings)]], axis=1))
@@ -52,6 +54,7 @@ def plot(
     folders: Folders = None,
     *,
     where: Where = None,
+    reference: bool = False,
     out: str | os.PathLike[str] | None = None,
     paper: bool = False,
     overlay: bool = False,
@@ -72,6 +75,7 @@ def plot(
     Args:
         name: Such as "fig1", "gradients" or "curves".
         folders: One or several to search, or results/runs.
+        reference: Take the results that ship with bnrepro, in place of a folder.
         where: Only the runs with these settings.
         out: A file to save it in too.
 
@@ -86,17 +90,20 @@ def plot(
     ylim, size = (",".join(map(str, pair)) if isinstance(pair, tuple | list) else pair for pair in (ylim, size))
     options = PlotOptions.parse({key: value for key, value in locals().items() if key in PlotOptions.model_fields})
     if out is None:
-        drawn = plotting.find_and_draw(name, _paths(folders), _conditions(where), options)
+        drawn = plotting.find_and_draw(name, _paths(folders), _conditions(where), options, reference)
     else:
-        _, drawn = plotting.plot(name, _paths(folders), Path(out), _conditions(where), options)
+        _, drawn = plotting.plot(name, _paths(folders), Path(out), _conditions(where), options, reference)
     return plotting.as_figure(drawn, options)
 
 
-def verify(folders: Folders = None, *, claims: str | Sequence[str] = (), where: Where = None) -> pd.DataFrame:
+def verify(
+    folders: Folders = None, *, claims: str | Sequence[str] = (), where: Where = None, reference: bool = False
+) -> pd.DataFrame:
     """Judge the claims, as `bnrepro verify --json` does.
 
     Args:
         folders: One or several to search, or results/runs.
+        reference: Take the results that ship with bnrepro, in place of a folder.
         claims: The ids to judge, or all.
         where: Only the runs with these settings.
 
@@ -108,7 +115,7 @@ def verify(folders: Folders = None, *, claims: str | Sequence[str] = (), where: 
     """
     from bnrepro.analysis import claims as judging
 
-    judgements = judging.verify(_find(folders, where), [claims] if isinstance(claims, str) else claims)
+    judgements = judging.verify(_find(folders, where, reference), [claims] if isinstance(claims, str) else claims)
     first = [
         {"id": j.claim.id, "verdict": j.reading.verdict, "measured": j.reading.measured, "needs": j.reading.needed}
         for j in judgements
@@ -116,8 +123,8 @@ def verify(folders: Folders = None, *, claims: str | Sequence[str] = (), where: 
     return pd.DataFrame([row | judgement.as_json() for row, judgement in zip(first, judgements, strict=True)])
 
 
-def _find(folders: Folders, where: Where) -> Found:
-    found = find(_paths(folders), _conditions(where))
+def _find(folders: Folders, where: Where, reference: bool) -> Found:
+    found = find(_paths(folders), _conditions(where), reference)
     found.warn_of_absent()
     return found
 

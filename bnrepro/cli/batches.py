@@ -9,7 +9,7 @@ import typer
 
 from bnrepro.cli.flags import Folders, Jobs, TensorBoard, Where, flags_from
 from bnrepro.cli.terminal import print_table, progress_display
-from bnrepro.errors import BadInput, RunFailed
+from bnrepro.errors import RESUMES, BadInput, RunFailed
 from bnrepro.settings import Execution
 from bnrepro.settings.race import RaceSettings
 
@@ -59,7 +59,7 @@ def sweep(
     if outcome.summary:
         print(outcome.summary)
     if failed:
-        raise RunFailed(f"{failed} of {outcome.runs} runs failed. The same command tries them again.")
+        raise RunFailed(f"{failed} of {outcome.runs} runs failed. {RESUMES}")
 
 
 @flags_from("execution", Execution)

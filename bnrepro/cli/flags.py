@@ -20,6 +20,7 @@ Folders = Annotated[
 Where = Annotated[
     list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only the runs with this setting. Repeatable.")
 ]
+Reference = Annotated[bool, typer.Option("--reference", help="Our own results, in place of a folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the run that is in the folder.")]
 TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Also write live curves, in the run's folder.")]

@@ -1,17 +1,20 @@
 """The commands that give verdicts."""
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.text import Text
 
-from bnrepro.cli.flags import Folders, Jobs, Json, Where
+from bnrepro.cli.flags import Folders, Jobs, Json, Reference, Where
 from bnrepro.cli.terminal import print_json, print_table, printable, progress_display
 from bnrepro.errors import BnreproError, RunFailed
 
 if TYPE_CHECKING:
     from bnrepro.analysis.verdicts import Judgement, Reading
+
+log = logging.getLogger(__name__)
 
 _COLOURS = {"holds": "bold blue", "does-not-hold": "bold red", "inconclusive": "yellow", "not-run": "dim"}
 
@@ -23,15 +26,18 @@ def verify(
     ] = None,
     require: Annotated[list[str] | None, typer.Option(metavar="ID", help="Exit 1 unless it holds. Repeatable.")] = None,
     where: Where = None,
+    reference: Reference = False,
     as_json: Json = False,
 ) -> None:
     """Give a verdict on each of the paper's claims."""
     from bnrepro.analysis import claims
-    from bnrepro.analysis.discovery import find
+    from bnrepro.analysis.discovery import find, no_runs
 
     claims.check_ids(required := require or [])
-    found = find(folders or [], where or [])
+    found = find(folders or [], where or [], reference)
     found.warn_of_absent()
+    if not (found.runs or found.results):
+        log.warning("%s", no_runs("runs", "bnrepro reproduce"))
     judgements = claims.verify(found, [*claim, *required] if claim else [])
     if as_json:
         print_json([judgement.as_json() for judgement in judgements])
@@ -99,17 +105,18 @@ def _print_in_detail(judgement: "Judgement") -> None:
 def report(
     folders: Folders = None,
     where: Where = None,
+    reference: Reference = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="The page. Default: results/report.html.")] = None,
     figures: Annotated[Path | None, typer.Option(metavar="DIR", help="Save its figures here too.")] = None,
 ) -> None:
     """Write the verdicts and figures as one self-contained HTML page."""
     from bnrepro.figures.report import write_report
 
-    print(write_report(folders or [], out, where or [], figures).page)
+    print(write_report(folders or [], out, where or [], figures, reference).page)
 
 
 def reproduce(
-    suite: Annotated[str, typer.Option(metavar="NAME", help="fig1, fig1-paper, mnist, inception or all.")] = "fig1",
+    suite: Annotated[str, typer.Option(metavar="NAME", help="fig1, fig3, mnist, inception or all.")] = "fig1",
     jobs: Jobs = None,
     data: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Inception's photographs. Default: Imagenette.")

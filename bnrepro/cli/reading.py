@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from bnrepro.cli.flags import Folders, Json, Where, flags_from
+from bnrepro.cli.flags import Folders, Json, Reference, Where, flags_from
 from bnrepro.cli.terminal import print_json, print_table, table_fits
 from bnrepro.settings.base import spell_all
 from bnrepro.settings.plot import PlotOptions
@@ -26,6 +26,7 @@ def plot(
     options: dict[str, Any],
     folders: Folders = None,
     where: Where = None,
+    reference: Reference = False,
     out: Annotated[
         Path | None,
         typer.Option(
@@ -38,7 +39,7 @@ def plot(
     from bnrepro.figures import plot as plotting
     from bnrepro.figures.chart import table_to_show
 
-    path, drawn = plotting.plot(name, folders or [], out, where or [], checked)
+    path, drawn = plotting.plot(name, folders or [], out, where or [], checked, reference)
     table = table_to_show(drawn)
     if table:
         whole = checked.paper or table_fits(table.titles, table.text_rows())
@@ -48,19 +49,19 @@ def plot(
     print(path)
 
 
-def runs(folders: Folders = None, where: Where = None, as_json: Json = False) -> None:
+def runs(folders: Folders = None, where: Where = None, reference: Reference = False, as_json: Json = False) -> None:
     """List the runs, and the settings in which they differ."""
-    from bnrepro.analysis.discovery import find
+    from bnrepro.analysis.discovery import find, no_runs
     from bnrepro.analysis.listing import differences, list_runs
 
-    found = find(folders or [], where or [])
+    found = find(folders or [], where or [], reference)
     found.warn_of_absent()
     listed = list_runs(found.runs)
     for run in found.runs:
         if run.damage:
             log.warning("%s", run.damage)
     if not listed:
-        log.warning("No run matches." if where else "Found no runs. To make one:\n  bnrepro train-mnist --bn")
+        log.warning("No run matches." if where else no_runs("runs", "bnrepro train-mnist --bn"))
     if as_json:
         print_json(listed)
     elif listed:

@@ -10,6 +10,7 @@ from bnrepro.analysis.run import Run
 from bnrepro.errors import BadInput
 from bnrepro.paper import VARIANT_TITLES
 from bnrepro.runs.folder import DEFAULT_RUNS
+from bnrepro.runs.placing import Parent
 from bnrepro.settings import InceptionSettings, MnistSettings, Settings
 from bnrepro.settings.base import spell_all
 
@@ -83,10 +84,9 @@ def simplest_family(groups: Sequence[Group], *varied: str, rank: Callable[[Group
 def command_for(settings: Settings, found: Found, beside: Group | None = None) -> str:
     """Trains on the data of the runs beside it, into a folder where the same search will find it."""
     data = beside.runs[0].record.data if beside else None
-    name = settings.run_name(data.fingerprint) if data else settings.folder_name()
-    return settings.command_line(
-        data.path if data else None, out=None if found.home == DEFAULT_RUNS else found.home / name
-    )
+    fingerprint = data.fingerprint if data else settings.default_fingerprint or ""
+    out = None if found.home == DEFAULT_RUNS else Parent(found.home).folder_for(settings, fingerprint)
+    return settings.command_line(data.path if data else None, out=out)
 
 
 def _like(variant: str, beside: Group | None) -> Settings:

@@ -12,7 +12,9 @@ from bnrepro.figures.choice import logged_mnist, nothing_to_draw, simplest_famil
 from bnrepro.figures.fig1 import describe_mnist
 from bnrepro.settings.plot import PlotOptions
 
-_COMMANDS = [f"bnrepro train-mnist --{bn} --preset plain --depth {DEEP} --steps 10000 --gradients" for bn in ("no-bn", "bn")]
+_COMMANDS = [
+    f"bnrepro train-mnist --{bn} --preset plain --depth {DEEP} --steps 10000 --gradients" for bn in ("no-bn", "bn")
+]
 
 
 def draw(found: Found, options: PlotOptions) -> Figure:

@@ -35,6 +35,7 @@ from bnrepro.figures import (
 from bnrepro.figures.chart import numbers
 from bnrepro.figures.table import Table
 from bnrepro.files import write_whole
+from bnrepro.runs.folder import refuse_to_overwrite_run_file
 from bnrepro.settings import MnistSettings
 from bnrepro.settings.base import dashed, suggest
 from bnrepro.settings.plot import PlotOptions
@@ -142,6 +143,7 @@ def _in_plain_words() -> Iterator[None]:
 def save(path: Path, content: bytes | str) -> Path:
     if path.is_dir():
         raise BadInput(f"{path} is a folder. --out takes the name of a file.")
+    refuse_to_overwrite_run_file(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_whole(path, content)
@@ -156,20 +158,23 @@ def plot(
     out: Path | None = None,
     where: Sequence[str] = (),
     options: PlotOptions = _DEFAULTS,
+    reference: bool = False,
 ) -> tuple[Path, Figure | Table]:
     """Draw from the runs under the folders, save, and return the file with what was drawn."""
-    drawn = find_and_draw(name, folders, where, options)
+    drawn = find_and_draw(name, folders, where, options, reference)
     out = Path(out or DEFAULT_FIGURES / f"{name}.png")
     return save(out, render(drawn, out.suffix.lower(), options)), drawn
 
 
-def find_and_draw(name: str, folders: Sequence[Path], where: Sequence[str], options: PlotOptions) -> Figure | Table:
+def find_and_draw(
+    name: str, folders: Sequence[Path], where: Sequence[str], options: PlotOptions, reference: bool
+) -> Figure | Table:
     if name not in FIGURES:
         raise BadInput(f"There is no figure '{name}'. {suggest(name, FIGURES)}")
     if options.paper and "paper" in FIGURES[name].takes:
         _warn_of_unused(["where"] if where else [], "--paper")
         return draw(name, Found(), options)
-    found = find(folders, where)
+    found = find(folders, where, reference)
     found.warn_of_absent()
     if where and not found.runs:
         raise BadInput(f"No run matches --where {' '.join(where)}. `bnrepro runs` lists the runs and their settings.")

@@ -37,12 +37,16 @@ class Report:
 
 
 def write_report(
-    folders: Sequence[Path] = (), out: Path | None = None, where: Sequence[str] = (), figures: Path | None = None
+    folders: Sequence[Path] = (),
+    out: Path | None = None,
+    where: Sequence[str] = (),
+    figures: Path | None = None,
+    reference: bool = False,
 ) -> Report:
     """Judge every claim and draw every figure that the runs allow. `figures` is a folder to save those in too."""
     if out and Path(out).is_dir():
         raise BadInput(f"{out} is a folder. --out takes the page's name, such as {Path(out) / 'report.html'}.")
-    found = find(folders, where)
+    found = find(folders, where, reference)
     found.warn_of_absent()
     if not (found.runs or found.results):
         raise NothingToDraw("runs to report on", "bnrepro reproduce")

@@ -12,6 +12,7 @@ from bnrepro.inception.dataset import batch_order, decoding_workers, open_images
 from bnrepro.runs.cores import using_a_core
 from bnrepro.runs.folder import DEFAULT_RUNS
 from bnrepro.runs.loop import train_run
+from bnrepro.runs.placing import Parent
 from bnrepro.runs.record import DataRecord
 from bnrepro.runs.trainer import ProgressCallback, Team, no_progress
 from bnrepro.settings import Execution, InceptionSettings
@@ -72,7 +73,7 @@ def train_inception(
         if record.fingerprint != team.as_leader(lambda: record.fingerprint):
             raise BadInput(f"{record.path} holds other images here than on the first machine. Copy them again.")
         batch_order(settings, images)
-        folder = out or DEFAULT_RUNS / settings.run_name(record.fingerprint)
+        folder = out or team.as_leader(lambda: Parent(DEFAULT_RUNS).folder_for(settings, record.fingerprint))
         train_run(
             folder,
             settings,

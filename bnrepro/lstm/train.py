@@ -14,6 +14,7 @@ from bnrepro.norms import check_norm
 from bnrepro.runs.cores import using_a_core
 from bnrepro.runs.folder import DEFAULT_RUNS
 from bnrepro.runs.loop import train_run
+from bnrepro.runs.placing import Parent
 from bnrepro.runs.record import DataRecord
 from bnrepro.runs.trainer import ProgressCallback, no_progress
 
@@ -41,7 +42,7 @@ def train_lstm(
     record = check_run(settings, data, opened := dict[Any, Any]())
     if settings.statistics == "shared" and not settings.has_statistics:
         log.warning("--norm %s keeps no statistics, so --statistics makes no difference.", settings.norm)
-    folder = out or DEFAULT_RUNS / settings.run_name(record.fingerprint)
+    folder = out or Parent(DEFAULT_RUNS).folder_for(settings, record.fingerprint)
     with using_a_core():
         train_run(
             folder,

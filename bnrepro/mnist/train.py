@@ -11,6 +11,7 @@ from bnrepro.mnist.trainer import MnistTrainer, batch_order, choose_images
 from bnrepro.runs.cores import using_a_core
 from bnrepro.runs.folder import DEFAULT_RUNS
 from bnrepro.runs.loop import train_run
+from bnrepro.runs.placing import Parent
 from bnrepro.runs.record import DataRecord
 from bnrepro.runs.trainer import ProgressCallback, no_progress
 from bnrepro.settings.mnist import MnistSettings
@@ -52,7 +53,7 @@ def train_mnist(
     """Train, resume or continue a run, and return its folder."""
     digits = load_digits(data)
     record = check_mnist(settings, digits)
-    folder = out or DEFAULT_RUNS / settings.run_name(record.fingerprint)
+    folder = out or Parent(DEFAULT_RUNS).folder_for(settings, record.fingerprint)
     with using_a_core():
         train_run(
             folder, settings, record, lambda: MnistTrainer(settings, digits), force, progress, tensorboard=tensorboard
@@ -71,10 +72,11 @@ def track_activations(
     """Train both networks on the same weights and batches, logging every hidden layer. `out` is their parent."""
     normalized = settings.replace(all_layers=True, norm="batch" if settings.norm == "none" else settings.norm)
     fingerprint = check_mnist(normalized, load_digits(data)).fingerprint
+    parent = Parent(out or DEFAULT_RUNS)
 
     def pair(unit: int) -> dict[Path, MnistSettings]:
         both = normalized.without_norm().replace(unit=unit), normalized.replace(unit=unit)
-        return {(out or DEFAULT_RUNS) / each.run_name(fingerprint): each for each in both}
+        return {parent.folder_for(each, fingerprint): each for each in both}
 
     # The logs hold every unit, so a pair that was trained to show another one will do.
     units = (settings.unit, *range(settings.width))

@@ -3,7 +3,7 @@
 import logging
 import math
 from contextlib import ExitStack
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,6 +22,11 @@ log = logging.getLogger(__name__)
 
 # Past these inputs, a nonlinearity has under a tenth of its largest slope.
 _STEEP_BETWEEN = {"sigmoid": (-3.637, 3.637), "tanh": (-1.818, 1.818), "relu": (0, math.inf)}
+
+
+class Spread(NamedTuple):
+    percentiles: np.ndarray  # [logged layer, unit, percentile]
+    quantiles: np.ndarray  # finer, of one unit
 
 
 class Engine(Protocol):
@@ -62,6 +67,8 @@ def batch_order(settings: MnistSettings, train: BinaryImages) -> BatchOrder | Fe
 class MnistTrainer:
     def __init__(self, settings: MnistSettings, digits: Digits) -> None:
         self.settings, self.held = settings, ExitStack()
+        self.step = 0  # as of the latest advance
+        self.spread: Spread | None = None  # of the pool, once its row's step is reached
         train, test = choose_images(settings, digits)
         self.labels, self.order = test.labels, batch_order(settings, train)
         beyond = spell_flags(settings.beyond_the_fused_engine)
@@ -101,6 +108,7 @@ class MnistTrainer:
             if (room := settings.pooled_batches - slot) < count:
                 return np.concatenate([self.advance(step, room), self.advance(step + room, count - room)])
             inputs = self.inputs[..., slot * settings.batch_size : (slot + count) * settings.batch_size]
+        self.step, self.spread = step + count, None
         drawn = perturbations(settings, range(step, step + count))
         return self.engine.train_on(step, self.order.batches(step, count), drawn, inputs)
 
@@ -113,14 +121,21 @@ class MnistTrainer:
         if settings.noise:  # the drift that the noise adds shows only while it is on
             logits = self.engine.evaluate(noise_at(settings, step), evaluated_inputs)
             noisy["noisy_accuracy"], _ = _score(logits, self.labels)
-        inputs = self._pooled_inputs(step) if settings.pooled_batches else evaluated_inputs
-        by_layer = zip(settings.logged_layers, inputs, strict=True)
-        percentiles = {layer: self.percentiles_of(units, PERCENTILES) for layer, units in by_layer}
+        by_layer, quantiles = self._pooled_spread(step) if settings.pooled_batches else self._spread_of(self.inputs)
+        percentiles = dict(zip(settings.logged_layers, by_layer, strict=True))
         unit = dict(zip(PERCENTILE_COLUMNS, percentiles[settings.depth][settings.unit].tolist(), strict=True))
-        quantiles = percentiles_of(inputs[-1, settings.unit], QUANTILE_PERCENTS)
         gradients = self._gradients(step) if settings.gradients else None
         finite = all(np.isfinite(values).all() for values in (*percentiles.values(), *self.engine.state().values()))
         return Measurement(accuracy, loss if finite else math.nan, unit | noisy, percentiles, quantiles, gradients)
+
+    @np.errstate(all="ignore")
+    def _spread_of(self, inputs: np.ndarray) -> Spread:
+        percentiles = np.stack([self.percentiles_of(units, PERCENTILES) for units in inputs])
+        return Spread(percentiles, percentiles_of(inputs[-1, self.settings.unit], QUANTILE_PERCENTS))
+
+    def _pooled_spread(self, step: int) -> Spread:
+        self.spread = self.spread or self._spread_of(self._pooled_inputs(step))
+        return self.spread
 
     def _pooled_inputs(self, step: int) -> np.ndarray:
         """Since the last row. The first row has no batches behind it, and takes the one ahead."""
@@ -145,11 +160,21 @@ class MnistTrainer:
         return inputs, norms
 
     def state(self) -> State:
-        return self.engine.state() | ({"pooled_inputs": self.inputs} if self.settings.pooled_batches else {})
+        """The pool is large. At a row, after which it starts anew, its percentiles are all that is still needed."""
+        if not (self.settings.pooled_batches and self.step):
+            return self.engine.state()
+        if self.step != latest_row(self.step, self.settings):
+            return self.engine.state() | {"pooled_inputs": self._pooled_inputs(self.step)}
+        percentiles, quantiles = self._pooled_spread(self.step)
+        return self.engine.state() | {"pooled_percentiles": percentiles, "pooled_quantiles": quantiles}
 
     def restore(self, state: State) -> None:
-        for name, values in self.state().items():
+        for name, values in self.engine.state().items():
             values[...] = state[name]
+        if "pooled_inputs" in state:
+            self.inputs[..., : state["pooled_inputs"].shape[-1]] = state["pooled_inputs"]
+        if "pooled_percentiles" in state:
+            self.spread = Spread(state["pooled_percentiles"], state["pooled_quantiles"])
 
     def close(self) -> None:
         self.held.close()

@@ -13,6 +13,8 @@ from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
 
 State = dict[str, np.ndarray]
+# Arrays whose names start so hold what a trainer has gathered for its next row, and vary in shape.
+POOLED = "pooled_"
 
 
 @dataclass

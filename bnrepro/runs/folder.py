@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from bnrepro.errors import BadInput, Busy
 from bnrepro.kinds import kind_of
 from bnrepro.runs.checkpoint import State, load_checkpoint
+from bnrepro.runs.manifest import MANIFEST, RACE, SUMMARY
 from bnrepro.runs.record import COMPLETE, DataRecord, ResultRecord, RunRecord
 from bnrepro.runs.schedule import rows_until
 from bnrepro.runs.tables import read_cells, refuse
@@ -88,6 +89,14 @@ class RunFolder:
     def own_files(self) -> list[str]:
         return [name for name in _OWN_FILES if (self.path / name).exists()]
 
+    def stored_run(self) -> RunRecord | None:
+        """None if the folder is free. Files under our names, but without our record, are another tool's."""
+        if (self.path / RECORD).is_file():
+            return self.read_record()
+        if strays := self.own_files():
+            raise BadInput(f"{self.path} holds a {strays[0]} but no {RECORD}. Move it, or choose another --out.")
+        return None
+
     def remove_run(self) -> None:
         for name in _OWN_FILES:
             (self.path / name).unlink(missing_ok=True)
@@ -120,27 +129,29 @@ class RunFolder:
 
     def earlier_run(self, settings: Settings, data: DataRecord) -> RunRecord | None:
         """The record of this very run if the folder holds it, None if it is free, and otherwise a refusal."""
-        if not (self.path / RECORD).is_file():
-            if strays := self.own_files():
-                raise BadInput(f"{self.path} holds a {strays[0]} but no {RECORD}. {_REMEDY}")
+        if (record := self.stored_run()) is None:
             return None
-        record = self.read_record()
         if differences := _differences(record, settings, data):
             raise BadInput(f"{self.path} holds another run: {'; '.join(differences)}. {_REMEDY}")
         if not needs_training(record, settings):
             if damage := self.describe_damage(record, _logged_steps(self.path / METRICS)):
                 raise BadInput(damage)
             return record
-        if record.numerics_version != settings.numerics_version:
-            raise BadInput(
-                f"{self.path} has numerics_version {record.numerics_version} and this bnrepro "
-                f"{settings.numerics_version}, so the two would not compute the same run. {_REMEDY}"
-            )
         if record.steps_done > settings.steps:
             raise BadInput(f"{self.path} is already at step {record.steps_done:,}. Ask for more --steps. {_REMEDY}")
         if record.steps_done and not (self.path / CHECKPOINT).exists():
             raise BadInput(f"{self.path} has no checkpoint to continue from. {_REMEDY}")
         return record
+
+
+def refuse_to_overwrite_run_file(path: Path) -> None:
+    """Only a run's own command touches its files."""
+    real = path.resolve()
+    ours = {*_OWN_FILES, RESULT} if any((real.parent / name).exists() for name in (RECORD, RESULT)) else set()
+    ours |= {MANIFEST, SUMMARY} if (real.parent / MANIFEST).exists() else set()
+    ours |= {RACE} if (real.parent / RACE).exists() else set()
+    if real.name.lower() in ours:
+        raise BadInput(f"{path} is the name of a file of the runs in that folder. Choose another --out.")
 
 
 def needs_training(record: RunRecord | None, settings: Settings) -> bool:
@@ -176,6 +187,8 @@ def _differences(record: RunRecord, settings: Settings, data: DataRecord) -> lis
         for key in ours
         if key != "steps" and theirs[key] != ours[key]
     ]
+    if record.numerics_version != settings.numerics_version:
+        differences.append(f"numerics_version is {record.numerics_version} there and {settings.numerics_version} here")
     if record.data.fingerprint != data.fingerprint:
         differences.append(
             f"the data is {record.data.name} ({record.data.fingerprint[:8]}) there "

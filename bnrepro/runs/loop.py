@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from bnrepro.errors import BadInput, RunFailed, Stopped, explaining_lack_of_memory
+from bnrepro.errors import RESUMES, BadInput, RunFailed, Stopped, explaining_lack_of_memory
 from bnrepro.runs.board import Board, check_installed
-from bnrepro.runs.checkpoint import Position, State, load_checkpoint
+from bnrepro.runs.checkpoint import POOLED, Position, State, load_checkpoint
 from bnrepro.runs.folder import CHECKPOINT, RECORD, RunFolder, needs_training
 from bnrepro.runs.record import DataRecord, RunRecord, Status, Timings
 from bnrepro.runs.schedule import next_row
@@ -41,7 +41,10 @@ def train_run(
     with ExitStack() as held:
 
         def look() -> RunRecord | None:
-            return None if force else folder.earlier_run(settings, data)
+            if not force:
+                return folder.earlier_run(settings, data)
+            folder.stored_run()  # refuses what is not ours to replace
+            return None
 
         def claim() -> RunRecord | None:
             if not needs_training(earlier := look(), settings):  # needs no lock, so works where read-only
@@ -86,7 +89,7 @@ def train_run(
             with suppress(OSError):  # the disk may be the very thing that failed
                 writer.mark("failed" if failed else "interrupted", error=str(error) if failed else None)
             if isinstance(error, OSError):
-                raise RunFailed(f"{path} stopped: {error}. Mend that, and the same command resumes.") from error
+                raise RunFailed(f"{path} stopped: {error}. Mend that. {RESUMES}") from error
             raise
         team.maximum(0)  # no process returns before the record is complete
 
@@ -111,7 +114,8 @@ def _saved(folder: RunFolder) -> tuple[Position, State | None]:
 
 
 def _restore(trainer: Trainer, state: State, folder: RunFolder) -> None:
-    if {name: a.shape for name, a in state.items()} != {name: a.shape for name, a in trainer.state().items()}:
+    stored = {name: array.shape for name, array in state.items() if not name.startswith(POOLED)}
+    if stored != {name: array.shape for name, array in trainer.state().items()}:
         raise BadInput(f"{folder.path / CHECKPOINT} belongs to another network. Start again with --force.")
     trainer.restore(state)
 

@@ -8,6 +8,7 @@ from bnrepro.runs.record import DataRecord, JsonFile
 from bnrepro.settings.race import RaceSettings
 
 MANIFEST = "sweep.json"
+SUMMARY = "summary.csv"
 RACE = "race.json"
 
 

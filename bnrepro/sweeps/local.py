@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 
-from bnrepro.errors import BnreproError, Stopped
+from bnrepro.errors import RESUMES, BnreproError, Stopped
 from bnrepro.runs.signals import deferred_signals
 from bnrepro.sweeps.plan import Task
 from bnrepro.sweeps.tally import Tally
@@ -92,7 +92,7 @@ def _hear(worker: _Worker) -> tuple[str, str]:
         return worker.connection.recv()
     except (EOFError, OSError):
         worker.process.join()
-        return "died", f"its worker ended with status {worker.process.exitcode}. The same command resumes it."
+        return "died", f"its worker ended with status {worker.process.exitcode}. {RESUMES}"
 
 
 def _dismiss(workers: list[_Worker]) -> None:

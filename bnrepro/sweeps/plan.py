@@ -9,6 +9,7 @@ from typing import Any
 from bnrepro.errors import BadInput, Busy
 from bnrepro.runs.folder import RunFolder, needs_training
 from bnrepro.runs.manifest import Manifest, PlannedRun
+from bnrepro.runs.placing import Parent
 from bnrepro.runs.record import DataRecord
 from bnrepro.runs.trainer import ProgressCallback, no_progress
 from bnrepro.sweeps.grid import Grid, Job
@@ -57,11 +58,11 @@ class Task:
 
 def plan(grid: Grid, out: Path, trains_here: bool = True) -> list[Task]:
     """A login node need not have the GPU that its jobs ask for, so devices are checked only if it `trains_here`."""
-    tasks, opened = [], dict[Any, Any]()
+    tasks, opened, parent = [], dict[Any, Any](), Parent(out)
     for job in grid.jobs:
         device = job.kind.device_for(job.execution, job.settings) if trains_here else "cpu"
         record = job.kind.check(job.settings, job.data, opened)
-        tasks.append(Task(job, record, out / job.settings.run_name(record.fingerprint), device))
+        tasks.append(Task(job, record, parent.folder_for(job.settings, record.fingerprint), device))
     if len({task.folder for task in tasks}) < len(tasks):
         raise BadInput(f"Two points of the grid of {grid.name} have the same settings and the same data. Keep one.")
     return tasks

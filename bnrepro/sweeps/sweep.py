@@ -9,7 +9,7 @@ from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
 from bnrepro.runs.board import check_installed
 from bnrepro.runs.folder import DEFAULT_RUNS, RunFolder
-from bnrepro.runs.manifest import MANIFEST
+from bnrepro.runs.manifest import MANIFEST, SUMMARY
 from bnrepro.runs.tables import to_csv
 from bnrepro.runs.trainer import ProgressCallback, no_progress
 from bnrepro.settings.base import spell
@@ -19,7 +19,6 @@ from bnrepro.sweeps.plan import Task, manifest_of, plan
 
 log = logging.getLogger(__name__)
 
-SUMMARY = "summary.csv"
 _OUTCOME = ("status", "steps_done", "final_accuracy", "best_accuracy")
 
 
@@ -67,13 +66,18 @@ def run_grid(
         check_installed()
     _refuse_others_files(out)
     tasks = [replace(task, tensorboard=tensorboard) for task in plan(grid, out, trains_here=not launch.slurm)]
+    # Here and not in each job, or a requeued job would start over.
+    replaced = [RunFolder(task.folder) for task in tasks[launch.part] if force and task.folder.exists()]
+    for folder in replaced:
+        folder.stored_run()
+        with folder.locked():  # a refusal must come before anything is removed
+            pass
     try:
         out.mkdir(parents=True, exist_ok=True)
         manifest_of(grid, tasks).write(out / MANIFEST)
     except OSError as error:
         raise BadInput(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
-    # Here and not in each job, or a requeued job would start over.
-    for folder in (RunFolder(task.folder) for task in tasks[launch.part] if force and task.folder.exists()):
+    for folder in replaced:
         with folder.locked():
             folder.remove_run()
 

@@ -45,7 +45,9 @@ def _tests(measure: str, compare: Callable[[Sequence[Group]], Sample], scale: Sc
     return [
         Test(measure, by_default, scale, effect, [FIG1]),
         control("With the plain preset", partial(Evidence.mnist_pair, **PRESETS["plain"]), "fig1-plain"),
-        control("Plain, with smaller initial weights, 0.01", partial(Evidence.mnist_pair, init_std=0.01), "initialisation"),
+        control(
+            "Plain, with smaller initial weights, 0.01", partial(Evidence.mnist_pair, init_std=0.01), "initialisation"
+        ),
         control("Plain, with a higher rate, 0.5", partial(Evidence.mnist_pair, lr=0.5), "fig1-high-rate"),
         control(
             "Tuned: each at its own best rate, chosen on held-out training images",
@@ -69,7 +71,14 @@ CLAIMS = [
         figure="fig1",
         more_figures=("fit",),
     ),
-    Claim("mnist-higher", "4.1", f"BN ends at a higher accuracy, {_FITTED}.", _HIGHER[0], controls=_HIGHER[1:], figure="fig1"),
+    Claim(
+        "mnist-higher",
+        "4.1",
+        f"BN ends at a higher accuracy, {_FITTED}.",
+        _HIGHER[0],
+        controls=_HIGHER[1:],
+        figure="fig1",
+    ),
     Claim(
         "mnist-stable",
         "4.1",
@@ -77,7 +86,11 @@ CLAIMS = [
         _STABLE[0],
         controls=[
             Test(
-                "Drift that is not relative", lambda found: drift_ratio(_default_pair(found), "drift"), "ratio", 1, [FIG1]
+                "Drift that is not relative",
+                lambda found: drift_ratio(_default_pair(found), "drift"),
+                "ratio",
+                1,
+                [FIG1],
             ),
             *_STABLE[1:],
             Test(

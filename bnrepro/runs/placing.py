@@ -1,0 +1,48 @@
+"""Find a run by its settings, so that a command never meets another run under the name that it derives."""
+
+import hashlib
+import json
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from bnrepro.errors import BadInput
+from bnrepro.runs.folder import RECORD
+from bnrepro.runs.record import RunRecord
+from bnrepro.settings import Settings
+
+
+def _digest(settings: Settings, fingerprint: str, numerics_version: int) -> str:
+    """Of all that tells one run from another. A run can grow, so its steps do not."""
+    identity = [settings.command, settings.model_dump(exclude={"steps"}), fingerprint, numerics_version]
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+
+
+class Parent:
+    """A folder in which commands name the runs themselves. It is read once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def _digests(self) -> dict[Path, str]:
+        """A folder that the user named is the user's, and is found only by its name."""
+        digests = {}
+        for file in sorted(self.path.glob(f"*_seed-*/{RECORD}")):
+            with suppress(BadInput):  # training names the damage, if it comes to this folder
+                record = RunRecord.read(file)
+                digests[file.parent] = _digest(record.settings, record.data.fingerprint, record.numerics_version)
+        return digests
+
+    @cached_property
+    def _folders(self) -> dict[str, Path]:
+        return {digest: folder for folder, digest in self._digests.items()}
+
+    def folder_for(self, settings: Settings, fingerprint: str) -> Path:
+        """Where this run is, or where it is to go."""
+        digest = _digest(settings, fingerprint, settings.numerics_version)
+        named = self.path / settings.run_name(fingerprint)
+        if self._digests.get(named) == digest:
+            return named
+        free = named.with_name(f"{named.name}_{digest[:6]}") if named in self._digests else named
+        return self._folders.get(digest, free)
