@@ -30,7 +30,7 @@ class Population:
     weight: float = 0.0
 
     def add(self, batch: BatchStatistics) -> None:
-        mu, var, m = batch
+        mu, var, m, *_ = batch
         weight = m / self.first_m
         self.means = self.means + weight * mu
         self.variances = self.variances + weight * (m / (m - 1) * var)

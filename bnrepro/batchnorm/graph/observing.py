@@ -21,6 +21,8 @@ class BatchStatistics(NamedTuple):
     mu: Tensor
     var: Tensor  # biased
     m: int
+    rows: int  # the input's first dimension, usually its examples
+    row_var: Tensor  # the biased variance of the rows' own means
 
 
 class TooFewValues(Exception):
@@ -63,7 +65,7 @@ class BatchObserver:
         if bn not in self._centres_its_input:
             self._centres_its_input[bn] = _centres_its_input(bn, x)
         if self._centres_its_input[bn]:  # it may have no training mode, so it is handed the batch's statistics
-            mu, var, _ = self._record(bn, x)
+            mu, var, *_ = self._record(bn, x)
             _restore(bn, mu, var)
 
     def _record(self, bn: Any, x: Tensor) -> BatchStatistics:
@@ -75,7 +77,8 @@ class BatchObserver:
         if m < 2:
             raise TooFewValues
         mu, var = batch_statistics(x, reduced_dims(x, stored.dim() if isinstance(bn, BatchNorm) else 1))
-        self._seen[bn].append(BatchStatistics(mu.view_as(stored), var.view_as(stored), m))
+        row_var = x.reshape(len(x), *stored.shape, -1).mean(-1).var(0, correction=0)
+        self._seen[bn].append(BatchStatistics(mu.view_as(stored), var.view_as(stored), m, len(x), row_var))
         return self._seen[bn][-1]
 
 
@@ -106,6 +109,7 @@ def _centres_its_input(bn: Any, x: Any) -> bool:
         return False
     layer = copy_of(bn).to(dtype := torch.promote_types(x.dtype, torch.float32))
     x, offset = x[:2].to(dtype), torch.linspace(-3, 2, x.shape[1], dtype=dtype, device=x.device)
+    _restore(layer, torch.zeros(()), torch.ones(()))  # its own statistics may not be finite
     try:
         before = layer.forward(x.clone())
         layer.running_mean += offset.view_as(layer.running_mean)
