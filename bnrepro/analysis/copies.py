@@ -1,11 +1,15 @@
 """Make each run count once, however often it was copied, and whatever the order in which it was found."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from bnrepro.analysis.run import Result, Run
 from bnrepro.errors import BadInput
+
+# Another CPU adds in another order. That can move a value, or tip a few images, by this much.
+_ACROSS_MACHINES = 1e-3
 
 
 def in_order_of_preference(copies: Sequence[Run]) -> list[Run]:
@@ -38,11 +42,18 @@ def findings_disagree(first: Run | Result, second: Run | Result) -> bool:
     return not all(np.isclose(a, b, equal_nan=True) for a, b in pairs)
 
 
+def _tolerance(first: Run, second: Run) -> dict[str, Any]:
+    if (first.record.hardware, first.record.versions) == (second.record.hardware, second.record.versions):
+        return {"rtol": 1e-6}
+    return {"rtol": _ACROSS_MACHINES, "atol": _ACROSS_MACHINES}
+
+
 def _disagree(first: Run, second: Run) -> bool:
     """Where both have logged something."""
     _, ours, theirs = np.intersect1d(first.columns["step"], second.columns["step"], return_indices=True)
     for name in first.columns.keys() & second.columns.keys():
-        if not np.allclose(first.columns[name][ours], second.columns[name][theirs], rtol=1e-6, equal_nan=True):
+        both = first.columns[name][ours], second.columns[name][theirs]
+        if not np.allclose(*both, equal_nan=True, **_tolerance(first, second)):
             return True
     if first.complete and second.complete and first.record.status != second.record.status:
         return True
@@ -54,7 +65,7 @@ def _activations_disagree(first: Run, second: Run) -> bool:
     if not all(path.exists() for path in files) or files[0].read_bytes() == files[1].read_bytes():
         return False
     both = first.activations.merge(second.activations, on=["step", "layer", "unit"])
-    return not np.allclose(both.filter(regex=r"^p\d+_x"), both.filter(regex=r"^p\d+_y"), rtol=1e-6)
+    return not np.allclose(both.filter(regex=r"^p\d+_x"), both.filter(regex=r"^p\d+_y"), **_tolerance(first, second))
 
 
 def without_repeats(seeds: Iterable[list[Run]]) -> list[list[Run]]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from bnrepro.analysis.run import Run
@@ -12,13 +13,23 @@ from bnrepro.analysis.run import Run
 TARGET_MARGIN = 0.01
 
 
+def _running_median(run: Run) -> tuple[np.ndarray, np.ndarray]:
+    """Steps, and the median of three evaluations at each.
+
+    The last step takes the last three, so that luck there cannot count. The untrained network is left as it is.
+    """
+    logged = run.columns.get("accuracy", np.empty(0))
+    known = ~np.isnan(logged)
+    steps, accuracy = run.columns["step"][known] * run.step_size, logged[known]
+    if len(accuracy) < 3:
+        return steps, accuracy
+    medians = np.sort([accuracy[:-2], accuracy[1:-1], accuracy[2:]], axis=0)[1]
+    return steps, np.concatenate([accuracy[:1], medians, medians[-1:]])
+
+
 def smoothed(run: Run) -> pd.Series:
-    """A running median of three evaluations. The last step takes the last three, so that luck there cannot count."""
-    curve = run.curve()
-    if len(curve) < 3:
-        return curve
-    medians = curve.rolling(3, center=True).median().ffill()
-    return medians.fillna(curve)  # the untrained network is left as it is
+    steps, accuracy = _running_median(run)
+    return pd.Series(accuracy, steps)
 
 
 def chance(run: Run) -> float:
@@ -27,7 +38,7 @@ def chance(run: Run) -> float:
 
 def beats_guessing(accuracy: float, run: Run) -> bool:
     """By three standard errors, and by a point at least. The untrained network may guess better than chance."""
-    guess = max([chance(run), *run.metrics["accuracy"].loc[:0]])
+    guess = max([chance(run), *run.columns["accuracy"][run.columns["step"] == 0]])
     error = math.sqrt(guess * (1 - guess) / max(1, run.record.data.evaluated_images))
     return accuracy > guess + max(3 * error, TARGET_MARGIN)
 
@@ -36,17 +47,17 @@ def last_value(run: Run, column: str = "accuracy") -> float:
     """For runs too short to smooth. A diverged network's accuracy is a guess's."""
     if run.diverged:
         return chance(run) if "accuracy" in column else math.nan
-    return float(run.metrics[column].iloc[-1])
+    return float(run.columns[column][-1])
 
 
 def final_accuracy(run: Run) -> float:
     """The median of the last three evaluations. A diverged network is worth no more than a guess."""
-    return chance(run) if run.diverged else float(smoothed(run).iloc[-1])
+    return chance(run) if run.diverged else float(_running_median(run)[1][-1])
 
 
 def best_accuracy(run: Run) -> float:
     """The running median's highest value."""
-    return float(smoothed(run).max()) if len(run.metrics) else chance(run)
+    return float(_running_median(run)[1].max()) if len(run.columns["step"]) else chance(run)
 
 
 def fair_target(baseline: Sequence[Run]) -> float:
@@ -54,8 +65,8 @@ def fair_target(baseline: Sequence[Run]) -> float:
     return median(map(best_accuracy, baseline)) - TARGET_MARGIN
 
 
-def first_reached(curve: pd.Series, target: float) -> float | None:
-    reached = curve.index[curve >= target - 1e-9]
+def first_reached(steps: np.ndarray, accuracy: np.ndarray, target: float) -> float | None:
+    reached = steps[accuracy >= target - 1e-9]
     return float(reached[0]) if len(reached) else None
 
 
@@ -66,7 +77,7 @@ class Crossing(NamedTuple):
 
 def steps_to_target(run: Run, target: float) -> Crossing:
     """A run that misses counts at its last step: the planned one, or diverging early would look fast."""
-    steps = first_reached(smoothed(run), target)
+    steps = first_reached(*_running_median(run), target)
     return Crossing(run.settings.steps * run.step_size, True) if steps is None else Crossing(steps, False)
 
 

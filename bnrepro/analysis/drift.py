@@ -1,8 +1,10 @@
 """How far the distribution of a nonlinearity's input moves over training."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from bnrepro.analysis.run import Run
@@ -11,16 +13,29 @@ from bnrepro.runs.logs import PERCENTILE_COLUMNS
 EARLY, LATE = 0.01, 0.1  # shares of training at which a window may start
 
 
+def _drifts(logged: pd.DataFrame, first_step: float) -> dict[str, np.ndarray]:
+    """In NumPy, since `verify` needs it of hundreds of runs, and pandas' grouping takes ten times as long."""
+    steps, layers, units, *percentiles = (
+        logged[name].to_numpy() for name in ("step", "layer", "unit", *PERCENTILE_COLUMNS)
+    )
+    rows = np.flatnonzero(steps >= min(first_step, steps.max(initial=0)))
+    places = (layers * (units.max(initial=0) + 1) + units)[rows]
+    rows = rows[np.argsort(places, kind="stable")]
+    counts = np.unique(places, return_counts=True)[1]
+    starts, values = counts.cumsum() - counts, np.take(percentiles, rows, axis=1)
+    drift = (np.maximum.reduceat(values, starts, axis=1) - np.minimum.reduceat(values, starts, axis=1)).mean(axis=0)
+    spread = np.add.reduceat(values[-1] - values[0], starts) / counts
+    with np.errstate(all="ignore"):
+        return {"layer": layers[rows[starts]], "unit": units[rows[starts]], "drift": drift, "relative": drift / spread}
+
+
 def drift_of(logged: pd.DataFrame, first_step: float) -> pd.DataFrame:
     """`drift` and `relative` for each (layer, unit), over the logged steps from that one on.
 
     Drift is the mean of the three percentiles' ranges. Relative drift divides it by the mean of p85 - p15,
     since a network could otherwise look stable just by having small activations.
     """
-    units = logged[logged["step"] >= min(first_step, logged["step"].max())].groupby(["layer", "unit"])
-    percentiles = units[PERCENTILE_COLUMNS]
-    drift = (percentiles.max() - percentiles.min()).mean(axis=1)
-    return pd.DataFrame({"drift": drift, "relative": drift / (units["p85"].mean() - units["p15"].mean())})
+    return pd.DataFrame(_drifts(logged, first_step)).set_index(["layer", "unit"])
 
 
 def unit_drift(run: Run, start: float = EARLY) -> pd.DataFrame:
@@ -35,7 +50,9 @@ def typical_unit(run: Run, layer: int | None = None) -> int:
 
 def median_drift(run: Run, kind: str = "relative", start: float = EARLY) -> float:
     """Over the units of the last hidden layer."""
-    return float(unit_drift(run, start).loc[logged_layers(run)[-1], kind].median())
+    drifts = _drifts(run.activations, start * run.settings.steps)
+    values = drifts[kind][(drifts["layer"] == drifts["layer"].max()) & ~np.isnan(drifts[kind])]
+    return float(np.median(values)) if len(values) else math.nan
 
 
 def unit_percentiles(run: Run, layer: int, unit: int) -> pd.DataFrame:

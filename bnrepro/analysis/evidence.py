@@ -1,7 +1,8 @@
 """Find the runs that a claim needs, paired by seed, or say why that cannot be done."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -77,11 +78,9 @@ class Evidence:
 
     def narrowed(self, **facts: Any) -> "Evidence":
         """The evidence of those runs alone that have these settings."""
-
-        def fitting(runs: Iterable[Run]) -> list[Run]:
-            return [run for run in runs if facts.items() <= run.facts.items()]
-
-        return Evidence(replace(self.found, runs=fitting(self.found.runs), absent=fitting(self.found.absent)))
+        narrowed = copy.copy(self)
+        narrowed.groups = [group for group in self.groups if facts.items() <= group.facts.items()]
+        return narrowed
 
 
 def paired(groups: Sequence[Group], usable: Callable[[Run], object] = bool) -> tuple[list[list[Run]], list[str]]:

@@ -29,7 +29,7 @@ def _both_spellings(keys: Iterable[str]) -> set[str]:
 def identity(run: Run, *ignoring: str) -> tuple[tuple[str, Any], ...]:
     """The data counts by its fingerprint, since its name follows its folder."""
     left_out = _both_spellings(("seed", "data", *run.settings.incidental_keys, *ignoring))
-    return tuple(item for item in run.facts.items() if item[0] not in left_out)
+    return tuple([item for item in run.facts.items() if item[0] not in left_out])
 
 
 @dataclass(frozen=True, eq=False)

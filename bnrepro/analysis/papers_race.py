@@ -39,6 +39,11 @@ def race(groups: Mapping[str, Group], target: float | None) -> tuple[float | Non
     if target is None and "inception" in curves and len(curves["inception"][0]):
         target = float(curves["inception"][0].max())
     return target, {
-        variant: Entry(groups[variant], curve, seeds, None if target is None else first_reached(curve, target))
+        variant: Entry(
+            groups[variant],
+            curve,
+            seeds,
+            None if target is None else first_reached(curve.index.to_numpy(), curve.to_numpy(), target),
+        )
         for variant, (curve, seeds) in curves.items()
     }

@@ -44,7 +44,7 @@ def labels(groups: Sequence[Group]) -> list[str]:
     keys = [key for key in differing_keys([group.facts for group in groups]) if key in changed]
     keys = [key for key in keys if key != "norm" or any(key in group.changes for group in groups)]
     several = len(presets_of(groups)) > 1
-    presets = [{"preset": name for name in presets_of([group]) if several} for group in groups]
+    presets = [{"preset": presets_of([group])[0]} if several and presets_of([group]) else {} for group in groups]
     details = [
         spell_all(preset | {key: group.facts[key] for key in keys if key in group.facts})
         for group, preset in zip(groups, presets, strict=True)

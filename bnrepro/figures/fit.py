@@ -54,8 +54,8 @@ def draw(found: Found, options: PlotOptions) -> Figure:
     panels[0].set_ylabel("RMS distance from the paper's curve, in points")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", title="Initial scale")
     caption = (
-        f"A fit to the paper's Figure 1(a), on MNIST, starting from the plain preset. The mean of {best.seeds} seeds is compared with it at the steps "
-        "4,100, 8,100 ... 44,100."
+        f"A fit to the paper's Figure 1(a), on MNIST, starting from the plain preset. The mean of {best.seeds} "
+        "seeds is compared with it at the steps 4,100, 8,100 ... 44,100."
     )
     titles = ("Rate", "Initial scale", "Seeds", "RMS without BN", "RMS with BN", "RMS of both")
     columns = [
