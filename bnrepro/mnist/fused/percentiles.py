@@ -10,50 +10,73 @@ from numba import float32, int32
 
 from bnrepro.runs.logs import percentiles_of
 from bnrepro.simd.jit import kernel, subroutine
-from bnrepro.simd.vector import LANES, broadcast, if_less, largest, load
+from bnrepro.simd.vector import LANES, broadcast, if_less, largest, load, total
+
+_STRAIGHT_GUESSES = 12
 
 
 @np.errstate(all="ignore")
 def by_counting(values: np.ndarray, percents: Sequence[int]) -> np.ndarray:
     """Exactly what `percentiles_of` gives, for float32 values [unit, example]."""
     values = np.ascontiguousarray(values)  # another layout would have the kernel compiled anew
-    lows, highs = np.nextafter(values.min(axis=1), -np.inf), values.max(axis=1)
-    if values.shape[1] < LANES or not np.isfinite(highs - lows).all():  # too few, or a unit has diverged
-        return percentiles_of(values, percents)
     places = (values.shape[1] - 1) * np.array(percents) / 100
     below, above = np.empty((2, len(values), len(percents)))
-    _find(below, above, values, lows, highs, places.astype(np.intp))
+    if values.shape[1] < LANES or not _find(below, above, values, places.astype(np.intp)):
+        return percentiles_of(values, percents)
     return below + places % 1 * (above - below)
 
 
 @kernel
-def _find(
-    below: np.ndarray, above: np.ndarray, values: np.ndarray, lows: np.ndarray, highs: np.ndarray, ranks: np.ndarray
-) -> None:
-    """The values at each rank, counted from 0, and at the next."""
+def _find(below: np.ndarray, above: np.ndarray, values: np.ndarray, ranks: np.ndarray) -> bool:
+    """The values at each rank, counted from 0, and at the next. False if a unit has diverged.
+
+    All of a unit's passes come together, so that only the first reads from memory.
+    """
     for unit in range(len(values)):
+        low, high = _bounds(values[unit])
+        if not high - low < np.inf:
+            return False
         for place in range(len(ranks)):
-            threshold, tied = _threshold(values[unit], lows[unit], highs[unit], ranks[place] + 1)
+            threshold, tied = _threshold(values[unit], float32(low), float32(high), ranks[place] + 1)
             below[unit, place], beyond = _either_side(values[unit], threshold)
             above[unit, place] = threshold if tied else beyond
+    return True
+
+
+@subroutine
+def _bounds(row: np.ndarray) -> tuple[float, float]:
+    """A value under the smallest, and the largest. That is NaN unless all are finite."""
+    smallest, most, poison = broadcast(np.inf), broadcast(-np.inf), broadcast(0.0)
+    for first in range(0, len(row), LANES):
+        value = load(row, (min(first, len(row) - LANES),))
+        smallest, most = if_less(value, smallest, value, smallest), if_less(most, value, value, most)
+        poison = poison + (value - value)
+    low = -largest(0.0 - smallest)
+    return low - 1e-6 * abs(low) - 1e-30, largest(most) + total(poison)
 
 
 @subroutine
 def _threshold(row: np.ndarray, low: np.float32, high: np.float32, wanted: int) -> tuple[np.float32, bool]:
-    """One with `wanted` values up to it. Where a tie rules that out, the tied value and True."""
-    up_to_low, up_to_high = 0, len(row)
+    """One with `wanted` values up to it. Where a tie rules that out, the tied value and True.
+
+    Each guess lies on the line through the last two, while that helps. Otherwise it halves what is left.
+    """
+    up_to_high, guesses = len(row), 0
+    earlier, up_to_earlier, latest, up_to_latest = low, 0, high, len(row)
     while up_to_high > wanted:
-        share = (wanted - up_to_low) / (up_to_high - up_to_low)
-        guess = float32(low + min(max(share, 0.1), 0.9) * (high - low))
-        if not low < guess < high:
+        guess = float32(latest + (wanted - up_to_latest) * (latest - earlier) / (up_to_latest - up_to_earlier))
+        if guesses > _STRAIGHT_GUESSES or not low < guess < high:
             guess = float32(low + 0.5 * (high - low))
         if not low < guess < high:  # no float lies between them
             return high, True
         count = int32(0)  # as narrow as the values, which fills the vectors
         for example in range(len(row)):
             count = int32(count + (row[example] <= guess))
+        if count != up_to_latest:
+            earlier, up_to_earlier = latest, up_to_latest
+        latest, up_to_latest, guesses = guess, int(count), guesses + 1
         if count < wanted:
-            low, up_to_low = guess, int(count)
+            low = guess
         else:
             high, up_to_high = guess, int(count)
     return high, wanted == len(row)
