@@ -3,10 +3,13 @@
 import logging
 import math
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from bnrepro.analysis.discovery import Found
-from bnrepro.analysis.drift import logged_layers, typical_unit, unit_percentiles
+from bnrepro.analysis.drift import EARLY, drift_of, logged_layers, unit_percentiles
+from bnrepro.analysis.run import Run
 from bnrepro.errors import BadInput
 from bnrepro.figures import style
 from bnrepro.runs.logs import PERCENTILE_COLUMNS
@@ -32,33 +35,41 @@ def draw(found: Found, options: PlotOptions) -> Figure:
     columns = min(_COLUMNS, len(layers))
     rows = math.ceil(len(layers) / columns)
     figure = style.new_figure(options, max(6, 2.9 * columns), 2.1 * rows + 1.4)
+    legend = {}
     for place, layer in enumerate(layers, start=1):
         axes = figure.add_subplot(rows, columns, place)
-        for number, run in enumerate(runs):
-            if layer not in logged_layers(run):
-                continue
-            percentiles = unit_percentiles(
-                run, layer, typical_unit(run, layer) if options.unit is None else options.unit
-            )
-            if percentiles.empty:
-                raise BadInput(f"Layer {layer} of {run.folder} has no unit {options.unit}. Choose a lower one.")
-            colour = style.nth_line(number + 1)["color"]
-            for column in PERCENTILE_COLUMNS:
-                median = column == "p50"
-                label = run.name if median and place == 1 else None
-                axes.plot(
-                    percentiles[column],
-                    color=colour,
-                    linewidth=1.6 if median else 0.8,
-                    label=label,
-                    gid=f"{run.name} {column}",
-                )
-            axes.set_title(f"{layer}: {run.facts['layers'][layer - 1]}")
+        having = [run for run in runs if layer in logged_layers(run)]
+        for run in having:
+            legend[run] = _draw_unit(axes, run, layer, options.unit, style.nth_line(runs.index(run) + 1)["color"])
+        axes.set_title(f"{layer}: " + ", ".join(dict.fromkeys(run.facts["layers"][layer - 1] for run in having)))
         style.steps_axis(axes, "Steps" if place > len(layers) - columns else "")
-    figure.legend(loc="outside upper left", ncols=len(runs))
+    figure.legend(legend.values(), [run.name for run in legend], loc="outside upper left", ncols=len(runs))
     which = (
         "the unit or channel with its layer's median relative drift" if options.unit is None else f"unit {options.unit}"
     )
     return style.add_caption(
         figure, options, f"The 15th, 50th and 85th percentile, over a training batch, of the input to {which}."
     )
+
+
+def _draw_unit(axes: Axes, run: Run, layer: int, unit: int | None, colour: str) -> Line2D:
+    """Returns the line of the median."""
+    if unit is None:  # by this layer's own rows, since it may have run in only a few steps
+        drift = drift_of(run.activations[run.activations["layer"] == layer], EARLY * run.settings.steps)
+        ranked = drift.loc[layer, "relative"].sort_values(kind="stable")
+        unit = int(ranked.index[(len(ranked) - 1) // 2])
+    percentiles = unit_percentiles(run, layer, unit)
+    if percentiles.empty:
+        raise BadInput(f"Layer {layer} of {run.folder} has no unit {unit}. Choose a lower one.")
+    has_gaps = len(percentiles) < max(2, run.activations["step"].nunique())
+    lines = {
+        column: axes.plot(
+            percentiles[column],
+            color=colour,
+            marker="." if has_gaps else "",
+            linewidth=1.6 if column == "p50" else 0.8,
+            gid=f"{run.name} {column}",
+        )[0]
+        for column in PERCENTILE_COLUMNS
+    }
+    return lines["p50"]

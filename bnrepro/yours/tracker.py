@@ -1,9 +1,9 @@
 """Write a run folder from a training loop that is not ours."""
 
 import math
-import re
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
@@ -17,13 +17,13 @@ from torch import nn
 
 from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
-from bnrepro.runs.folder import DEFAULT_RUNS, METRICS, RECORD, RunFolder
-from bnrepro.runs.logs import Logs
+from bnrepro.runs.folder import ACTIVATIONS, DEFAULT_RUNS, METRICS, RECORD, RunFolder
+from bnrepro.runs.logs import PERCENTILES, Logs, percentiles_of
 from bnrepro.runs.record import DataRecord, RunRecord, Status
 from bnrepro.runs.tables import read_cells, to_csv
 from bnrepro.settings.base import suggest
 from bnrepro.yours.kind import TrackSettings
-from bnrepro.yours.watching import Watcher
+from bnrepro.yours.watching import Layer, Watcher, layer_names
 
 _UNKNOWN_DATA = DataRecord(
     name="Your own data", fingerprint="unknown", classes=1, training_images=0, evaluated_images=0
@@ -38,7 +38,7 @@ def track(
     layers: str | Sequence[str] | None = None,
     force: bool = False,
 ) -> Iterator["Tracker"]:
-    """Log the percentiles of each layer's input while your own loop trains the model. Training is not changed.
+    """Log the percentiles of each layer's input while your own loop trains the model. The model is not changed.
 
     Args:
         model: Any torch module.
@@ -57,9 +57,11 @@ def track(
         raise BadInput(f"track takes a torch.nn.Module that is not scripted, not a {type(model).__name__}.")
     model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
     layers = [layers] if isinstance(layers, str) else layers
+    if layers is not None:
+        layers = [str(name).replace("_orig_mod.", "") for name in layers]
     for name in layers or ():
-        if name not in (names := dict(model.named_modules())):
-            raise BadInput(f"The model has no layer '{name}'. {suggest(str(name), filter(None, names))}")
+        if name not in (names := layer_names(model).values()):
+            raise BadInput(f"The model has no layer '{name}'. {suggest(name, filter(None, names))}")
     folder = RunFolder(Path(out))
     settings = TrackSettings.parse(
         {"label": folder.path.resolve().name, "model": type(model).__name__, "eval_every": every}
@@ -80,18 +82,21 @@ def track(
 class Tracker:
     def __init__(self, folder: RunFolder, settings: TrackSettings, watcher: Watcher) -> None:
         self.folder, self.steps = folder.path, 0
-        self._watcher, self._logs, self._hooks = watcher, Logs(folder.path, {}), ExitStack()
+        self._watcher, self._logs, self._watch = watcher, Logs(folder.path, {}), ExitStack()
         self._record = RunRecord(
             command=settings.command, numerics_version=1, status="running", settings=settings, data=_UNKNOWN_DATA
         )
         self._record.timings.started, self._began = datetime.now(UTC).isoformat(timespec="seconds"), time.monotonic()
-        self._shapes: dict[str, tuple[int, ...]] = {}  # of the layers, which the first step that shows any decides
+        self._layers: list[Layer] = []  # in forward order
         self._columns: list[str] = []
         self._values: dict[str, float] = {}
         self._logged_step, self._warned = 0, set[str]()
         self._save("running")
-        self._hooks.enter_context(watcher.watching())
+        if scripted := _scripted_parts(watcher):
+            self._warn(f"Nonlinearities inside a scripted module cannot be seen, so none is logged in {scripted}.")
+        self._watch.enter_context(watcher.watching())
 
+    @torch.compiler.disable
     def step(self, **values: Any) -> None:
         """Count one update. Keywords, such as accuracy=0.9, are numbers for metrics.csv.
 
@@ -107,43 +112,71 @@ class Tracker:
         self.steps += 1
         every = self._record.settings.eval_every
         if self.steps == 1 or self.steps % every == 0:
-            self._hooks.close()  # so that the steps between rows run just as they would without us
-            self._log_activations(self._watcher.seen)
+            self._watch.close()  # so that the steps between rows run just as they would without us
+            self._log_activations()
             self._log_values()
             self._save("running")
         if (self.steps + 1) % every == 0:
-            self._hooks.enter_context(self._watcher.watching())
+            self._watch.enter_context(self._watcher.watching())
 
     def close(self, status: Status, error: str | None = None) -> None:
-        self._hooks.close()
+        self._watch.close()
         if self.steps > self._logged_step:
             self._log_values()
         self._record.error = error
         self._save(status)
         if status == "finished" and not self.steps:
             self._warn("tracker.step() was never called, so nothing is logged.")
+        elif status == "finished" and self._layers:
+            logged = {layer.name for layer in self._layers}
+            if unseen := [name for name in self._watcher.chosen or () if name not in logged]:
+                self._warn(f"No logged step called these layers with a tensor: {', '.join(unseen)}.")
 
-    def _log_activations(self, seen: dict[str, np.ndarray]) -> None:
-        if not self._shapes:
-            self._shapes = {name: units.shape for name, units in seen.items()}
-            unseen = [name for name in self._watcher.layers or () if name not in seen]
-            if unseen or not seen:
-                what = (
-                    f"These layers were not called with a tensor: {', '.join(unseen)}"
-                    if unseen
-                    else "No nonlinearity was called"
-                )
-                self._warn(
-                    f"{what} in step {self.steps}, with gradients on. Call the model itself, or name its layers."
-                )
-        if any(name not in seen or seen[name].shape != shape for name, shape in self._shapes.items()):
-            self._warn(f"Step {self.steps} did not call every layer as the first did. Such steps log no percentiles.")
-        elif not all(np.isfinite(seen[name]).all() for name in self._shapes):
-            self._warn(f"In step {self.steps} a layer's input is not finite. Such steps log no percentiles.")
-        else:
-            self._logs.write_activations(self.steps, {n: seen[name] for n, name in enumerate(self._shapes, start=1)})
-            if later := [name for name in seen if name not in self._shapes]:
-                self._warn(f"Only the first step's layers are logged, which leaves out {', '.join(later)}.")
+    def _log_activations(self) -> None:
+        watcher = self._watcher
+        seen, watcher.seen = watcher.seen, {}
+        while watcher.remarks:
+            self._warn(watcher.remarks.pop(0))
+        if not seen:
+            what = "nonlinearity" if watcher.chosen is None else f"layer among {', '.join(watcher.chosen)}"
+            self._warn(
+                f"No {what} was called in a training pass, so the step logs no percentiles. A pass counts if it runs "
+                "in this thread with gradients on, and either in train() or with a backward pass.",
+                step=self.steps,
+            )
+        self._add_layers(list(seen))
+        percentiles, not_finite = {}, []
+        for number, (layer, name) in enumerate(zip(self._layers, self._names(), strict=True), start=1):
+            if layer in seen and np.isfinite(seen[layer].values).all():
+                percentiles[number] = percentiles_of(np.ascontiguousarray(seen[layer].values.T), PERCENTILES)
+            elif layer in seen:
+                not_finite.append(name)
+        if not_finite:
+            later = f", nor of {len(not_finite) - 1} later layers" if not_finite[1:] else ""
+            self._warn(
+                f"The input of {not_finite[0]} is not finite, so no percentiles of it are logged{later}.", self.steps
+            )
+        self._logs.write_activations(self.steps, percentiles)
+
+    def _add_layers(self, called: list[Layer]) -> None:
+        """A layer that is new goes after the one that ran before it, and the rows so far are numbered to match."""
+        before, place = list(self._layers), 0
+        for layer in called:
+            if layer not in self._layers:
+                self._layers.insert(place, layer)
+            place = self._layers.index(layer) + 1
+        if self._layers[: len(before)] != before and (path := self.folder / ACTIVATIONS).exists():
+            numbers = {str(old): str(self._layers.index(layer) + 1) for old, layer in enumerate(before, start=1)}
+            rows = (line.split(",", 2) for line in path.read_text().splitlines())
+            write_whole(path, "".join(f"{step},{numbers.get(layer, layer)},{rest}\n" for step, layer, rest in rows))
+
+    def _names(self) -> tuple[str, ...]:
+        """The second use of a name is `name#2`."""
+        uses, names = Counter[str](), []
+        for layer in self._layers:
+            uses[layer.name] += 1
+            names.append(layer.name if uses[layer.name] == 1 else f"{layer.name}#{uses[layer.name]}")
+        return tuple(names)
 
     def _log_values(self) -> None:
         path, added = self.folder / METRICS, [name for name in self._values if name not in self._columns]
@@ -164,12 +197,18 @@ class Tracker:
 
     def _save(self, status: Status) -> None:
         record = self._record
-        record.settings = record.settings.replace(steps=max(1, self.steps), layers=tuple(self._shapes))
+        record.settings = record.settings.replace(steps=max(1, self.steps), layers=self._names())
         record.status, record.steps_done = status, self.steps
         record.timings.seconds = round(time.monotonic() - self._began, 2)
         record.write(self.folder / RECORD)
 
-    def _warn(self, message: str) -> None:
-        if (kind := re.sub(r"\d+", "", message)) not in self._warned:  # once, whatever the step
-            self._warned.add(kind)
-            warnings.warn(message, stacklevel=4)
+    def _warn(self, message: str, step: int | None = None) -> None:
+        if message not in self._warned:  # once, whatever the step
+            self._warned.add(message)
+            warnings.warn(f"Step {step}: {message}" if step else message, stacklevel=5)
+
+
+def _scripted_parts(watcher: Watcher) -> str:
+    """The outermost ones, if the nonlinearities are wanted."""
+    names = [name for module, name in layer_names(watcher.model).items() if isinstance(module, torch.jit.ScriptModule)]
+    return ", ".join(name for name in names if watcher.chosen is None and name.rpartition(".")[0] not in names)

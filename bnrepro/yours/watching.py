@@ -1,101 +1,193 @@
-"""See what goes into a model's nonlinearities, whether they are modules or functions, without changing anything."""
+"""See what goes into a model's nonlinearities in training, whether they are modules or functions.
 
+Python's call stack says which module an operation belongs to, however that module was called.
+"""
+
+import inspect
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.autograd.function import BackwardCFunction
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from bnrepro.runs.logs import PERCENTILES, percentiles_of
+from bnrepro.yours.operations import observing, tensors_in
+from bnrepro.yours.units import FEATURE_AXES, Sample, UnitAxes
 
-# A unit's percentiles come from at most this many of its values, evenly spread over the batch and the positions.
-MOST_VALUES = 4096
 _NONLINEARITIES = {
     *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus"),
     *("sigmoid", "hardsigmoid", "log_sigmoid", "tanh", "hardtanh", "hardswish", "softsign", "glu", "threshold"),
+    *("hardshrink", "softshrink", "tanhshrink"),
 }
 
 
-def unit_percentiles(x: Tensor, units_last: bool) -> np.ndarray:
-    """[unit, percentile], where a unit is a feature or a feature map."""
-    x = x.detach()
-    x = x.reshape(-1, 1) if x.dim() < 2 else x.flatten(0, -2) if units_last else x
-    by_position = x.reshape(len(x), x.shape[1], -1)
-    values = len(x) * by_position.shape[2]
-    # Multiples of the golden ratio fall evenly and in no pattern, so they favour no row or column of a map.
-    places = np.arange(values) if values <= MOST_VALUES else np.sort(np.arange(MOST_VALUES) * 0.6180339887 % 1 * values)
-    examples, positions = torch.from_numpy(np.stack(np.divmod(places.astype(int), by_position.shape[2])))
-    sample = by_position[examples, :, positions].T.float().cpu().contiguous()
-    with np.errstate(invalid="ignore"):
-        return percentiles_of(sample.numpy(), PERCENTILES)
+class Layer(NamedTuple):
+    """One use of a nonlinearity. The rest tells apart those that share a name, even when some are skipped."""
+
+    name: str
+    units: int
+    follows: str  # the module with weights that ran last before it
+    repeat: int  # how often the pass has had all the same before
 
 
-class Watcher(TorchFunctionMode):
-    """While `watching`, it fills `seen` from each layer's first call in training. A second call gets `name#2`."""
+@dataclass(eq=False)
+class _Pass:
+    """One call into the model, from outside."""
 
-    def __init__(self, model: nn.Module, layers: Collection[str] | None) -> None:
-        super().__init__()
-        self.model, self.layers = model, layers
-        self.seen: dict[str, np.ndarray] = {}
-        self.inside: list[str] = []  # the modules whose forward is running
-        self.calls: Counter[str] = Counter()
-        self.units_last = False
+    number: int
+    in_train_mode: bool
+    has_gradients: bool = False
+    latest_weights: str = ""
+    samples: dict[Layer, Sample] = field(default_factory=dict)
+
+
+class _Place(NamedTuple):
+    module: nn.Module  # the innermost
+    within: _Pass
+    # The autograd.Function that is running, if gradients will flow through it. Checkpointing has them off inside one.
+    function: Any
+
+
+def layer_names(model: nn.Module) -> dict[nn.Module, str]:
+    """Without the level that torch.compile adds."""
+    return {
+        module: ".".join(part for part in name.split(".") if part != "_orig_mod")
+        for name, module in model.named_modules()
+    }
+
+
+class Watcher:
+    """While `watching`, it samples the layers' inputs. Afterwards `seen` has those of training, in forward order.
+
+    A pass is training if it has gradients on in train(). In eval(), it is only if a backward pass goes through it.
+    """
+
+    def __init__(self, model: nn.Module, chosen: Collection[str] | None) -> None:
+        self.model, self.chosen = model, chosen
+        self.seen: dict[Layer, Sample] = {}
+        self.remarks: list[str] = []
+        self._known: set[Layer] = set()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self.seen = {}
-        with ExitStack() as hooks:
-            for name, module in self.model.named_modules():
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            try:
-                yield
-            finally:
-                while self.inside:  # Ctrl-C skips even the hooks that are always called
-                    self._leave(self.model)
+        self._names, self._axes = layer_names(self.model), UnitAxes()
+        self._loop = set(_frames())  # the training loop may itself be a method of the model
+        self._entry: FrameType | None = None
+        self._pass = _Pass(0, False)
+        self._backpropagated: set[_Pass] = set()
+        self._pools: dict[bool, dict[Layer, Sample]] = {True: {}, False: {}}  # by whether the model was in train()
+        self._first_seen: dict[Layer, tuple[int, int]] = {}
+        with ExitStack() as held:
+            if self.chosen is not None:
+                warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
+                held.enter_context(register_module_forward_pre_hook(self._before_module))
+            held.enter_context(observing(self._before_operation))
+            yield
+        self._pool_finished_passes()
+        pooled = self._pools[False] | self._pools[True]
+        self.seen = {layer: pooled[layer] for layer in sorted(pooled, key=self._first_seen.__getitem__)}
+        self._loop, self._entry, self._pools = set(), None, {}
 
-    def _enter(self, name: str, module: nn.Module, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
-        if not self.inside:
-            self.calls.clear()
-            self.__enter__()
-        self.inside.append(name)
-        if self.layers and name in self.layers:
-            self._record(name, [*arguments, *keywords.values()])
+    def _before_module(self, module: nn.Module, arguments: Sequence[Any]) -> None:
+        name = self._names.get(module)
+        if name in (self.chosen or ()) and not hasattr(module, "_orig_mod") and (place := self._place()):
+            # torch does not give a global hook the keywords, but its caller has them.
+            keywords = next(frame.f_locals["kwargs"] for frame in _frames() if frame.f_code.co_name == "_call_impl")
+            with torch._C.DisableTorchFunction():
+                self._record(str(name), tensors_in([*arguments, *keywords.values()]), place)
 
-    def _leave(self, *_: object) -> None:
-        if self.inside:
-            self.inside.pop()
-            if not self.inside:
-                self.__exit__(None, None, None)
+    def _before_operation(self, operation: str, inputs: list[Tensor]) -> Callable[[list[Tensor]], None] | None:
+        """Before, so that one which works in place has not yet overwritten its input."""
+        if not (place := self._place()):
+            return None
+        if operation in _NONLINEARITIES and self.chosen is None:
+            name = self._names[place.module]
+            is_leaf = name and not any(True for _ in place.module.children())
+            self._record(name if is_leaf else f"{name}.{operation}()".lstrip("."), inputs, place)
+        return partial(self._after_operation, operation, inputs, place)
 
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: object,
-        arguments: Sequence[Any] = (),
-        keywords: dict[str, Any] | None = None,
-    ) -> Any:
-        """Before the function runs, so one that works in place has not yet overwritten its input."""
-        called = getattr(function, "__name__", "").strip("_")
-        if called == "linear" or called.startswith("conv"):  # a sequence has its features last, and a map second
-            self.units_last = called == "linear"
-        elif called in _NONLINEARITIES and self.layers is None:
-            module = self.inside[-1]
-            is_leaf = module and not any(self.model.get_submodule(module).children())
-            self._record(
-                module if is_leaf else f"{module}.{called}()".lstrip("."), [*arguments, *(keywords or {}).values()]
-            )
-        return function(*arguments, **(keywords or {}))
+    def _after_operation(self, operation: str, inputs: list[Tensor], place: _Place, outputs: list[Tensor]) -> None:
+        within = place.within
+        for output in outputs:
+            self._axes.follow(operation, inputs, output)
+            if operation in FEATURE_AXES or any(isinstance(each, nn.Parameter) for each in inputs):
+                within.latest_weights = self._names[place.module]
+                within.has_gradients |= torch.is_grad_enabled() or place.function is not None
+            if not within.in_train_mode and (node := place.function or output.grad_fn):
+                node.register_prehook(lambda _, reached=self._backpropagated: reached.add(within))
 
-    def _record(self, name: str, arguments: Sequence[Any]) -> None:
-        x = next((each for each in arguments if isinstance(each, Tensor)), None)
-        if x is None or not x.numel() or not torch.is_grad_enabled():  # without gradients it is an evaluation
+    def _place(self) -> _Place | None:
+        """None outside the model, and where it is plainly being evaluated or traced."""
+        modules, entry, function = [], None, None
+        for frame in _frames():
+            if frame in self._loop:
+                break
+            first = frame.f_code.co_varnames[:1]
+            owner = frame.f_locals.get(first[0]) if first in (("self",), ("ctx",)) else None
+            if isinstance(owner, nn.Module) and owner in self._names:
+                modules.append(owner)
+                entry = frame
+            elif isinstance(owner, BackwardCFunction) and owner.next_functions:  # type: ignore[attr-defined]
+                function = owner
+        if not modules or torch.jit.is_tracing() or torch.compiler.is_compiling():
+            return None
+        in_train_mode = modules[-1].training
+        if entry is not self._entry or in_train_mode != self._pass.in_train_mode:
+            self._pool_finished_passes()
+            self._entry, self._pass = entry, _Pass(self._pass.number + 1, in_train_mode)
+        if in_train_mode or torch.is_grad_enabled() or function or self._pass.has_gradients:
+            return _Place(modules[0], self._pass, function)
+        return None
+
+    def _record(self, name: str, inputs: list[Tensor], place: _Place) -> None:
+        if not inputs or not inputs[0].numel():
             return
-        self.calls[name] += 1
-        if (name := name if self.calls[name] == 1 else f"{name}#{self.calls[name]}") not in self.seen:
-            self.seen[name] = unit_percentiles(x, self.units_last)
+        try:
+            sample = Sample.of(inputs[0], self._unit_axis(name, inputs[0]))
+        except (RuntimeError, TypeError) as error:  # such as a meta or a nested tensor. Training must go on
+            self.remarks.append(f"The input of {name} cannot be read, so it is not logged: {error!s:.100}")
+            return
+        within = place.within
+        within.has_gradients |= torch.is_grad_enabled() or place.function is not None
+        layer = Layer(name, sample.values.shape[1], within.latest_weights, 0)
+        while layer in within.samples:
+            layer = layer._replace(repeat=layer.repeat + 1)
+        within.samples[layer] = sample
+
+    def _unit_axis(self, name: str, x: Tensor) -> int | None:
+        if (axis := self._axes.of(x)) is not None:
+            return axis
+        if x.dim() != 3:
+            return 1 if x.dim() > 1 else None
+        axis = 1 if any(isinstance(module, nn.Conv1d) for module in self._names) else 2
+        self.remarks.append(f"No layer shows which axis of the input of {name} has its units. Axis {axis} is taken.")
+        return axis
+
+    def _pool_finished_passes(self) -> None:
+        latest = [self._pass] if self._pass.in_train_mode and self._pass.has_gradients else []
+        for each in sorted([*self._backpropagated, *latest], key=lambda each: each.number):
+            pool, uses = self._pools[each.in_train_mode], Counter(layer.name for layer in each.samples)
+            for position, (layer, sample) in enumerate(each.samples.items()):
+                if layer not in self._known and uses[layer.name] == 1 and not layer.name.endswith("()"):
+                    # A module that is called once is one layer, whatever ran before it.
+                    namesakes = [known for known in self._known if known[:2] == layer[:2]]
+                    layer = namesakes[0] if len(namesakes) == 1 else layer
+                self._known.add(layer)
+                self._first_seen.setdefault(layer, (each.number, position))
+                pool[layer] = pool[layer].joined(sample) if layer in pool else sample
+            each.samples = {}
+        self._backpropagated.clear()
+
+
+def _frames() -> Iterator[FrameType]:
+    """From the innermost outwards."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame

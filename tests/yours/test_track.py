@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from torch import nn
 
 import bnrepro
 from bnrepro.analysis.discovery import find
-from bnrepro.yours.watching import unit_percentiles
 from tests.helpers import invoke, rows
 
 
@@ -42,7 +42,8 @@ def train(model, steps, tracking=None, **values):
 
 
 def hooks(model):
-    return sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in model.modules())
+    everywhere = torch.nn.modules.module._global_forward_pre_hooks
+    return len(everywhere) + sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in model.modules())
 
 
 def test_the_weights_are_bit_for_bit_those_without_it():
@@ -63,16 +64,6 @@ def test_it_sees_every_nonlinearitys_input_before_an_in_place_one_overwrites_it(
     assert run.facts["layers"] == ("relu", "relu#2", "gelu()")
     expected = np.percentile(model.bn(model.conv(x)).detach(), [15, 50, 85], axis=(0, 2, 3)).T
     np.testing.assert_allclose(run.activations.query("layer == 1")[["p15", "p50", "p85"]], expected, atol=1e-4)
-
-
-def test_a_sequences_units_are_its_features_and_a_large_map_is_sampled_evenly():
-    model = nn.Sequential(nn.Linear(3, 5), nn.Tanh())
-    with bnrepro.track(model, "run") as tracker:
-        model(torch.randn(2, 7, 3))
-        tracker.step()
-    assert len(rows("run", "activations.csv")) == 5
-    columns = torch.arange(64.0).expand(32, 1, 64, 64)
-    np.testing.assert_allclose(unit_percentiles(columns, units_last=False)[0], [9, 31.5, 54], atol=1)
 
 
 @pytest.mark.parametrize(("error", "status"), [(RuntimeError, "failed"), (KeyboardInterrupt, "interrupted")])
@@ -124,3 +115,39 @@ def test_the_commands_read_its_folder():
     assert "Your own data" in Path(invoke("report", "runs").strip()).read_text() and "finished" in invoke(
         "runs", "runs"
     )
+
+
+@pytest.mark.parametrize("layers", [None, ["bn"]])
+def test_a_copy_or_a_pickle_made_meanwhile_has_no_trace_and_is_not_logged(layers):
+    model, x = Net(), torch.randn(8, 2, 6, 6)
+    untracked = pickle.dumps(model)
+    with bnrepro.track(model, "run", layers=layers) as tracker:
+        twin = copy.deepcopy(model)
+        assert len(pickle.dumps(model)) == len(pickle.dumps(twin)) == len(untracked)
+        twin(x + 1000)
+        model(x)
+        tracker.step()
+    assert not hooks(twin) and max(abs(float(row["p50"])) for row in rows("run", "activations.csv")) < 10
+
+
+def test_two_models_are_tracked_at_once_at_different_intervals():
+    first, second = Net(), Net()
+    with bnrepro.track(first, "a", every=2) as a, bnrepro.track(second, "b", every=3) as b:
+        for _ in range(6):
+            for model, tracker in ((first, a), (second, b)):
+                model(torch.randn(8, 2, 6, 6))
+                tracker.step()
+    assert [{row["step"] for row in rows(run, "activations.csv")} for run in "ab"] == [set("1246"), set("136")]
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+class Modes(torch.utils.data.Dataset):
+    def __getitem__(self, index):
+        return len(torch.overrides._get_current_function_mode_stack())
+
+
+@pytest.mark.posix
+def test_a_loaders_workers_are_not_watched():
+    loader = torch.utils.data.DataLoader(Modes(), sampler=[0], num_workers=1, multiprocessing_context="fork")
+    with pytest.warns(UserWarning, match="never called"), bnrepro.track(Net(), "run"):
+        assert Modes()[0] == 1 and list(loader) == [0]

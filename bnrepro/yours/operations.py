@@ -1,0 +1,64 @@
+"""Show every torch operation of this thread to some observers. No model is touched, so no copy of one keeps a trace."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# It gets an operation's name and inputs before that runs, and may return what is to be called with the outputs.
+Observer = Callable[[str, list[Tensor]], Callable[[list[Tensor]], None] | None]
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    flat = (each for value in values for each in (value if isinstance(value, list | tuple) else [value]))
+    return [each for each in flat if isinstance(each, Tensor)]
+
+
+class _Shared(threading.local):
+    """torch's modes must end in reverse order and observers need not, so they all share one mode."""
+
+    def __init__(self) -> None:
+        self.observers: list[Observer] = []
+        self.held = ExitStack()
+
+
+_shared = _Shared()
+if hasattr(os, "register_at_fork"):  # a DataLoader's workers would otherwise be observed for life
+    os.register_at_fork(after_in_child=lambda: _shared.held.close())
+
+
+class _Showing(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        arguments: Sequence[Any] = (),
+        keywords: dict[str, Any] | None = None,
+    ) -> Any:
+        keywords = keywords or {}
+        name, inputs = getattr(function, "__name__", "").strip("_"), tensors_in([*arguments, *keywords.values()])
+        waiting = [observer(name, inputs) for observer in _shared.observers] if inputs else []
+        result = function(*arguments, **keywords)
+        for observer in filter(None, waiting):
+            observer(tensors_in([result]))
+        return result
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Meanwhile compiled code runs uncompiled, since its kernels never store what lies between the layers."""
+    if not _shared.observers:
+        _shared.held.enter_context(torch.compiler.set_stance("force_eager"))
+        _shared.held.enter_context(_Showing())
+    _shared.observers.append(observer)
+    try:
+        yield
+    finally:
+        _shared.observers.remove(observer)
+        if not _shared.observers:
+            _shared.held.close()
