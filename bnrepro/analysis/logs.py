@@ -25,6 +25,16 @@ def read_activations(path: Path, complete: bool) -> pd.DataFrame:
     return _whole_steps(path, columns, "units")
 
 
+def read_tracked_activations(path: Path, complete: bool) -> pd.DataFrame:
+    """The same for a user's model, where a step has only the layers that ran in it."""
+    table = pd.DataFrame(read_columns(path, complete, keys=["step", "layer", "unit"], values=PERCENTILE_COLUMNS))
+    units = table.groupby(["step", "layer"])["unit"].transform("size")
+    whole = units == units.groupby(table["layer"]).transform("max")
+    if (cut := table["step"][~whole].min()) < table["step"].max():
+        raise refuse(path, f"step {cut} lacks some of the units")
+    return table[whole]
+
+
 def read_gradients(path: Path, complete: bool) -> pd.DataFrame:
     """A row for each step and layer, with `gradient_norm` and `saturated`. Either may be blank."""
     columns = read_columns(path, complete, keys=["step", "layer"], values=["gradient_norm", "saturated"])

@@ -118,7 +118,8 @@ class Run:
 
     @cached_property
     def activations(self) -> "pd.DataFrame":
-        return self._read("read_activations", self.activations_file)
+        reader = "read_activations" if self.settings.scored else "read_tracked_activations"
+        return self._read(reader, self.activations_file)
 
     @cached_property
     def gradients(self) -> "pd.DataFrame":

@@ -56,7 +56,7 @@ def _axis_in_view(source: Tensor, axis: int, view: Tensor) -> int | None:
     """A transpose, a slice or a reshape keeps the distance in memory from one feature to the next."""
     if source.shape[axis] == 1:
         return view.shape.index(1) if 1 in view.shape else None
-    if source.dim() == 2 and view.dim() > 2 and source.shape[axis] not in view.shape:
+    if source.dim() == 2 and view.dim() > 2 and source.shape[axis] not in view.shape[1:]:
         return None  # the features are unflattened into maps
     alike = (each for each in range(view.dim()) if view.stride(each) == source.stride(axis) and view.shape[each] > 1)
     return next(alike, None)

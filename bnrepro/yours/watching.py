@@ -124,7 +124,10 @@ class Watcher:
                 node.register_prehook(lambda _, reached=self._backpropagated: reached.add(within))
 
     def _place(self) -> _Place | None:
-        """None outside the model, and where it is plainly being evaluated or traced."""
+        """None outside the model, and where it is plainly being evaluated, traced or recomputed."""
+        in_backward_pass = torch._C._current_graph_task_id() != -1
+        if in_backward_pass or torch.jit.is_tracing() or torch.compiler.is_compiling():
+            return None
         modules, entry, function = [], None, None
         for frame in _frames():
             if frame in self._loop:
@@ -136,7 +139,7 @@ class Watcher:
                 entry = frame
             elif isinstance(owner, BackwardCFunction) and owner.next_functions:  # type: ignore[attr-defined]
                 function = owner
-        if not modules or torch.jit.is_tracing() or torch.compiler.is_compiling():
+        if not modules:
             return None
         in_train_mode = modules[-1].training
         if entry is not self._entry or in_train_mode != self._pass.in_train_mode:

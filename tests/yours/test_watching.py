@@ -158,7 +158,9 @@ def test_a_model_that_was_compiled_and_run_before_is_logged_and_then_runs_compil
     model, x, inputs = chain
     calls = []
     model.compile(backend=lambda graph, _: lambda *inputs: (calls.append(1), graph(*inputs))[1], fullgraph=True)
-    whole_step = torch.compile(lambda: model(x).sum(), backend=lambda graph, _: lambda *a: (calls.append(1), graph(*a))[1])
+    whole_step = torch.compile(
+        lambda: model(x).sum(), backend=lambda graph, _: lambda *a: (calls.append(1), graph(*a))[1]
+    )
     whole_step()
     assert_logged(tracked(model, whole_step)[1], inputs)
     whole_step()
