@@ -1,96 +1,187 @@
-"""Did anything get worse? Pair the groups of two folders, whatever their seeds."""
+"""The nightly gate: match the groups of two folders, and say of each whether it got worse."""
 
+import logging
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from statistics import mean
 
-import numpy as np
-from scipy.special import stdtrit
-
-from bnrepro.analysis.curves import last_value
-from bnrepro.analysis.discovery import find
+from bnrepro.analysis.discovery import find, some
 from bnrepro.analysis.groups import Group, describe_data, group_runs, identity
+from bnrepro.analysis.run import Run
+from bnrepro.analysis.worsening import Night, Score, count_collapsed, worsenings
 from bnrepro.errors import BadInput
+from bnrepro.runs.manifest import MANIFEST
+from bnrepro.settings.base import spell_all
+from bnrepro.settings.mnist import PRESETS
 
-CONFIDENCE = 0.975  # one-sided
-FAILURES = ("fell", "diverged", "missing", "incomplete")
+log = logging.getLogger(__name__)
+
+_ONLY_LOGGED = ("eval_every", "unit", "percentiles")  # these settings leave the training as it is
 
 
 @dataclass
 class Change:
-    """One group in both folders. Accuracies are fractions, and falls are in points."""
+    """One group in both folders. Accuracies are fractions, falls are in points, and ratios are new over old."""
 
     group: str
     data: str
-    outcome: str = "ok"  # or "new", or one of FAILURES
+    outcome: str = "ok"
     old_accuracy: float | None = None
     new_accuracy: float | None = None
     old_seeds: int = 0
     new_seeds: int = 0
     fall: float | None = None
     smallest_visible_fall: float | None = None  # that fails: the tolerance, or more if the seeds explain more
+    steps_ratio: float | None = None
+    drift_ratio: float | None = None
     note: str = ""
 
     @property
     def failed(self) -> bool:
-        return self.outcome in FAILURES
+        return self.outcome not in ("ok", "new", "undecided")
 
 
-def compare(old: Path, new: Path, tolerance: float = 1.0) -> list[Change]:
-    """A Change for each group of either folder, by the accuracy at its runs' last step. `tolerance` is in points."""
+def compare(old: str | os.PathLike[str], new: str | os.PathLike[str], tolerance: float = 1.0) -> list[Change]:
+    """Say whether each group of runs got worse, as `bnrepro compare` does.
+
+    Args:
+        old: The folder with the earlier runs.
+        new: The folder with the later ones.
+        tolerance: A fall in final accuracy that always passes, in points.
+
+    Returns:
+        A Change for each group, with the fields of `--json`. The command exits 1 if any has `failed`.
+
+    Raises:
+        BadInput: If a folder does not exist, or `old` holds no finished run.
+    """
     if not 0 <= tolerance <= 100:
         raise BadInput(f"--tolerance is {tolerance}, but should be from 0 to 100 points.")
-    before, after = _groups(old), _groups(new)
-    if not any(run.complete for group in before.values() for run in group.runs):
+    before, after = _groups(Path(old).expanduser(), is_old=True), _groups(Path(new).expanduser())
+    if not any(run.complete for group in before for run in group.runs):
         raise BadInput(
             f"{old} holds no finished run, so there is nothing to compare with. Give the earlier runs first."
         )
-    return [_change(before.get(key), after.get(key), tolerance) for key in before | after]
+    pairs = [(_counterpart(group, before, after), group) for group in after]
+    unpaired = [group for earlier, group in pairs if earlier is None]
+    missing = [_missing(group, unpaired) for group in before if not _counterpart(group, after, before)]
+    return missing + [_change(*pair, tolerance, len(after)) for pair in pairs]
 
 
-def _groups(folder: Path) -> dict[Any, Group]:
-    """A change of numerics is just what a nightly job should see across."""
+def _groups(folder: Path, is_old: bool = False) -> list[Group]:
     found = find([folder])
-    groups = group_runs(run for run in (*found.runs, *found.absent) if run.settings.scored)
-    keyed = {identity(group.runs[0], "numerics_version", "eval_every", "unit"): group for group in groups}
-    return keyed if len(keyed) == len(groups) else {identity(group.runs[0]): group for group in groups}
+    runs = [*found.runs, *found.absent]
+
+    def leave_out(strays: list[Run], why: str) -> None:
+        if strays:
+            log.warning("Left out of %s, %s: %s.", folder, why, some([run.name for run in strays]))
+            runs[:] = [run for run in runs if run not in strays]
+
+    unlisted = [run for run in runs if not run.sweep and not run.in_race]
+    leave_out([run for run in unlisted if (run.folder.parent / MANIFEST).exists()], "as not in the sweep's grid")
+    leave_out([run for run in runs if is_old and not run.sweep and not run.complete], "as unfinished")
+    return group_runs(runs)
 
 
-def _change(old: Group | None, new: Group | None, tolerance: float) -> Change:
-    either = old or new
-    assert either is not None
-    before, after = ([last_value(run) for run in group.runs if run.complete] if group else [] for group in (old, new))
-    means = [float(np.mean(values)) if values else None for values in (before, after)]
-    change = Change(either.label, describe_data([either]), "ok", means[0], means[1], len(before), len(after))
-    if before and after:
-        change.fall = 100 * float(np.mean(before) - np.mean(after))
-        explained = _explained_by_seeds(before, after)
-        change.smallest_visible_fall = max(tolerance, explained or 0)
-        change.note = "One seed each shows no spread, so the tolerance alone decides." if explained is None else ""
+def _counterpart(group: Group, others: list[Group], own: list[Group]) -> Group | None:
+    """The most alike of those that train the same. A nightly job should see across a change of numerics."""
+    keys: tuple[str, ...] = _ONLY_LOGGED
+    if not group.settings.scored:  # a tracked run is named after its folder, which may be OLD or NEW itself
+        keys += ("layers", "steps", "label") if len(others) == len(own) == 1 else ("layers", "steps")
+    for ignoring in ((), ("numerics_version",), ("numerics_version", *keys)):
+        for other in others:
+            if identity(other.runs[0], *ignoring) == identity(group.runs[0], *ignoring):
+                return other
+    return None
 
-    if new is None:
-        change.outcome = "missing"
-    elif unfinished := [run for run in new.runs if not run.complete]:
-        change.outcome, change.note = "incomplete", f"{unfinished[0].name} is {unfinished[0].status}."
+
+def _described(group: Group, old: Night, new: Night) -> Change:
+    means = [mean(score.accuracy for score in night.values()) if night else None for night in (old, new)]
+    return Change(group.label, describe_data([group]), "ok", means[0], means[1], len(old), len(new))
+
+
+def _missing(old: Group, unpaired: list[Group]) -> Change:
+    """Its note says how the most alike of the new groups differs."""
+    change = replace(_described(old, _night(old), {}), outcome="missing")
+    if not (alike := [group for group in unpaired if group.variant == old.variant]):
+        return change
+
+    def differing(new: Group) -> list[str]:
+        return [key for key, value in identity(old.runs[0], "numerics_version") if new.facts.get(key) != value]
+
+    new = min(alike, key=lambda group: len(differing(group)))
+    was, now = ({key: group.facts.get(key) for key in differing(new)} for group in (old, new))
+    old_preset, new_preset = (
+        next((name for name, preset in PRESETS.items() if values.items() <= preset.items()), None)
+        for values in (was, now)
+    )
+    if old_preset and new_preset and old.settings.preset_name != new.settings.preset_name:
+        change.note = (
+            f"The new runs differ only by their preset, which is {new_preset}. To train as before, "
+            f'put preset = "{old_preset}" into the settings of the sweep file.'
+        )
+    else:
+        change.note = f"It has {spell_all(was)}, and the nearest new group has {spell_all(now)}."
+    return change
+
+
+def _change(old: Group | None, new: Group, tolerance: float, groups: int) -> Change:
+    before, after = _night(old), _night(new)
+    change = _described(new, before, after)
+    if old and before and after:
+        after, left_out = _comparable(after, old, new)
+        judge(change, before, after, tolerance, groups)
+        change.note = f"{change.note} {left_out}".strip()
+
+    if unfinished := [run for group in (new, old) if group for run in group.runs if not run.complete]:
+        change.outcome, change.note = "incomplete", f"{unfinished[0].folder} is {unfinished[0].status}."
     elif _share_diverged(new) > _share_diverged(old):
-        change.outcome, change.note = "diverged", f"{sum(run.diverged for run in new.runs)} of {len(after)} runs."
-    elif not before:
+        diverged = sum(run.diverged for run in new.runs)
+        change.outcome, change.note = "diverged", f"{diverged} of {len(new.runs)} diverged."
+    elif old is None:
         change.outcome = "new"
-    elif round(change.fall or 0, 9) > (change.smallest_visible_fall or 0):
-        change.outcome = "fell"
-    elif _share_diverged(new):
+    elif not (before and after):
+        change.outcome, change.note = "undecided", "It logs no accuracy to compare."
+    elif _share_diverged(new) and not change.failed:
         change.note = "It diverged before too."
     return change
 
 
+def _comparable(night: Night, old: Group, new: Group) -> tuple[Night, str]:
+    """The new scores, without what the old runs logged in another way, and a sentence that says so."""
+    if not new.settings.scored:  # nobody knows whether a user's loop kept its seed, so it is not paired
+        return {-1 - seed: score for seed, score in night.items()}, ""
+    if old.settings.eval_every != new.settings.eval_every:
+        night = {seed: score._replace(curve=None, drift=None) for seed, score in night.items()}
+        return night, "The two differ in eval-every, so only their final accuracy is compared."
+    if old.facts.get("percentiles") != new.facts.get("percentiles"):
+        night = {seed: score._replace(drift=None) for seed, score in night.items()}
+        return night, "The two differ in percentiles, which a preset sets, so their drift is not compared."
+    return night, ""
+
+
+def judge(change: Change, old: Night, new: Night, tolerance: float, groups: int) -> None:
+    """Fill in the figures and the outcome, for one of that many groups."""
+    found = worsenings(old, new, tolerance, groups)
+    fall = found["fell"]
+    change.fall, change.smallest_visible_fall = fall.size, fall.limit if fall.limit < math.inf else None
+    change.steps_ratio, change.drift_ratio = (
+        math.exp(found[name].size) if name in found else None for name in ("slower", "drifted")
+    )
+    if collapsed := count_collapsed(old, new, tolerance):
+        change.outcome, change.note = "collapsed", f"{collapsed} of {len(new)} collapsed."
+    elif failures := [name for name, each in found.items() if each.excess > 0]:
+        change.outcome = failures[0]
+    elif any(each.undecided for each in found.values()):
+        change.outcome, change.note = "undecided", "These seeds cannot tell a change from chance. Use more of them."
+
+
+def _night(group: Group | None) -> Night:
+    runs = [run for run in group.runs if run.complete and "accuracy" in run.columns] if group else []
+    return {run.settings.seed: Score.of(run) for run in runs if run.diverged or len(run.curve())}
+
+
 def _share_diverged(group: Group | None) -> float:
-    return float(np.mean([run.diverged for run in group.runs])) if group else 0.0
-
-
-def _explained_by_seeds(before: list[float], after: list[float]) -> float | None:
-    """In points, by Student's t on the spread of both."""
-    if not (freedom := len(before) + len(after) - 2):
-        return None
-    variance = sum(len(values) * np.var(values) for values in (before, after)) / freedom
-    return 100 * float(stdtrit(freedom, CONFIDENCE)) * math.sqrt(variance * (1 / len(before) + 1 / len(after)))
+    return mean(run.diverged for run in group.runs) if group else 0.0

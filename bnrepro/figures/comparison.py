@@ -10,8 +10,10 @@ _COLUMNS = [
     Column("seeds", "Seeds"),
     Column("old_accuracy", "Old", "{:.2%}"),
     Column("new_accuracy", "New", "{:.2%}"),
-    Column("change", "Change", "{:+.2f}"),
+    Column("change", "Change", "{:+z.2f}"),
     Column("smallest_visible_fall", "Smallest visible fall", "{:.2f}"),
+    Column("steps_ratio", "Steps", "{:.2f}x"),
+    Column("drift_ratio", "Drift", "{:.2f}x"),
     Column("outcome", "Outcome"),
 ]
 
@@ -26,13 +28,16 @@ def comparison_table(changes: Sequence[Change], tolerance: float) -> Table:
             change.new_accuracy,
             None if change.fall is None else -change.fall,
             change.smallest_visible_fall,
+            change.steps_ratio,
+            change.drift_ratio,
             f"FAILS: {change.outcome}" if change.failed else change.outcome,
         ]
         for change in changes
     ]
     caption = (
         f"{'; '.join(data)}. Changes are in points of final accuracy. A fall fails if it is more than the tolerance, "
-        f"{tolerance:g}, and more than the seeds explain. A pass says nothing of a fall under the smallest visible."
+        f"{tolerance:g}, and more than the seeds explain. A pass says nothing of a fall under the smallest visible. "
+        "Steps to the target and drift are new over old."
     )
     notes = [f"{change.group}: {change.note}" for change in changes if change.note]
     return Table("Comparison", _COLUMNS, rows, " ".join([caption, *notes]))
