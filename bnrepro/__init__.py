@@ -6,6 +6,7 @@ from bnrepro.lazy import exports
 
 if TYPE_CHECKING:
     from bnrepro import batchnorm
+    from bnrepro.analysis.compare import compare
     from bnrepro.api.reading import load_runs, plot, verify
     from bnrepro.api.training import train_inception, train_lstm, train_mnist
     from bnrepro.data.digits.loading import load_digits
@@ -17,6 +18,7 @@ __all__ = [
     "BadInput",
     "BnreproError",
     "batchnorm",
+    "compare",
     "load_digits",
     "load_runs",
     "plot",
@@ -29,6 +31,7 @@ __all__ = [
 __getattr__ = exports(
     __name__,
     batchnorm="bnrepro.batchnorm",
+    compare="bnrepro.analysis.compare",
     load_digits="bnrepro.data.digits.loading",
     track="bnrepro.yours.tracker",
     **dict.fromkeys(["BadInput", "BnreproError"], "bnrepro.errors"),

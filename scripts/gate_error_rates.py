@@ -23,7 +23,6 @@ from bnrepro.analysis.run import Run
 from bnrepro.analysis.worsening import Night, Score
 from bnrepro.runs.folder import METRICS
 
-REFERENCE = Path(__file__).parents[1] / "results" / "reference"
 NIGHTS, SEEDS, TOLERANCE = 1000, 5, 1.0
 
 Fault = Callable[[Run], "pd.Series | np.ndarray | float"]  # gives a run's accuracy at each of its rows
@@ -66,8 +65,8 @@ def shares_failed(sweep: list[Group]) -> list[float]:
     return np.mean(failed, axis=0).tolist()
 
 
-def main(folder: Path) -> None:
-    groups = group_runs(run for run in find([folder]).runs if not run.in_race)
+def main(folders: list[Path]) -> None:
+    groups = group_runs(run for run in find(folders, reference=not folders).runs if not run.in_race)
     print("Groups", "Preset", "Seeds to draw from", "Unchanged", *FAULTS, sep=" | ")
     for sweep in families([group for group in groups if len(group.runs) >= 2 * SEEDS], "bn"):
         shares = [f"{share:.1%}" for share in shares_failed(sweep)]
@@ -76,4 +75,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if sys.argv[1:] else REFERENCE)
+    main([Path(folder) for folder in sys.argv[1:]])

@@ -68,7 +68,9 @@ def count_collapsed(old: Night, new: Night, tolerance: float) -> int:
         worst = min(before, default=0)
         if worst < (1 + guess) / 2:  # this early in training, healthy seeds lie far apart
             return set()
-        return {seed for seed, accuracy in after.items() if accuracy < min((worst + guess) / 2, worst - tolerance / 100)}
+        return {
+            seed for seed, accuracy in after.items() if accuracy < min((worst + guess) / 2, worst - tolerance / 100)
+        }
 
     at_the_end = collapsed([score.accuracy for score in old.values()], {seed: new[seed].accuracy for seed in new})
     throughout = collapsed(
