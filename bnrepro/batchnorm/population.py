@@ -1,112 +1,97 @@
-"""Algorithm 2, step 10: each BN's population statistics, E[x] and Var[x], from training batches."""
+"""Algorithm 2, step 10: give each BN its population statistics, E[x] and Var[x], which survey.py adds up."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from bnrepro.batchnorm.exceptions import BadArgument, Notices
-from bnrepro.batchnorm.graph.batches import Forward, call_on_batch, cannot_run, uncompiled
-from bnrepro.batchnorm.graph.copies import Model, copy_of
-from bnrepro.batchnorm.graph.kinds import has_statistics, is_batch_norm
-from bnrepro.batchnorm.graph.observing import BatchObserver, BatchStatistics, TooFewValues
+from bnrepro.batchnorm.graph.batches import Forward
+from bnrepro.batchnorm.graph.copies import Model, copy_of, require_values
+from bnrepro.batchnorm.graph.frozen import batch_norms, frozen_layers, has_broken_statistics, matching_layers
+from bnrepro.batchnorm.graph.kinds import has_statistics
+from bnrepro.batchnorm.graph.scores import Scores, score
+from bnrepro.batchnorm.survey import Statistics, Survey
 
-_HOW_TO_CALL = (
-    "Batches come from a DataLoader or a list, and each is the input, (inputs..., label) or a dict. "
-    "For any other, give forward=lambda model, batch: model(...)."
-)
-
-
-@dataclass
-class Population:
-    """E[x] = E_B[mu_B] and Var[x] = E_B[m / (m - 1) * var_B], where a batch weighs as much as it has values."""
-
-    first_m: int
-    means: Tensor | float = 0.0
-    variances: Tensor | float = 0.0
-    weight: float = 0.0
-
-    def add(self, batch: BatchStatistics) -> None:
-        mu, var, m, *_ = batch
-        weight = m / self.first_m
-        self.means = self.means + weight * mu
-        self.variances = self.variances + weight * (m / (m - 1) * var)
-        self.weight += weight
-
-    @property
-    def mean(self) -> Tensor:
-        return torch.as_tensor(self.means / self.weight)
-
-    @property
-    def var(self) -> Tensor:
-        return torch.as_tensor(self.variances / self.weight)
+SHUFFLED = "Their examples were shuffled into new batches."
+UNSHUFFLED = "They cannot be shuffled, and were used as they came."
+NOT_FINITE = "The stored statistics are not finite, or a variance is negative"
 
 
-def with_population_statistics(model: Model, batches: Iterable[Any], forward: Forward | None = None) -> Model:
+def with_population_statistics(
+    model: Model, batches: Iterable[Any], forward: Forward | None = None, *, layers: str | Sequence[str] | None = None
+) -> Model:
     """A copy of the model, in eval mode, whose BN layers hold E[x] and Var[x] over these batches.
 
-    Pass shuffled training batches. Each is the input, a tuple that starts with the inputs, or a dict; for any
-    other, `forward(model, batch)` runs the model. Dropout is off meanwhile, as it will be at inference. One warning
-    names any layer that keeps its old statistics, or is called at several places.
+    Each batch is the input, a tuple that starts with the inputs, or a dict; for any other, `forward(model, batch)`
+    runs the model. Dropout is off meanwhile, as it will be at inference.
+
+    The frozen layers of a partly frozen model keep their statistics. All layers do if the batches have labels, and
+    new statistics clearly lower the accuracy on them. `layers`, such as ["head.*"], replaces the statistics of
+    exactly those layers, whatever the result. One warning names all that was left out.
 
     Raises ValueError if no batch has two examples, if the model cannot run on a batch, or if no BN stores statistics.
     """
-    model = copy_of(model)
-    notices = Notices(model)
-    for bn, population in measure_populations(model, batches, forward, notices).items():
-        bn.running_mean.copy_(population.mean)
-        bn.running_var.copy_(population.var)
+    original, result = measurable_copy(model), copy_of(model).eval()
+    notices = Notices(result)
+    names = list(batch_norms(result))
+    if not names:
+        notices.add("The model has no BN layers.")
+    frozen = frozen_layers(model) if layers is None else []
+    for name in frozen:
+        notices.about(result.get_submodule(name), "Left as it was, since it is frozen; layers= overrules that")
+    chosen = [name for name in names if name not in frozen] if layers is None else matching_layers(model, layers)
+
+    survey = Survey(result, chosen, batches if chosen else [], forward)
+    survey.require_batches()
+    survey.tell_of_exceptions(notices)
+    statistics = survey.unbiased_statistics()
+    if statistics is not None:
+        survey.tell_of_bias(notices, SHUFFLED)
+    elif layers is None:
+        survey.tell_of_bias(notices, 'They cannot be shuffled, so nothing was changed; layers="*" overrules that.')
+    else:
+        survey.tell_of_bias(notices, UNSHUFFLED)
+        statistics = survey.statistics()
+    store(result, statistics or {})
+
+    for bn in filter(has_broken_statistics, batch_norms(result).values()):
+        notices.about(bn, NOT_FINITE)
+    if statistics and (harm := _harm(original, result, survey, forward)):
+        notices.add(harm + (' So nothing was changed; layers="*" overrules that.' if layers is None else ""))
+        result = original if layers is None else result
     notices.warn()
+    return result
+
+
+def _harm(old: nn.Module, new: nn.Module, survey: Survey, forward: Forward | None) -> str:
+    """What to say if the new model is clearly the worse classifier of the batches' examples."""
+    if not survey.is_labelled:
+        return ""
+    scores = score({"old": old, "new": new}, survey.sample.batches(), forward, Scores())
+    if not (scores.beats_guessing("old") and scores.beats("old", "new")):
+        return ""
+    before, after = scores.mean("old"), scores.mean("new")
+    return f"New statistics lower the accuracy on these batches from {before:.1%} to {after:.1%}."
+
+
+def measurable_copy(model: Model) -> Model:
+    """A copy in eval mode, or a refusal if there is nothing to measure with."""
+    model = copy_of(model).eval()
+    require_values(model)
+    require_statistics(list(batch_norms(model).values()))
     return model
 
 
 @torch.no_grad()
-def measure_populations(
-    model: nn.Module, batches: Iterable[Any], forward: Forward | None, notices: Notices
-) -> dict[Any, Population]:
-    """Each BN's population. The model, which should be a copy, ends in eval mode with the statistics that it had."""
-    model.eval()
-    layers = [layer for layer in model.modules() if is_batch_norm(layer)]
-    require_statistics(layers)
-    populations: dict[nn.Module, Population] = {}
-    shared, too_small, count = set(), 0, 0
-    with uncompiled(model), BatchObserver([bn for bn in layers if has_statistics(bn)]) as observer:
-        for count, batch in enumerate(batches, start=1):  # noqa: B007
-            try:
-                seen = observer.observe(forward or call_on_batch, model, batch)
-            except TooFewValues:
-                too_small += 1
-                continue
-            except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
-                if forward or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                raise cannot_run(batch, error, _HOW_TO_CALL) from error
-            for bn, calls in seen.items():
-                for statistics in calls:
-                    populations.setdefault(bn, Population(statistics.m)).add(statistics)
-                if len(calls) > 1:
-                    shared.add(bn)
-
-    if layers and count == too_small:
-        need = "batches of at least two examples" if count else "at least one batch"
-        raise BadArgument(f"Population statistics need {need}")
-    if not layers:
-        notices.add("The model has no BN layers.")
-    if too_small:
-        notices.add(f"{too_small} of {count} batches were left out, since one example has no variance.")
-    for bn in layers:
-        if not has_statistics(bn):
-            notices.about(bn, "Not measured, since it has no running_mean and running_var")
-        elif bn not in populations:
-            notices.about(bn, "Not measured, since it did not run in eval mode, or does not normalize as BN does")
-        elif not populations[bn].var.isfinite().all():
-            notices.about(bn, "The statistics are not finite, so look for NaN in the data or the weights")
-        elif bn in shared:
-            notices.about(bn, "Called at several places, whose statistics are pooled and may suit none of them")
-    return populations
+def store(model: Model, statistics: Mapping[str, Statistics]) -> Model:
+    layers = batch_norms(model)
+    for name, (mean, var) in statistics.items():
+        layers[name].running_mean.copy_(mean)
+        layers[name].running_var.copy_(var)
+    return model
 
 
 def require_statistics(layers: Sequence[nn.Module]) -> None:

@@ -1,6 +1,8 @@
 import copy
 import subprocess
 import sys
+from collections import OrderedDict
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.ops import FrozenBatchNorm2d
 
+from bnrepro import BadInput
 from bnrepro.batchnorm import LinearBatchNorm, statistics_gap, with_population_statistics
 from tests.batchnorm.helpers import module_with, with_warning
 
@@ -63,8 +66,109 @@ def test_one_warning_names_shared_and_unused_layers():
     assert "suit none of them: bn." in said and said.endswith(": spare.")
 
 
-def test_nan_in_the_data_is_named():
-    assert "not finite" in with_warning(with_population_statistics, nn.BatchNorm1d(4), [X.log()])[1]
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_batch_that_is_not_finite_is_left_out(value):
+    bn, said = with_warning(with_population_statistics, nn.BatchNorm1d(4), [X.where(X > 0, value), X])
+    assert "1 of 2 batches" in said and "not finite" in said
+    assert_close(bn.running_var, X.var(0))
+    bn, said = with_warning(with_population_statistics, nn.BatchNorm1d(4), [X.where(X > 0, value)])
+    assert "not finite" in said and bn.running_var.eq(1).all()
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_tiny_batches_of_images_give_every_layer_the_statistics_of_all_the_images(batch_size):
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 3, 1), nn.ReLU(), nn.BatchNorm2d(3))
+    images = 2 * torch.randn(256, 3, 1, 1) + 0.5 * torch.randn(256, 3, 4, 4)
+    cured, said = with_warning(with_population_statistics, model, iter(images.split(batch_size)))
+    assert "shuffled" in said
+    assert_close(cured(images), model(images), rtol=0.05, atol=0.05)
+
+
+def test_sorted_batches_are_said_and_shuffled():
+    x = torch.randn(640, 4)
+    x[:, 2] = 5 * x[:, 2].sort().values
+    bn, said = with_warning(with_population_statistics, nn.BatchNorm1d(4), x.split(32))
+    assert "chance" in said
+    assert_close(bn.running_var, x.var(0))
+
+
+def test_biased_batches_that_cannot_be_shuffled_change_nothing_unless_the_layers_are_given():
+    batches = [torch.randn(1, 4, length) + length for length in range(20, 40)]
+    bn, said = with_warning(with_population_statistics, nn.BatchNorm1d(4), batches)
+    assert "nothing was changed" in said and not bn.running_mean.any()
+    bn, _ = with_warning(with_population_statistics, nn.BatchNorm1d(4), batches, layers="*")
+    assert_close(bn.running_mean, torch.cat(batches, 2).mean((0, 2)))
+
+
+def test_the_tokens_of_one_example_are_not_taken_for_a_sorted_batch():
+    model = module_with(lambda self, x: self.bn(x.flatten(0, 1)), bn=nn.BatchNorm1d(4))
+    sequences = torch.randn(640, 1, 4) + 0.1 * torch.randn(640, 30, 4)
+    assert with_warning(with_population_statistics, model, sequences.split(32))[1] == ""
+
+
+def body_and_head(kind=nn.BatchNorm1d):
+    return nn.Sequential(
+        OrderedDict(body=nn.Sequential(nn.Linear(4, 4), kind(4)), head=nn.Sequential(nn.BatchNorm1d(4)))
+    )
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, partial(nn.BatchNorm1d, affine=False)])
+@pytest.mark.parametrize("freeze", [lambda body: body.requires_grad_(False), nn.Module.eval])
+def test_frozen_layers_stay_and_the_others_see_them_as_inference_will(kind, freeze):
+    model = body_and_head(kind)
+    freeze(model.body)
+    cured, said = with_warning(with_population_statistics, model, [X])
+    assert "frozen" in said and said.endswith(": body.1.") and not cured.body[1].running_mean.any()
+    assert_close(cured.head[0].running_mean, model.body.eval()(X).mean(0))
+
+
+def test_a_wholly_frozen_model_is_measured():
+    assert with_population_statistics(body_and_head().requires_grad_(False).eval(), [X]).body[1].running_mean.all()
+
+
+@pytest.mark.parametrize("layers", [["body.*"], "body", ["body.1"]])
+def test_layers_chooses_even_a_frozen_layer(layers):
+    model = body_and_head()
+    model.body.requires_grad_(False)
+    cured = with_population_statistics(model, [X], layers=layers)
+    assert cured.body[1].running_mean.all() and not cured.head[0].running_mean.any()
+    with pytest.raises(BadInput, match="neck"):
+        with_population_statistics(model, [X], layers=["neck"])
+
+
+def test_statistics_that_lower_the_accuracy_are_not_taken():
+    model, x = nn.BatchNorm1d(2), torch.randn(1000, 2) * torch.tensor([5, 0.2]) + torch.tensor([2, 0])
+    batches = DataLoader(TensorDataset(x, x.argmax(1)), 50)
+    kept, said = with_warning(with_population_statistics, model, batches)
+    assert "accuracy" in said and kept(x).argmax(1).equal(x.argmax(1))
+    forced, said = with_warning(with_population_statistics, model, batches, layers="*")
+    assert "accuracy" in said and forced.running_mean[0] > 1
+
+
+@pytest.mark.parametrize("function", [with_population_statistics, statistics_gap])
+def test_the_callers_model_and_batches_are_not_changed(function):
+    model, x = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(4)), X.clone()
+    inner, before = model.forward, copy.deepcopy(model.state_dict())
+    model.forward = lambda *args: inner(*args)
+    assert with_warning(function, model, [x])[1] == ""
+    assert_close((model.state_dict(), x), (before, X))
+
+
+@pytest.mark.parametrize("function", [with_population_statistics, statistics_gap])
+@pytest.mark.parametrize(
+    ("model", "batches", "cause"),
+    [
+        (nn.BatchNorm1d(4, device="meta"), [X], "meta"),
+        (nn.LazyBatchNorm1d(), [X], "lazy"),
+        ({}, [X], "Module"),
+        (nn.BatchNorm1d(4), None, "DataLoader"),
+        (nn.BatchNorm1d(4), {"x": X}, "DataLoader"),
+        (nn.BatchNorm1d(4), [()], "forward="),
+    ],
+)
+def test_bad_input_is_named(function, model, batches, cause):
+    with pytest.raises(BadInput, match=cause):
+        function(model, batches)
 
 
 def test_frozen_layers_get_the_statistics_that_torchs_would():
@@ -102,9 +206,27 @@ def test_the_gap_worked_out_on_paper():
     bn.running_mean[:], bn.running_var[:] = torch.tensor([3.0, 17.0]), torch.tensor([8.0, 32.0])
     # Means 1 and 3, and variances 4 and 4: gaps of 1 and 7 deviations, and ratios of 2 and 8.
     table = statistics_gap(nn.Sequential(nn.Identity(), bn), [torch.tensor([[-1.0, 1], [1, 3], [3, 5]])])
-    assert table.to_dict("records") == [
-        {"layer": "1", "mean_gap": pytest.approx(5), "variance_ratio": pytest.approx(4)}
-    ]
+    assert table.iloc[0].to_dict() == pytest.approx(
+        {"layer": "1", "mean_gap": 5, "variance_ratio": 4}
+        | {"worst_feature": 1, "worst_mean_gap": 7, "worst_variance_ratio": 8}
+    )
+
+
+def test_the_worst_feature_shows_what_the_averages_hide():
+    bn = with_population_statistics(nn.BatchNorm1d(4), [X])
+    bn.running_var *= torch.tensor([1, 0.01, 10, 10])
+    row = statistics_gap(bn, [X]).iloc[0]
+    assert (row.variance_ratio, row.worst_feature, row.worst_variance_ratio) == pytest.approx((1, 1, 0.01), rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, FrozenBatchNorm2d])
+@pytest.mark.parametrize(("buffer", "value"), [("mean", "nan"), ("var", "inf"), ("var", "-1")])
+def test_broken_statistics_are_named_and_replaced(kind, buffer, value):
+    model, batches = nn.Sequential(nn.Conv2d(4, 4, 1), kind(4)), [X[..., None, None]]
+    getattr(model[1], f"running_{buffer}")[2] = float(value)
+    table, said = with_warning(statistics_gap, model, batches)
+    assert "not finite" in said and said.endswith(": 1.") and table.worst_feature[0] == 2
+    assert_close(with_population_statistics(model, batches)[1].running_var, model[0](batches[0]).var((0, 2, 3)))
 
 
 def test_the_gap_finds_the_stale_layer_and_population_statistics_cure_it():

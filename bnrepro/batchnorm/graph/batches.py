@@ -1,7 +1,8 @@
 """Call a model on a batch, as a DataLoader gives it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,32 +14,122 @@ from bnrepro.batchnorm.exceptions import BadArgument
 
 Forward = Callable[[Any, Any], Any]  # (model, batch) -> output
 
+LABEL_NAMES = ("label", "labels", "target", "targets", "y")
+_GIVE_FORWARD = "give forward=lambda model, batch: model(...)."
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def run(model: nn.Module, batch: Any, forward: Forward | None) -> Any:
+    """The model's output, through the user's `forward` if there is one."""
+    batch = tree_map_only(Tensor, torch.clone, batch)  # a model may overwrite its input
+    if forward:
+        return forward(model, batch)
+    try:
+        return call_on_batch(model, batch)
+    except (BadArgument, torch.OutOfMemoryError):
+        raise
+    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError, AssertionError) as error:
+        usual = "Batches come from a DataLoader or a list, and each is the input, (inputs..., label) or a dict."
+        raise cannot_run(batch, error, f"{usual} For any other, {_GIVE_FORWARD}") from error
+
 
 def call_on_batch(model: nn.Module, batch: Any) -> Any:
-    """Give the model what its forward asks for, on its device, and leave out the rest, such as labels."""
+    """Give the model the inputs in the batch, on its device, and leave out the rest, such as labels."""
+    batch = on_device_of(model, batch)
+    parameters = _parameters(model)
+    required = _required(parameters)
+    if hasattr(batch, "_asdict") and required and set(required) <= set(batch._fields):
+        batch = batch._asdict()
+    if isinstance(batch, Mapping):
+        return _call_on_dict(model, batch, parameters)
+    if not isinstance(batch, tuple | list):
+        return model(batch)
+    first = batch[0]
+    if isinstance(first, Mapping):
+        return _call_on_dict(model, first, parameters)
+    if isinstance(first, tuple | list) and 1 < len(first) <= len(parameters):  # ((inputs...), label)
+        try:
+            return model(*first) if len(required) > 1 else model(first)
+        except (TypeError, AttributeError):
+            return model(*first)
+    count = max(1, len(required))
+    return model(*batch[:count], **_optional_inputs(batch[count:], parameters[count:]))
+
+
+def _call_on_dict(model: nn.Module, batch: Mapping[str, Any], parameters: list[inspect.Parameter]) -> Any:
+    given = {each.name: batch[each.name] for each in parameters if each.name in batch}
+    rest = {key: value for key, value in _inputs_in(batch).items() if key not in given}
+    missing = [name for name in _required(parameters) if name not in given]
+    if missing or not given:
+        try:
+            return model(batch)
+        except (TypeError, AttributeError):  # the model wants a tensor, and {"image": ..., "label": ...} has only one
+            floats = [key for key, value in rest.items() if value.is_floating_point()]
+            if len(floats) != 1 or len(missing) > 1:
+                raise
+    inputs = [rest.pop(floats[0])] if missing or not given else []
+    if _takes_any_keyword(parameters):
+        return model(*inputs, **given, **rest)
+    unfilled = [each.name for each in parameters if each.default is None and each.name not in (*given, *LABEL_NAMES)]
+    unused = [key for key, value in rest.items() if value.dim() > 1 or _is_length(key)]
+    if unfilled and unused:
+        raise _ambiguous(f"the batch's {unused}", unfilled)
+    return model(*inputs, **given)
+
+
+def _optional_inputs(items: Sequence[Any], parameters: list[inspect.Parameter]) -> dict[str, Any]:
+    """What a tuple holds after the required inputs, such as a mask, by the name that forward has for it."""
+    if items and isinstance(items[0], Mapping) and (keywords := _keywords_in(items[0], parameters)):
+        return keywords
+    open_to = [each for each in parameters if not isinstance(each.default, bool) and each.name not in LABEL_NAMES]
+    if not items or not open_to:
+        return {}
+    names = [each.name for each in open_to if each.kind not in _VARIADIC]
+    *inputs, last = items
+    if _dims(last) > 1 and last.dtype is torch.bool:
+        inputs.append(last)  # a mask, and no label
+    elif len(inputs) < len(names) and (_dims(last) > 1 or any(map(_is_length, names[len(inputs) :]))):
+        raise _ambiguous("the batch's last item", names)
+    if not inputs:
+        return {}
+    # A number for each example is as likely a second label, or an index, unless forward asks for lengths.
+    fit = (_dims(item) > 1 or _is_length(name) for name, item in zip(names, inputs, strict=True))
+    if len(inputs) != len(names) or not all(fit):
+        raise _ambiguous("the batch's further items", [each.name for each in open_to])
+    return dict(zip(names, inputs, strict=True))
+
+
+def _keywords_in(batch: Mapping[str, Any], parameters: list[inspect.Parameter]) -> dict[str, Any]:
+    named = {each.name: batch[each.name] for each in parameters if each.name in batch}
+    return named | (_inputs_in(batch) if _takes_any_keyword(parameters) else {})
+
+
+def _inputs_in(batch: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {key: value for key, value in batch.items() if isinstance(value, Tensor) and key not in LABEL_NAMES}
+
+
+def _takes_any_keyword(parameters: list[inspect.Parameter]) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def _dims(item: Any) -> int:
+    """The dimensions of a tensor, where a column of labels counts as one."""
+    return item.squeeze(-1).dim() if isinstance(item, Tensor) else 0
+
+
+def _is_length(name: Any) -> bool:
+    return "len" in str(name)
+
+
+def _ambiguous(items: str, names: list[str]) -> BadArgument:
+    return BadArgument(
+        f"It is ambiguous whether forward should get {items} as {' or '.join(names)}. So {_GIVE_FORWARD}"
+    )
+
+
+def on_device_of(model: nn.Module, batch: Any) -> Any:
     devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
-    if len(devices) == 1:
-        batch = tree_map_only(Tensor, lambda tensor: tensor.to(*devices), batch)
-    named = [each for each in _parameters(model) if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    required = [each.name for each in named if each.default is each.empty]
-    if isinstance(batch, tuple | list):
-        if len(required) > 1 and not isinstance(batch[0], tuple | list | Mapping):
-            return model(*batch[: len(required)])
-        batch = batch[0]
-        if len(required) > 1 and isinstance(batch, tuple | list):
-            return model(*batch)
-    if not isinstance(batch, Mapping):
-        return model(batch)
-    given = {each.name: batch[each.name] for each in named if each.name in batch}
-    if given and all(name in given for name in required):
-        return model(**given)
-    try:
-        return model(batch)
-    except (TypeError, AttributeError):  # the model wants a tensor, and {"image": ..., "label": ...} has only one
-        inputs = [value for value in batch.values() if isinstance(value, Tensor) and value.is_floating_point()]
-        if len(inputs) != 1:
-            raise
-        return model(inputs[0])
+    return tree_map_only(Tensor, lambda tensor: tensor.to(*devices), batch) if len(devices) == 1 else batch
 
 
 def call_on_example(model: nn.Module, example: Any) -> Any:
@@ -53,7 +144,7 @@ def call_on_example(model: nn.Module, example: Any) -> Any:
 
 def uncompiled(model: nn.Module) -> AbstractContextManager[Any]:
     """Within this, the parts of the model that torch.compile has wrapped run as plain Python, where hooks see them."""
-    compiled = any(hasattr(module, "_orig_mod") for module in model.modules())
+    compiled = "torch._dynamo" in sys.modules  # which takes seconds to import, and nothing is compiled without it
     return torch.compiler.set_stance("force_eager") if compiled else nullcontext()
 
 
@@ -62,11 +153,21 @@ def cannot_run(batch: Any, error: Exception, remedy: str) -> BadArgument:
 
 
 def _parameters(model: nn.Module) -> list[inspect.Parameter]:
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _parameters(model.module)
+    """Those of forward. A wrapper that hands on all its arguments, as AveragedModel does, has those of its child."""
     if isinstance(model, torch.jit.ScriptModule):  # has no Python signature
         return []
-    return list(inspect.signature(getattr(model, "_orig_mod", model).forward).parameters.values())
+    if hasattr(model, "_orig_mod"):
+        return _parameters(model.get_submodule("_orig_mod"))
+    for forward in (model.forward, type(model).forward.__get__(model)):
+        parameters = list(inspect.signature(forward).parameters.values())
+        if any(each.kind not in _VARIADIC for each in parameters):
+            return parameters
+    children = list(model.children())
+    return _parameters(children[0]) if len(children) == 1 else parameters
+
+
+def _required(parameters: list[inspect.Parameter]) -> list[str]:
+    return [each.name for each in parameters if each.default is each.empty and each.kind not in _VARIADIC]
 
 
 def _describe(batch: Any) -> str:

@@ -1,0 +1,75 @@
+"""Take batches apart, and deal a random sample of their examples into shuffled batches."""
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import default_collate
+
+_MOST_EXAMPLES, _MOST_BYTES = 10_000, 2**28
+_BATCH_SIZE, _LEAST_BATCH_SIZE = 64, 4
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
+
+
+def size_of(batch: Any) -> int | None:
+    """The number of examples, if every tensor in the batch has a row for each."""
+    sizes = {len(tensor) for tensor in tensors_in(batch)}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def take(batch: Any, rows: int | slice) -> Any:
+    """A copy of these examples. Raises TypeError for a batch that cannot be taken apart."""
+    if isinstance(batch, Tensor) and batch.dim():
+        return batch[rows].clone()
+    if isinstance(batch, Mapping):
+        return {key: take(value, rows) for key, value in batch.items()}
+    if not isinstance(batch, tuple | list):
+        raise TypeError(f"A {type(batch).__name__} has no rows")
+    if batch and isinstance(batch[0], str):  # such as the files' names
+        return batch[rows]
+    parts = [take(part, rows) for part in batch]
+    return batch._make(parts) if hasattr(batch, "_make") else parts
+
+
+class Sample:
+    """A reservoir sample of the examples in some batches, which need only be read once."""
+
+    def __init__(self) -> None:
+        self._examples: list[Any] = []
+        self._seen = 0
+        self._capacity = _MOST_EXAMPLES
+        self._shapes: list[Any] | None = None
+        self._random = random.Random(0)
+
+    def add(self, batch: Any) -> None:
+        size, tensors = size_of(batch), tensors_in(batch)
+        shapes = [tensor.shape[1:] for tensor in tensors]
+        try:
+            if not size or self._shapes not in (None, shapes):
+                raise TypeError("The examples cannot be stacked")
+            self._shapes = shapes
+            example_bytes = sum(tensor[0].numel() * tensor.element_size() for tensor in tensors)
+            self._capacity = min(self._capacity, _MOST_BYTES // max(1, example_bytes))
+            for row in range(size):
+                self._seen += 1
+                if len(self._examples) < self._capacity:
+                    self._examples.append(take(batch, row))
+                elif (place := self._random.randrange(self._seen)) < self._capacity:
+                    self._examples[place] = take(batch, row)
+        except (TypeError, IndexError):
+            self._examples, self._capacity = [], 0
+
+    def batches(self) -> list[Any]:
+        """Empty if the examples differ in shape, cannot be taken apart, or are too large to hold enough of them."""
+        size = min(_BATCH_SIZE, self._capacity // 16)  # large examples make small batches, to fit in memory
+        if size < _LEAST_BATCH_SIZE or not self._examples:
+            return []
+        self._random.shuffle(self._examples)
+        count = max(1, len(self._examples) // size)
+        return [default_collate(self._examples[start::count]) for start in range(count)]

@@ -1,0 +1,129 @@
+"""Score several models on the same batches, and tell a real difference from noise."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bnrepro.batchnorm.exceptions import BadArgument
+from bnrepro.batchnorm.graph.batches import LABEL_NAMES, Forward, on_device_of, run, uncompiled
+from bnrepro.batchnorm.graph.reshuffling import size_of, take
+
+Metric = Callable[[Any, Any], Any]  # (output, batch) -> a number, where higher is better
+
+_LEVEL = 0.005  # of the one-sided paired t-test
+_LEAST_STANDARD_ERRORS = 2
+_LEAST_PIECE = 16
+
+
+class Scores:
+    """Each model's score on each example or, with a metric, on each of so many pieces of each batch."""
+
+    def __init__(self, metric: Metric | None = None, pieces: int = 1) -> None:
+        self._metric, self._pieces = metric, pieces
+        self._values: dict[str, list[float]] = defaultdict(list)
+        self._weights: list[int] = []
+        self._classes: Counter[int] = Counter()
+
+    def __bool__(self) -> bool:
+        return len(self._weights) > 1
+
+    def add(self, outputs: Mapping[str, Any], batch: Any) -> None:
+        if self._metric:
+            for some_outputs, examples in _cut(outputs, batch, self._pieces):
+                values = {name: self._metric(output, examples) for name, output in some_outputs.items()}
+                self._keep({name: _number(value) for name, value in values.items()}, size_of(examples) or 1)
+            return
+        labels = _labels_in(batch)
+        hits = {name: _hits(output, labels) for name, output in outputs.items()}
+        if all(hits.values()):
+            self._classes.update(labels[labels >= 0].tolist())
+            for example in zip(*hits.values(), strict=True):
+                self._keep(dict(zip(hits, example, strict=True)), 1)
+
+    def _keep(self, values: dict[str, float], weight: int) -> None:
+        if any(map(math.isfinite, values.values())):  # or else the data is at fault
+            self._weights.append(weight)
+            for name, value in values.items():
+                self._values[name].append(value)
+
+    def mean(self, name: str) -> float:
+        return float(np.average(self._values[name], weights=self._weights)) if self else math.nan
+
+    def beats(self, new: str, old: str) -> bool:
+        """Whether the gain passes a paired t-test, and is larger than the uncertainty of the score itself."""
+        from scipy.special import stdtrit
+
+        if not math.isfinite(self.mean(new)) or not math.isfinite(self.mean(old)):
+            return math.isfinite(self.mean(new))
+        gains = np.subtract(self._values[new], self._values[old])
+        paired = stdtrit(len(gains) - 1, 1 - _LEVEL) * self._error(gains)
+        alone = _LEAST_STANDARD_ERRORS * min(self._error(self._values[name]) for name in (new, old))
+        return self.mean(new) - self.mean(old) > max(paired, alone, 1e-4 * abs(self.mean(old)))
+
+    def beats_guessing(self, name: str) -> bool:
+        """Whether the accuracy is above that of always naming the commonest class."""
+        return bool(self) and self.mean(name) > max(self._classes.values()) / self._classes.total()
+
+    def _error(self, values: Any) -> float:
+        """The standard error of their weighted mean."""
+        return math.sqrt(np.cov(values, aweights=self._weights) * np.square(self._weights).sum()) / sum(self._weights)
+
+
+@torch.no_grad()
+def score(models: Mapping[str, nn.Module], batches: Iterable[Any], forward: Forward | None, scores: Scores) -> Scores:
+    first = next(iter(models.values()))
+    with uncompiled(first):
+        for batch in batches:
+            scores.add({name: run(model, batch, forward) for name, model in models.items()}, on_device_of(first, batch))
+    return scores
+
+
+def has_labels(batch: Any) -> bool:
+    return _labels_in(batch) is not None
+
+
+def _cut(outputs: Mapping[str, Any], batch: Any, pieces: int) -> list[tuple[Mapping[str, Any], Any]]:
+    size = size_of([batch, *outputs.values()]) or 0
+    pieces = min(pieces, size // _LEAST_PIECE)
+    if pieces > 1 and all(isinstance(output, Tensor) for output in outputs.values()):
+        with suppress(TypeError):
+            return [take((outputs, batch), slice(start, None, pieces)) for start in range(pieces)]
+    return [(outputs, batch)]
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(torch.as_tensor(value).cpu().double().mean())
+    except (TypeError, RuntimeError):
+        raise BadArgument(f"metric must give a number, and it gave a {type(value).__name__}.") from None
+
+
+def _labels_in(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        batch = [*batch.values(), *(batch[name] for name in LABEL_NAMES if name in batch)]
+    last = batch[-1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+    whole = isinstance(last, Tensor) and not last.is_floating_point() and last.dtype is not torch.bool
+    return last if whole and last.dim() else None
+
+
+def _hits(output: Any, labels: Tensor | None) -> list[float]:
+    """Each example's share of right answers, or nothing if the output is not a score for each class of each label."""
+    if isinstance(output, Mapping):
+        output = output.get("logits", output.get("out"))
+    output = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+    if labels is None or not isinstance(output, Tensor):
+        return []
+    labels = labels.squeeze(1) if labels.dim() == output.dim() > 1 else labels
+    for dim in (1, -1):  # the classes come second in a segmentation, and last in a tagged sequence
+        if output.dim() > 1 and output.shape[dim] > 1 and output.select(dim, 0).shape == labels.shape:
+            labels = labels.to(output.device)
+            right = (output.argmax(dim) == labels) & ~output.isnan().any(dim)
+            counted = labels >= 0  # torch's losses ignore the label -100
+            return (right.reshape(len(labels), -1).sum(1) / counted.reshape(len(labels), -1).sum(1)).tolist()
+    return []

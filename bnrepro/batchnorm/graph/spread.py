@@ -1,0 +1,65 @@
+"""An analysis of variance: do the means of a BN's batches lie further apart than those of random samples would?"""
+
+import torch
+from torch import Tensor
+
+from bnrepro.batchnorm.graph.observing import BatchStatistics
+
+_LEVEL = 1e-5  # of each layer's F-test, over all its features
+# Enough batches make any difference significant, so it must also be large enough to matter.
+_LEAST_RATIO, _LEAST_SHARE, _LEAST_LOST_SHARE = 3, 0.05, 0.1
+_TINY = 1e-12
+
+
+class Spread:
+    def __init__(self, first: BatchStatistics) -> None:
+        self.batches = self.examples = self.values = 0
+        self._origin = first.mu  # sums around it lose fewer digits
+        self._offsets = self._squares = self._within = self._within_examples = torch.zeros_like(first.mu)
+
+    def add(self, batch: BatchStatistics, examples: int) -> None:
+        """The rows of one example, such as its tokens, are alike, so there may be fewer `examples` than rows."""
+        offset = batch.mu - self._origin
+        self._offsets = self._offsets + batch.m * offset
+        self._squares = self._squares + batch.m * offset.square()
+        self._within = self._within + batch.m * batch.var
+        self._within_examples = self._within_examples + examples * batch.row_var
+        self.batches += 1
+        self.examples += examples
+        self.values += batch.m
+
+    @property
+    def batch_size(self) -> float:
+        return self.examples / self.batches
+
+    @property
+    def total_var(self) -> Tensor:
+        """The unbiased variance of all the values together, whichever batch they came in."""
+        return (self._within + self.values * self._between) / (self.values - 1)
+
+    @property
+    def mixing(self) -> float:
+        """How many times more than chance the means vary in the worst feature, or 0 if chance can explain it."""
+        ratios, least = self._f_test(self._within_examples, self.examples)
+        return float(ratios.max()) if ratios.max() > max(least, _LEAST_RATIO, _LEAST_SHARE * self.batch_size) else 0.0
+
+    @property
+    def hides_variance(self) -> bool:
+        """Whether much of the variance lies between the batches, where Algorithm 2 does not look."""
+        ratios, least = self._f_test(self._within, self.values)
+        lost = 1 - (self._within / (self.values - self.batches) + _TINY) / (self.total_var + _TINY)
+        return bool(ratios.mean() > least and lost.mean() > _LEAST_LOST_SHARE)
+
+    @property
+    def _between(self) -> Tensor:
+        return (self._squares / self.values - (self._offsets / self.values).square()).clamp(min=0)
+
+    def _f_test(self, within: Tensor, count: int) -> tuple[Tensor, float]:
+        """Each feature's F statistic, and the least that is significant."""
+        from scipy.special import fdtri
+
+        if not 1 < self.batches < count:
+            return torch.zeros(1), 1.0
+        rounding = _TINY * (1 + self._origin.square())  # so that a constant feature has no ratio
+        ratios = (count * self._between / (self.batches - 1)) / (within / (count - self.batches) + rounding)
+        return ratios, float(fdtri(self.batches - 1, count - self.batches, 1 - _LEVEL / ratios.numel()))
