@@ -1,12 +1,20 @@
 """Our layers work where torch's do, and give the same there."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from bnrepro.batchnorm import ConvBatchNorm, batch_normalize
-from tests.batchnorm.helpers import as_if_trained
+from bnrepro.batchnorm import (
+    BatchNormWarning,
+    ConvBatchNorm,
+    PerActivationBatchNorm,
+    batch_normalize,
+    insert_batch_norm,
+)
+from tests.batchnorm.helpers import as_if_trained, names_of
 
 X = torch.randn(4, 3, 2, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
@@ -78,3 +86,27 @@ def test_the_input_may_be_overwritten_before_the_backward_pass():
 def test_torch_compile_needs_no_graph_break():
     bn = ConvBatchNorm(3).double()
     assert_close(torch.compile(bn, fullgraph=True, backend="eager")(X), bn(X))
+
+
+def test_update_bn_averages_over_the_batches_as_for_torchs_layer():
+    theirs, ours = nn.BatchNorm2d(3).double(), ConvBatchNorm(3).double()
+    for layer in (theirs, ours):
+        layer(X + 9)
+        torch.optim.swa_utils.update_bn([X, 2 * X + 1, X[:2]], layer)
+    assert_close((ours.running_mean, ours.running_var), (theirs.running_mean, theirs.running_var))
+    assert ours.momentum == 0.1
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_inserted_layers_are_synchronized_and_normalize_the_same_features(training):
+    layers = nn.Sequential(nn.Conv2d(3, 2, 1), nn.ReLU(), nn.Linear(2, 2), nn.ReLU())  # every dimension is 2
+    model = as_if_trained(insert_batch_norm(layers)).double().train(training)
+    converted = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model))
+    assert names_of(converted, nn.SyncBatchNorm) == ["1", "4"]
+    assert_close(converted(X), model(X))
+
+
+def test_a_per_activation_bn_survives_synchronizing_and_is_named():
+    model = nn.Sequential(PerActivationBatchNorm((3, 2, 2))).double()
+    with pytest.warns(BatchNormWarning, match="per-activation"):
+        assert_close(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model))(X), model(X))

@@ -27,10 +27,12 @@ def copy_of(model: Model, replacements: Mapping[nn.Module, nn.Module] | None = N
     """
     if not isinstance(model, nn.Module):
         raise BadArgument(f"The model must be a torch.nn.Module, and this is a {type(model).__name__}.")
-    state = [*model.parameters(), *model.buffers()]
-    copied = _deep_copy(model, replacements or {}, {})
+    replacements = replacements or {}
+    handed_over = {id(tensor) for new in replacements.values() for tensor in (*new.parameters(), *new.buffers())}
+    state = [tensor for tensor in (*model.parameters(), *model.buffers()) if id(tensor) not in handed_over]
+    copied = _deep_copy(model, replacements, {})
     if leading_back := _holders(state, within=copied):
-        copied = _deep_copy(model, replacements or {}, leading_back)
+        copied = _deep_copy(model, replacements, leading_back)
         if _holders(state, within=copied):
             raise BadArgument(
                 "The model cannot be copied: a forward, a hook or an attribute would still refer to the original, "

@@ -7,7 +7,7 @@ from torch.nn.modules import module as every_module
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from bnrepro.batchnorm.layers import BatchNorm, Weighted
+from bnrepro.batchnorm.layers import Weighted
 
 NONLINEARITIES: tuple[type[nn.Module], ...] = (
     *(nn.Sigmoid, nn.Tanh, nn.Hardtanh, nn.Hardsigmoid, nn.Hardswish, nn.Softplus, nn.Softsign),
@@ -35,7 +35,7 @@ def has_statistics(layer: nn.Module) -> bool:
 
 def is_batch_norm(layer: nn.Module) -> bool:
     """Whether the layer is some form of BN: by its class, by its statistics, or by its name."""
-    if isinstance(layer, _BatchNorm | BatchNorm):
+    if isinstance(layer, _BatchNorm):
         return True
     if any(isinstance(getattr(layer, name, None), Tensor) for name in ("running_mean", "moving_mean")):
         return not isinstance(layer, _InstanceNorm)

@@ -42,8 +42,8 @@ class BatchObserver:
         for bn in self._layers:
             self._undo.callback(_restore, bn, bn.running_mean.clone(), bn.running_var.clone())
             # Not bn.train(), which would also turn on a dropout inside the layer.
-            bn.training = isinstance(bn, _BatchNorm | BatchNorm)
-            if not isinstance(bn, _BatchNorm):
+            bn.training = isinstance(bn, _BatchNorm)
+            if isinstance(bn, BatchNorm) or not isinstance(bn, _BatchNorm):
                 self._undo.callback(bn.register_forward_pre_hook(self._before_call, with_kwargs=True).remove)
         return self
 
