@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from bnrepro.api.training import train_inception, train_lstm, train_mnist
     from bnrepro.data.digits.loading import load_digits
     from bnrepro.errors import BadInput, BnreproError
+    from bnrepro.yours.diagnosis import diagnose
     from bnrepro.yours.tracker import track
 
 __version__ = "0.3.0"
@@ -19,6 +20,7 @@ __all__ = [
     "BnreproError",
     "batchnorm",
     "compare",
+    "diagnose",
     "load_digits",
     "load_runs",
     "plot",
@@ -32,6 +34,7 @@ __getattr__ = exports(
     __name__,
     batchnorm="bnrepro.batchnorm",
     compare="bnrepro.analysis.compare",
+    diagnose="bnrepro.yours.diagnosis",
     load_digits="bnrepro.data.digits.loading",
     track="bnrepro.yours.tracker",
     **dict.fromkeys(["BadInput", "BnreproError"], "bnrepro.errors"),

@@ -34,8 +34,10 @@ class Notices:
     def add(self, sentence: str) -> None:
         self._sentences.append(sentence)
 
+    def lines(self) -> list[str]:
+        return self._sentences + [f"{what}: {', '.join(names)}." for what, names in self._layers.items()]
+
     def warn(self) -> None:
         """Call this from the public function, so that the warning points at its caller's line."""
-        lines = self._sentences + [f"{what}: {', '.join(names)}." for what, names in self._layers.items()]
-        if lines:
+        if lines := self.lines():
             warnings.warn("\n".join(lines), BatchNormWarning, stacklevel=3)

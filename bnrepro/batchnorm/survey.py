@@ -57,16 +57,13 @@ class Survey:
         forward: Forward | None,
         on_output: Callable[[Any, Any], None] = lambda output, batch: None,
     ) -> None:
-        if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-            raise BadArgument(f"The batches must be a DataLoader or a list, and this is a {type(batches).__name__}.")
-        if isinstance(batches, Mapping):
-            raise BadArgument("The batches must be a DataLoader or a list. Put a single batch in a list.")
+        require_iterable(batches)
         self.populations: dict[str, Population] = {}
         self.places: dict[str, dict[int, Population]] = defaultdict(dict)  # of a layer that is called several times
         self.sample = Sample()
         self.count = self.too_small = self.not_finite = 0
         self.is_labelled = False
-        self._model, self._forward = model, forward
+        self.model, self._forward = model, forward
         self._names = {model.get_submodule(name): name for name in layers}
         self._examples_are_known = True
         observer = BatchObserver([bn for bn in self._names if has_statistics(bn)])
@@ -79,7 +76,7 @@ class Survey:
         self.is_labelled = has_labels(batch)
         outputs = []
         try:
-            seen = observer.observe(lambda *given: outputs.append(run(*given, self._forward)), self._model, batch)
+            seen = observer.observe(lambda *given: outputs.append(run(*given, self._forward)), self.model, batch)
         except TooFewValues:
             self.too_small += 1
             self.sample.add(batch)
@@ -103,22 +100,23 @@ class Survey:
     def batch_size(self) -> float:
         return max((each.spread.batch_size for each in self.populations.values()), default=1)
 
-    def _spreads(self) -> list[Spread]:
+    def _spreads(self) -> list[tuple[str, Spread]]:
         """Each place has its own, so that the differences between places are not taken for those between batches."""
-        places = (self.places.get(name, {0: whole}).values() for name, whole in self.populations.items())
-        spreads = [population.spread for each in places for population in each]
+        places = {name: self.places.get(name, {0: whole}) for name, whole in self.populations.items()}
+        spreads = [(name, population.spread) for name, each in places.items() for population in each.values()]
         # After a BN, the few examples of a small batch depend on each other, and the tests do not hold.
         return spreads[:1] if 1 < self.batch_size <= SMALL_BATCH else spreads
 
     @property
-    def mixing(self) -> float:
-        """How many times more than chance the batches' means vary, or 0 if chance can explain it."""
-        return max((each.mixing for each in self._spreads()), default=0.0) if self._examples_are_known else 0.0
+    def mixing(self) -> dict[str, float]:
+        """The layers where the batches' means vary more than chance allows, and how many times more."""
+        return {name: ratio for name, spread in self._spreads() if self._examples_are_known and (ratio := spread.mixing)}
 
     @property
     def is_biased(self) -> bool:
         """Whether the batches are too unlike each other to stand for their population, as they came."""
-        return self.too_small == self.count or bool(self.mixing) or any(each.hides_variance for each in self._spreads())
+        hides_variance = any(spread.hides_variance for _, spread in self._spreads())
+        return hides_variance or bool(self.mixing) or 0 < self.too_small == self.count
 
     def statistics(self) -> dict[str, Statistics]:
         """Algorithm 2's, by layer."""
@@ -130,7 +128,7 @@ class Survey:
             return self.statistics()
         if not (shuffled := self.sample.batches()):
             return None
-        again = Survey(self._model, list(self._names.values()), shuffled, self._forward)
+        again = Survey(self.model, list(self._names.values()), shuffled, self._forward)
         return {name: population.overall for name, population in again.populations.items()}
 
     def require_batches(self) -> None:
@@ -157,10 +155,15 @@ class Survey:
                 notices.about(bn, "Called at several places, whose statistics are pooled and may suit none of them")
 
     def tell_of_bias(self, notices: Notices, remedy: str) -> None:
-        if self.mixing:
+        if ratio := max(self.mixing.values(), default=0):
             notices.add(
-                f"The batches' means vary up to {self.mixing:.0f} times more than chance allows, so they are sorted, "
+                f"The batches' means vary up to {ratio:.0f} times more than chance allows, so they are sorted, "
                 f"or come from several domains, which no one set of statistics may suit. {remedy}"
             )
         elif self.is_biased:
             notices.add(f"The batches are so small that much of the variance lies between them. {remedy}")
+
+
+def require_iterable(batches: Any) -> None:
+    if isinstance(batches, Mapping) or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
+        raise BadArgument(f"The batches must be a DataLoader or a list, and this is a {type(batches).__name__}.")

@@ -53,7 +53,7 @@ class Scores:
                 self._values[name].append(value)
 
     def mean(self, name: str) -> float:
-        return float(np.average(self._values[name], weights=self._weights)) if self else math.nan
+        return float(np.average(self._values[name], weights=self._weights)) if self and name in self._values else math.nan
 
     def beats(self, new: str, old: str) -> bool:
         """Whether the gain passes a paired t-test, and is larger than the uncertainty of the score itself."""
@@ -65,6 +65,9 @@ class Scores:
         paired = stdtrit(len(gains) - 1, 1 - _LEVEL) * self._error(gains)
         alone = _LEAST_STANDARD_ERRORS * min(self._error(self._values[name]) for name in (new, old))
         return self.mean(new) - self.mean(old) > max(paired, alone, 1e-4 * abs(self.mean(old)))
+
+    def falls_short(self, name: str, level: float) -> bool:
+        return not self.mean(name) + _LEAST_STANDARD_ERRORS * self._error(self._values[name]) >= level
 
     def beats_guessing(self, name: str) -> bool:
         """Whether the accuracy is above that of always naming the commonest class."""

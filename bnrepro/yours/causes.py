@@ -1,0 +1,122 @@
+"""From an examination to its causes. A cause is named only if it costs the model something beyond noise."""
+
+import math
+from typing import NamedTuple
+
+from bnrepro.batchnorm.gap import distance
+from bnrepro.batchnorm.graph.frozen import has_broken_statistics
+from bnrepro.batchnorm.survey import SMALL_BATCH
+from bnrepro.yours.examination import ADAPTED, AGAIN, STORED, TRAINING_MODE, Examination
+
+# Distances between two sets of statistics, in standard deviations.
+_DIFFERENT_DATA, _DIFFERENT_PLACES = 0.25, 0.25
+_DROPOUT_EXPLAINS = 0.75  # the stored statistics are this much nearer to those with dropout on, or more
+
+
+class Cause(NamedTuple):
+    id: str
+    layer: str  # the first that is affected
+    explanation: str
+    advice: str
+
+
+def find_causes(exam: Examination) -> list[Cause]:
+    """The likeliest first."""
+    causes = [*_not_finite(exam), *_leaning(exam)]
+    of_statistics = [] if _not_finite(exam) or not exam.helps(AGAIN) else [_stale_or_dropout(exam)]
+    if exam.best == ADAPTED and not any(cause.id == "mixed-batches" for cause in causes):
+        if _first_layer_is_shifted(exam) or not (causes or _small_batch(exam)):
+            stored, again, adapted = (exam.cures.mean(each) for each in (STORED, AGAIN, ADAPTED))
+            of_statistics.insert(1 if again - stored > adapted - again else 0, _shifted(exam))
+        elif not causes:  # the same data gives better statistics in larger batches
+            causes = _small_batch(exam)
+    return causes + of_statistics
+
+
+def _leaning(exam: Examination) -> list[Cause]:
+    """The reasons why the model needs each batch's own statistics, if it does."""
+    scores = exam.on_train or exam.on_eval
+    suspects = [*_shared_layer(exam), *_mixed_batches(exam), *_small_batch(exam)]
+    if suspects and scores.beats(TRAINING_MODE, STORED) and exam.still_fails_when_estimated_again():
+        return suspects
+    return []
+
+
+def _not_finite(exam: Examination) -> list[Cause]:
+    if not (broken := [name for name, bn in exam.layers.items() if has_broken_statistics(bn)]):
+        return []
+    explanation = f"the statistics stored in {_some(broken)} are not finite, or a variance is negative."
+    advice = "One batch with NaN or an overflow is enough for that, so look at the data, and at any use of float16."
+    return [Cause("not-finite", broken[0], explanation, advice)]
+
+
+def _stale_or_dropout(exam: Examination) -> Cause:
+    without = exam.distances(exam.stored, exam.statistics[AGAIN] or {})
+    with_dropout = exam.distances(exam.stored, exam.statistics_with_dropout())
+    if with_dropout and math.hypot(*with_dropout.values()) < _DROPOUT_EXPLAINS * math.hypot(*without.values()):
+        explanation = "dropout before a BN raises its variance in training, so the stored variance is wrong without it."
+        return Cause("dropout-before", _first(without), explanation, "Or move the dropout after the last BN.")
+    explanation = (
+        "its stored statistics do not fit the training batches. "
+        f"They are up to {max(without.values()):.2g} standard deviations off."
+    )
+    advice = "Moving averages lag behind if training is short, their momentum is low, or the weights are averaged."
+    return Cause("stale", _first(without), explanation, advice)
+
+
+def _shifted(exam: Examination) -> Cause:
+    distances = exam.distances(exam.statistics[AGAIN] or exam.stored, exam.statistics[ADAPTED] or {})
+    explanation = (
+        "the evaluation data differs from the training data. "
+        f"Their statistics are up to {max(distances.values()):.2g} standard deviations apart."
+    )
+    return Cause("shifted", _first(distances), explanation, "Check that both are preprocessed in the same way.")
+
+
+def _first_layer_is_shifted(exam: Examination) -> bool:
+    """Only the first BN's input does not depend on how the data is batched."""
+    train = {name: population.overall for name, population in exam.train.populations.items()}
+    distances = exam.distances(exam.statistics[ADAPTED] or {}, train)
+    return next(iter(distances.values()), 0) > _DIFFERENT_DATA
+
+
+def _mixed_batches(exam: Examination) -> list[Cause]:
+    if not (mixing := exam.train.mixing):
+        return []
+    explanation = (
+        "its batches come from different populations. "
+        f"Their means vary up to {max(mixing.values()):.0f} times more than chance allows."
+    )
+    advice = "Train on shuffled batches that mix all classes and domains, or give each domain its own BN."
+    return [Cause("mixed-batches", next(iter(mixing)), explanation, advice)]
+
+
+def _shared_layer(exam: Examination) -> list[Cause]:
+    shared = []
+    for name, places in exam.train.places.items():
+        bn, first = exam.layers[name], places[0].overall
+        if any(distance(bn, place.overall, first) > _DIFFERENT_PLACES for place in places.values()):
+            shared.append(name)
+    explanation = f"one BN serves several places, whose inputs differ: {_some(shared)}."
+    advice = "No one set of statistics suits them all, so give each place a BN of its own, and train again."
+    return [Cause("shared-layer", shared[0], explanation, advice)] if shared else []
+
+
+def _small_batch(exam: Examination) -> list[Cause]:
+    if not exam.train.populations or exam.train.batch_size > SMALL_BATCH:
+        return []
+    explanation = f"with batches of {exam.train.batch_size:.0f}, the network leans on each batch's own statistics."
+    advice = "Train with larger batches, or with GroupNorm, LayerNorm or Batch Renormalization in place of BN."
+    return [Cause("small-batch", next(iter(exam.train.populations)), explanation, advice)]
+
+
+def _first(distances: dict[str, float]) -> str:
+    """The first layer that is at least half as far off as the worst."""
+    worst = max(distances.values())
+    return next(name for name, each in distances.items() if not each < worst / 2)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(name or "the model itself" for name in names[:3]) + (
+        f" and {len(names) - 3} more" if len(names) > 3 else ""
+    )

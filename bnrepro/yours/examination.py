@@ -1,0 +1,129 @@
+"""The measurements behind a diagnosis. All are made on copies, in at most four passes over the training batches and
+six over the evaluation batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from torch import nn
+
+from bnrepro.batchnorm.exceptions import BadArgument
+from bnrepro.batchnorm.gap import distance
+from bnrepro.batchnorm.graph.batches import Forward, on_device_of, run
+from bnrepro.batchnorm.graph.copies import copy_of
+from bnrepro.batchnorm.graph.frozen import batch_norms, frozen_layers
+from bnrepro.batchnorm.graph.kinds import has_statistics
+from bnrepro.batchnorm.graph.reshuffling import tensors_in
+from bnrepro.batchnorm.graph.scores import Metric, Scores, has_labels, score
+from bnrepro.batchnorm.population import measurable_copy, store
+from bnrepro.batchnorm.survey import Statistics, Survey, require_iterable
+
+# The ways to run a model: each BN by its batch, as it is, and with each of the two cures.
+TRAINING_MODE, STORED, AGAIN, ADAPTED = "training mode", "stored", "training statistics", "evaluation statistics"
+
+_ENOUGH_BATCHES = 8  # with fewer, a metric's noise is estimated from pieces of them
+_GIVE_METRIC = "give metric=lambda output, batch: ..., where higher is better."
+
+
+class Examination:
+    def __init__(
+        self,
+        model: nn.Module,
+        train_batches: Iterable[Any],
+        eval_batches: Iterable[Any],
+        metric: Metric | None,
+        forward: Forward | None,
+    ) -> None:
+        self.models = {STORED: measurable_copy(model)}
+        self.layers = {name: bn for name, bn in batch_norms(self.models[STORED]).items() if has_statistics(bn)}
+        self.stored = {name: (bn.running_mean, bn.running_var) for name, bn in self.layers.items()}
+        frozen = frozen_layers(model)
+        self.frozen = frozen if len(frozen) < len(self.layers) else []  # else there would be nothing to try
+        self.metric, self._forward = metric, forward
+        self._train_batches, self._eval_batches = _repeatable(train_batches), _repeatable(eval_batches)
+        self._eval_batch = next(iter(self._eval_batches), None)
+        if self._eval_batch is None:
+            raise BadArgument("A diagnosis needs at least one batch of evaluation data.")
+        if not metric and not has_labels(self._eval_batch):
+            raise BadArgument(f"The evaluation batches do not end in integer labels, so {_GIVE_METRIC}")
+
+        self.on_train, self.on_eval = self._scores(self._train_batches), self._scores(self._eval_batches)
+        self.train = self._survey(self._train_batches, self._scoring(self.on_train))
+        self.train.require_batches()
+        self.eval = self._survey(self._eval_batches, self._scoring(self.on_eval))
+        self.statistics = {AGAIN: self.train.unbiased_statistics(), ADAPTED: self.eval.unbiased_statistics()}
+        for cure, statistics in self.statistics.items():
+            if statistics:
+                self.models[cure] = store(copy_of(self.models[STORED]), statistics)
+        self.cures = score(self.models, self._eval_batches, forward, self._scores(self._eval_batches))
+        if not self.cures:
+            raise BadArgument(
+                "The metric must be finite on two evaluation batches or more, to show how noisy it is."
+                if metric
+                else f"The model's output is not a score for each class of two or more labels, so {_GIVE_METRIC}"
+            )
+
+    def helps(self, cure: str, over: str = STORED) -> bool:
+        return cure in self.models and self.cures.beats(cure, over)
+
+    @property
+    def best(self) -> str:
+        """Statistics from the evaluation data suit only such data, so they must beat the other cure too."""
+        best = AGAIN if self.helps(AGAIN) else STORED
+        return ADAPTED if self.helps(ADAPTED) and self.helps(ADAPTED, over=best) else best
+
+    def distances(self, these: Mapping[str, Statistics], those: Mapping[str, Statistics]) -> dict[str, float]:
+        """By layer, in the order of `those`."""
+        return {name: distance(self.layers[name], these[name], those[name]) for name in those if name in these}
+
+    def statistics_with_dropout(self) -> dict[str, Statistics]:
+        """What the moving averages aim at. Biased batches have had their second pass already."""
+        if self.train.is_biased:
+            return {}
+        model = copy_of(self.models[STORED]).train()
+        for name in self.frozen:
+            model.get_submodule(name).eval()
+        try:
+            return Survey(model, self.train.populations, self._train_batches, self._forward).statistics()
+        except (BadArgument, AssertionError, TypeError, ValueError):  # a detector in train() wants its targets
+            return {}
+
+    def still_fails_when_estimated_again(self) -> bool:
+        """Whether training mode stays ahead, on the training batches if they can be scored."""
+        if AGAIN not in self.models:
+            return True
+        if not self.on_train:
+            return self.cures.falls_short(AGAIN, self.on_eval.mean(TRAINING_MODE))
+        scores = self._scores(self._train_batches)
+        score({AGAIN: self.models[AGAIN]}, self._train_batches, self._forward, scores)
+        return scores.falls_short(AGAIN, self.on_train.mean(TRAINING_MODE))
+
+    def _survey(self, batches: Iterable[Any], on_output: Callable[[Any, Any], None]) -> Survey:
+        names = [name for name in batch_norms(self.models[STORED]) if name not in self.frozen]
+        return Survey(copy_of(self.models[STORED]), names, batches, self._forward, on_output)
+
+    def _scoring(self, scores: Scores) -> Callable[[Any, Any], None]:
+        """Score eval() beside training mode, on the very same batches, however the loader shuffles."""
+        model = self.models[STORED]
+
+        def add(output: Any, batch: Any) -> None:
+            if len(tensors_in(batch)) >= len(tensors_in(self._eval_batch)) or not self.metric:  # it has its labels
+                outputs = {TRAINING_MODE: output, STORED: run(model, batch, self._forward)}
+                scores.add(outputs, on_device_of(model, batch))
+
+        return add
+
+    def _scores(self, batches: Iterable[Any]) -> Scores:
+        return Scores(self.metric, pieces=2 * _ENOUGH_BATCHES // count if (count := _few(batches)) else 1)
+
+
+def _repeatable(batches: Iterable[Any]) -> Iterable[Any]:
+    require_iterable(batches)
+    return list(batches) if isinstance(batches, Iterator) else batches
+
+
+def _few(batches: Iterable[Any]) -> int:
+    """Their number if they are few, or else 0."""
+    try:
+        return len(batches) if isinstance(batches, Sized) and len(batches) < _ENOUGH_BATCHES else 0
+    except TypeError:  # a DataLoader of a stream
+        return 0

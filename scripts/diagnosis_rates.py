@@ -1,0 +1,160 @@
+"""How often does `diagnose` raise a false alarm, and how often does it name the right cause first?
+
+Trains small models on MNIST: healthy ones of five shapes, and one with each fault, for each seed. The tests use them too.
+"""
+
+import argparse
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import bnrepro
+
+Batches = list[tuple[Tensor, Tensor]]
+_SIDE, _TRAIN, _EVAL = 14, 4096, 2000
+
+
+class Case(NamedTuple):
+    model: nn.Module
+    train_batches: Batches
+    eval_batches: Batches
+
+
+@cache
+def _digits() -> tuple[Tensor, Tensor]:
+    digits = bnrepro.load_digits().train[:20_000]
+    images = torch.tensor(digits.unpacked()).float().view(-1, 1, 28, 28)
+    return F.adaptive_avg_pool2d(images, _SIDE), torch.tensor(digits.labels).long()
+
+
+def _batches(size: int = 32, by_class: bool = False) -> tuple[Batches, Batches]:
+    """Training and evaluation batches, from a random split."""
+    images, labels = _digits()
+    train, held_out = torch.randperm(len(labels))[: _TRAIN + _EVAL].split(_TRAIN)
+    parts = (train[labels[train].argsort()] if by_class else train).split(size)
+    return (
+        [(images[parts[each]], labels[parts[each]]) for each in torch.randperm(len(parts))],
+        [(images[each], labels[each]) for each in held_out.split(100)],
+    )
+
+
+def _trained(model: nn.Module, train: Batches, held_out: Batches, steps: int = 400, rate: float = 0.1) -> Case:
+    optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+    for images, labels in itertools.islice(itertools.cycle(train), steps):
+        optimizer.zero_grad()
+        F.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+    return Case(model, train, held_out)
+
+
+def _dense(*widths: int, momentum: float = 0.1, last_dropout: float = 0.0) -> nn.Sequential:
+    model = nn.Sequential(nn.Flatten())
+    for inputs, outputs in itertools.pairwise((_SIDE**2, *widths)):
+        model.extend([nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs, momentum=momentum), nn.ReLU()])
+    return model.extend([nn.Dropout(last_dropout), nn.Linear(widths[-1], 10)])
+
+
+def _convolutional(*widths: int) -> nn.Sequential:
+    model = nn.Sequential()
+    for inputs, outputs in itertools.pairwise((1, *widths)):
+        model.extend([nn.Conv2d(inputs, outputs, 3, stride=2), nn.BatchNorm2d(outputs), nn.ReLU()])
+    return model.extend([nn.Flatten(), nn.LazyLinear(10)])
+
+
+class _Residual(nn.Module):
+    def __init__(self, width: int = 48) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch(x)
+
+
+HEALTHY: dict[str, Callable[[], Case]] = {
+    "one layer, batches of 8": lambda: _trained(_dense(64), *_batches(8), steps=1000, rate=0.03),
+    "five layers": lambda: _trained(_dense(48, 48, 48, 48, 48), *_batches(64)),
+    "dropout after the last BN": lambda: _trained(_dense(96, 64, last_dropout=0.5), *_batches()),
+    "convolutional": lambda: _trained(_convolutional(8, 24), *_batches()),
+    "residual": lambda: _trained(
+        nn.Sequential(nn.Flatten(), nn.Linear(_SIDE**2, 48), _Residual(), _Residual(), nn.Linear(48, 10)),
+        *_batches(128),
+    ),
+}
+
+
+def _not_finite() -> Case:
+    """One batch holds a NaN. Its update is skipped, as a gradient scaler does, but the moving averages take it in."""
+    case = _trained(_dense(64, 64), *_batches(), steps=200)
+    case.model(case.train_batches[0][0].index_fill(0, torch.tensor(0), torch.nan))
+    return case
+
+
+def _stale() -> Case:
+    return _trained(_dense(64, 64, momentum=0.001), *_batches(), steps=200)
+
+
+def _shifted() -> Case:
+    model, train, held_out = _trained(_dense(64, 64), *_batches(), steps=200)
+    return Case(model, train, [(0.4 * images + 0.5, labels) for images, labels in held_out])
+
+
+def _mixed_batches() -> Case:
+    """Every other batch is of brighter images."""
+    train, held_out = _batches()
+    train[::2] = [(images + 1, labels) for images, labels in train[::2]]
+    return _trained(_dense(64, 64), train, held_out, steps=200)
+
+
+def _shared_layer() -> Case:
+    model = _dense(64, 64)
+    model[5] = model[2]
+    return _trained(model, *_batches(), steps=200)
+
+
+def _small_batch() -> Case:
+    train, held_out = _batches(2)
+    return _trained(_convolutional(8, 24), train[:500], held_out, steps=1000, rate=0.03)
+
+
+def _dropout_before() -> Case:
+    model = _dense(128, 128, 128)
+    for place in (7, 4, 1):
+        model.insert(place, nn.Dropout(0.6))
+    return _trained(model, *_batches(), steps=400)
+
+
+FAULTY: dict[str, Callable[[], Case]] = {
+    "not-finite": _not_finite,
+    "stale": _stale,
+    "shifted": _shifted,
+    "mixed-batches": _mixed_batches,
+    "shared-layer": _shared_layer,
+    "small-batch": _small_batch,
+    "dropout-before": _dropout_before,
+}
+
+
+def build(make: Callable[[], Case], seed: int) -> Case:
+    torch.manual_seed(seed)
+    return make()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=10)
+    seeds = range(parser.parse_args().seeds)
+    print("| Model | Named first |\n|---|---|")
+    for name, make in (HEALTHY | FAULTY).items():
+        firsts = Counter(next(iter(bnrepro.diagnose(*build(make, seed)).causes), "nothing") for seed in seeds)
+        counts = ", ".join(f"{cause} in {count}" for cause, count in firsts.most_common())
+        print(f"| {'Healthy: ' if name in HEALTHY else 'Faulty: '}{name} | {counts} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
