@@ -26,7 +26,7 @@ def source() -> str:
         for key, field in (item for model in models for item in model.model_fields.items()):
             hint = inspect.formatannotation(field.annotation).replace("'", '"').replace("typing.", "")
             hint = f"{hint[len('Optional[') : -1]} | None" if hint.startswith("Optional[") else hint
-            lines += [] if key in ("variant", "processes") else [f"    {key}: {hint}"]
+            lines += [] if key in ("variant", "processes", "layer_digest") else [f"    {key}: {hint}"]
     return "\n".join([*lines, ""])
 
 

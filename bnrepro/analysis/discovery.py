@@ -18,6 +18,7 @@ from bnrepro.runs.manifest import MANIFEST, RACE, Manifest, RaceRecord
 from bnrepro.runs.record import ResultRecord, RunRecord
 from bnrepro.settings import SETTINGS_BY_COMMAND
 from bnrepro.settings.base import dashed, spell, spell_flags, suggest
+from bnrepro.settings.norms import NORMS
 
 log = logging.getLogger(__name__)
 
@@ -181,6 +182,8 @@ def _matches(run: Run, key: str, values: list[str]) -> bool:
     if key not in ("status", "name") and key not in run.facts:
         return False
     actual: Any = getattr(run, key) if key in ("status", "name") else run.facts[key]
+    if key == "layer_digest" and run.facts["norm"] in NORMS:  # it chooses among the versions of a user's layer
+        return True
     if key == "fingerprint":
         return actual.startswith(tuple(values))
     if isinstance(actual, bool | str):

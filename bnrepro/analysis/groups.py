@@ -116,6 +116,10 @@ def differing_keys(facts: Sequence[Mapping[str, Any]]) -> list[str]:
     keys = [key for key, seen in values.items() if len(seen) > 1]
     if "data" in keys and len(values["data"]) == len(values["fingerprint"]):  # the names tell them apart
         keys.remove("fingerprint")
+    for owner, version in (("norm", "layer_digest"), ("command", "numerics_version")):
+        pairs = {(each.get(owner), each[version]) for each in facts if version in each}
+        if version in keys and len(pairs) == len(dict(pairs)):  # none has two versions
+            keys.remove(version)
     unsaid = "bn" if any(map(is_other_norm, values.get("norm", ()))) else "norm"
     keys = [key for key in keys if key != unsaid]
     return keys
@@ -165,9 +169,25 @@ def choose_each(groups: Sequence[Group], variants: Sequence[str]) -> dict[str, G
 def families(groups: Iterable[Group], *varied: str) -> list[list[Group]]:
     """Sets of groups that are alike in all but the varied settings."""
     alike: dict[Any, list[Group]] = {}
+    follows_norm = ["layer_digest"] if "norm" in _both_spellings(varied) else []
     for group in groups:
-        alike.setdefault(identity(group.runs[0], *varied), []).append(group)
-    return list(alike.values())
+        alike.setdefault(identity(group.runs[0], *varied, *follows_norm), []).append(group)
+    return [family if "layer_digest" in varied else _latest_layers(family) for family in alike.values()]
+
+
+def _latest_layers(family: list[Group]) -> list[Group]:
+    """Two versions of a user's layer must not share a line, so the one that was trained last stays."""
+    runs = sorted((run for group in family for run in group.runs), key=lambda run: run.record.timings.started)
+    latest = {run.facts.get("norm"): run for run in runs}
+    kept = []
+    for group in family:
+        last, digest = latest[group.facts.get("norm")], group.facts.get("layer_digest")
+        if digest == last.facts.get("layer_digest"):
+            kept.append(group)
+        else:
+            flag = where_flags({"layer_digest": digest})
+            last.warn_once(f"Left out: the runs of an earlier version of {group.facts['norm']}. {flag} takes them.")
+    return kept
 
 
 def choose_family(candidates: Sequence[list[Group]], *varied: str, plain: bool = True) -> list[Group]:

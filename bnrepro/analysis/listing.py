@@ -43,6 +43,11 @@ def differences(runs: Sequence[Run]) -> list[dict[str, Any]]:
         settings = run.settings
         implied = set[str]()
         if "variant" in run.facts or len(keys) > 4:
-            implied = set(type(settings).model_fields) - {*settings.variant_keys, "seed", *settings.changes()}
-        rows.append({key: run.facts[key] for key in keys if key in run.facts and key not in implied})
+            implied = set(type(settings).model_fields) - {
+                *settings.variant_keys,
+                "seed",
+                "layer_digest",
+                *settings.changes(),
+            }
+        rows.append({key: run.facts[key] for key in keys if run.facts.get(key, "") != "" and key not in implied})
     return rows

@@ -31,6 +31,7 @@ def flags_from(
     parameter: str, model: type[Checked], leave_out: Collection[str] = ()
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Replace a command's parameter by a flag for each field. It gets a dict of those that were given."""
+    leave_out = (*leave_out, "layer_digest")  # which training records
     fields = {name: field for name, field in model.model_fields.items() if name not in leave_out}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

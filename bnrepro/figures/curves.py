@@ -41,12 +41,12 @@ def check_line_count(count: int) -> None:
 def labels(groups: Sequence[Group]) -> list[str]:
     """Each group's variant, with the settings that tell it from the others."""
     changed = {key for group in groups for key in group.changes} | {"preset", "data", "fingerprint", "numerics_version"}
-    keys = [key for key in differing_keys([group.facts for group in groups]) if key in changed]
+    keys = [key for key in differing_keys([group.facts for group in groups]) if key in {*changed, "layer_digest"}]
     keys = [key for key in keys if key != "norm" or any(key in group.changes for group in groups)]
     several = len(presets_of(groups)) > 1
     presets = [{"preset": presets_of([group])[0]} if several and presets_of([group]) else {} for group in groups]
     details = [
-        spell_all(preset | {key: group.facts[key] for key in keys if key in group.facts})
+        spell_all(preset | {key: group.facts[key] for key in keys if group.facts.get(key, "") != ""})
         for group, preset in zip(groups, presets, strict=True)
     ]
     return [f"{group.title}, {text}" if text else group.title for group, text in zip(groups, details, strict=True)]

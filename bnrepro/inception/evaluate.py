@@ -103,6 +103,7 @@ def _open(folder: Path) -> _Trained:
     record, step, state = RunFolder(folder).read_trained()
     if not isinstance(record.settings, InceptionSettings):
         raise BadInput(f"{folder} is a {record.command} run. evaluate takes runs of imagenet-variant.")
+    record.settings.refuse_edited_layer()
     return _Trained(folder, record, record.settings, step, state)
 
 

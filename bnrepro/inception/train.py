@@ -39,7 +39,7 @@ def _check_norm(settings: InceptionSettings) -> None:
     if settings.norm not in NORM_TITLES:
         from bnrepro.norms import check_norm
 
-        check_norm(settings.norm, (settings.batch_size, scaled(STEM_CHANNELS[0], settings.width), 5, 5))
+        check_norm(settings, (settings.batch_size, scaled(STEM_CHANNELS[0], settings.width), 5, 5))
 
 
 def train_inception(

@@ -26,7 +26,7 @@ def check_run(settings: LstmSettings, data: Path | None, opened: dict[Any, Any])
     if math.isqrt(digits.train.pixels) ** 2 != digits.train.pixels:
         raise BadInput(f"The LSTM reads square images row by row, but those of {digits.name} are not square.")
     BatchOrder(len(digits.train), settings.batch_size, settings.seed)
-    check_norm(settings.norm, (settings.batch_size, settings.width))
+    check_norm(settings, (settings.batch_size, settings.width))
     return DataRecord.of_digits(digits, len(digits.train), len(digits.test))
 
 

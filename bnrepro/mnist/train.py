@@ -33,7 +33,7 @@ def check_mnist(settings: MnistSettings, digits: Digits) -> DataRecord:
     if settings.norm not in NORM_TITLES:
         from bnrepro.norms import check_norm
 
-        check_norm(settings.norm, (settings.batch_size, settings.width))
+        check_norm(settings, (settings.batch_size, settings.width))
     return DataRecord.of_digits(digits, len(train), len(evaluated))
 
 

@@ -4,13 +4,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import model_validator
 
-from bnrepro.settings.base import Settings, spell_flags
+from bnrepro.settings.base import spell_flags
+from bnrepro.settings.normalized import NormalizedSettings
 from bnrepro.settings.norms import NORM_TITLES, is_other_norm, with_norm
 
 MNIST_FINGERPRINT = "866f1af0cdc4e73c"  # of the official data, which is the default
 
 
-class DigitSettings(Settings):
+class DigitSettings(NormalizedSettings):
     variant_keys: ClassVar[tuple[str, ...]] = ("bn", "norm")
     default_fingerprint: ClassVar[str] = MNIST_FINGERPRINT
 

@@ -4,7 +4,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from bnrepro.settings.base import Checked, EvalEvery, Seed, Settings, Steps, suggest
+from bnrepro.settings.base import Checked, EvalEvery, Seed, Steps, suggest
+from bnrepro.settings.normalized import NormalizedSettings
 from bnrepro.settings.norms import Norm, check_batch_size, with_norm
 
 PAPER_BATCH = 32
@@ -65,13 +66,13 @@ def defaults_of(variant: str, preset: str) -> dict[str, Any]:
     return VARIANTS[variant] | PRESETS[preset] | {"lr": lr, "steps": steps, "eval_every": eval_every}
 
 
-class InceptionSettings(Settings):
+class InceptionSettings(NormalizedSettings):
     """A setting that is not given takes the value of the variant or the preset."""
 
     command: ClassVar[str] = "imagenet-variant"
     numerics_version: ClassVar[int] = 1
     variant_keys: ClassVar[tuple[str, ...]] = ("variant", "preset")
-    added_keys: ClassVar[tuple[str, ...]] = ("holdout", "decay_steps", "norm", "initial_beta")
+    added_keys: ClassVar[tuple[str, ...]] = ("holdout", "decay_steps", "norm", "initial_beta", "layer_digest")
 
     variant: str = Field(description=f"One of: {', '.join(VARIANTS)}.")
     preset: Literal["small", "paper"] = Field(default="small", description="For a laptop, or at the paper's full size.")

@@ -101,7 +101,7 @@ def _expand(name: str, content: dict[str, Any], data: Path | None) -> Grid:
     kind = kind_of(command)
     model = kind.settings
     known = [*model.model_fields, "data", *(Execution.model_fields if kind.chooses_backend else ())]
-    known = [key for key in known if key != "processes"]
+    known = [key for key in known if key not in ("processes", "layer_digest")]
     fixed, grid = (_read_table(content.get(table, {}), known, model) for table in ("settings", "grid"))
     _check_grid(grid, fixed, model)
     shared = {key: values[0] for key, values in fixed.items()}

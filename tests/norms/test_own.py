@@ -1,17 +1,20 @@
 """A user's layer: its arguments, and the digest of its source."""
 
 import json
+import logging
 import re
 import sys
 from pathlib import Path
 
 import pytest
 
+import bnrepro
 from bnrepro.errors import BadInput
+from bnrepro.mnist import train_mnist
 from bnrepro.norms import make_norm
-from bnrepro.norms.own import source_digest
 from bnrepro.settings import InceptionSettings, MnistSettings
-from tests.helpers import invoke, paste
+from bnrepro.settings.own_layer import source_digest
+from tests.helpers import TINY_FLAGS, invoke, paste
 
 FILES = {
     "mine.py": '''
@@ -123,3 +126,48 @@ def test_only_literal_keywords_are_taken(arguments):
     with pytest.raises(BadInput, match="literal"):
         MnistSettings.parse({"norm": f"mine:Layer{arguments}"})
     assert not Path("made").exists()
+
+
+def test_an_edited_layer_is_another_run_which_is_never_continued_or_averaged(save, idx, caplog):
+    def train(norm="mine:Layer", steps=2, **more):
+        return bnrepro.train_mnist(norm=norm, steps=steps, data=idx, engine="torch", progress=False, **more)
+
+    first, _ = train(), train("layer")
+    (record := first.folder / "run.json").write_text(record.read_text().replace('"started": "2', '"started": "1'))
+    save("* x /", "* -x /")
+    second = train(seed=1)
+    with pytest.raises(BadInput, match="layer-digest"):
+        train(steps=4, out=first.folder)
+    with pytest.raises(BadInput, match="edited"):  # as when a sweep's job has waited in a queue
+        train_mnist(first.settings.replace(seed=2), idx)
+    assert train().folder != first.folder
+    save("# the point", "")
+    assert train(steps=2).folder == first.folder
+
+    Path("mine.py").write_text("raise SystemExit")
+    del sys.modules["mine"]
+    old, new = first.settings.layer_digest, second.settings.layer_digest
+    legend = {text.get_text() for text in bnrepro.plot("curves").legends[0].get_texts()}
+    assert legend == {"LayerNorm", f"mine:Layer, layer-digest={old}", f"mine:Layer, layer-digest={new}"}
+    with caplog.at_level(logging.WARNING):
+        assert len(bnrepro.plot("norms").axes[0].lines) == 2
+    assert f"layer-digest={old}" in caplog.text
+    assert len(json.loads(invoke("runs", "--where", f"layer-digest={old}", "--json"))) == 2
+
+
+def test_a_run_without_a_digest_opens_and_a_new_one_trains_beside_it(save, idx):
+    old = train_mnist(MnistSettings(norm="mine:Layer", steps=2), idx)
+    record = json.loads((old / "run.json").read_text())
+    del record["settings"]["layer_digest"]
+    (old / "run.json").write_text(json.dumps(record))
+    invoke("train-mnist", "--norm", "mine:Layer", "--steps", 4, "--data", idx)
+    assert [run["steps_done"] for run in json.loads(invoke("runs", "--json"))] == [2, 4]
+
+
+def test_evaluate_refuses_an_edited_layer(save, photos):
+    invoke(
+        "imagenet-variant", "bn-x5", "--norm", "mine:Layer", "--steps", 1, "--data", photos, "--out", "a", *TINY_FLAGS
+    )
+    save("* x /", "* -x /")
+    with pytest.raises(BadInput, match="edited"):
+        invoke("evaluate", "a")

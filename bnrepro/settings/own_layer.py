@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-
-from torch import nn
+from typing import Any
 
 from bnrepro.errors import BadInput
 from bnrepro.settings.norms import NORMS, OwnLayer
@@ -19,7 +18,7 @@ from bnrepro.settings.norms import NORMS, OwnLayer
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
-def own_layer(norm: str) -> partial[nn.Module]:
+def own_layer(norm: str) -> partial[Any]:
     """What `module:Name(alpha=2)` names, still to be called with the number of features."""
     layer = OwnLayer.parse(norm)
     if (here := str(Path.cwd())) not in sys.path:  # as `python -m` has it
