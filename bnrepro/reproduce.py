@@ -29,9 +29,10 @@ _MNIST_SWEEPS = (
     *("depth", "saturation", "gradient-growth", "placement", "scale-and-shift", "adagrad"),
     *("batch-dependence", "norms", "recurrent", "recurrent-shared"),
 )
-_INCEPTION_SWEEPS = ("inception", "inception-shuffling", "inception-no-bn", "inception-he", "inception-x5")
+_INCEPTION_SWEEPS = ("inception", "inception-shuffling", "inception-x5", "inception-low-rate", "inception-low-rate-x5")
 SUITES = {
     "fig1": ("fig1",),
+    "fig3": ("fig3",),
     "mnist": _MNIST_SWEEPS,
     "inception": _INCEPTION_SWEEPS,
     "all": _MNIST_SWEEPS + _INCEPTION_SWEEPS,
@@ -66,9 +67,9 @@ def reproduce(
     """
     if suite not in SUITES:
         raise BadInput(f"There is no suite '{suite}'. {suggest(suite, SUITES)}")
-    sweeps = {name: data if name in _INCEPTION_SWEEPS else None for name in SUITES[suite]}
-    if data and "inception" not in sweeps:
-        raise BadInput(f"--data is for the photographs of the inception suite. The {suite} suite needs none.")
+    sweeps = {name: data if name in (*_INCEPTION_SWEEPS, "fig3") else None for name in SUITES[suite]}
+    if data and not any(sweeps.values()):
+        raise BadInput(f"--data is for the photographs of Inception. The {suite} suite needs none.")
     runs, cores = out / "runs", min(jobs or usable_cores(), usable_cores())
     seconds = forecast(sweeps, runs, cores, rehearse)
     log.info("The %s suite should take about %s, at %s runs at a time.", suite, duration(seconds), cores)

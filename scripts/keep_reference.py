@@ -14,6 +14,7 @@ from bnrepro.analysis.claims.mnist import at_own_best_rates
 from bnrepro.analysis.discovery import Found, find
 from bnrepro.analysis.evidence import Evidence, NotRun, Undecided
 from bnrepro.analysis.run import Run
+from bnrepro.race.results import tuned_races
 from bnrepro.runs.folder import ACTIVATIONS, GRADIENTS, MEASUREMENTS, METRICS, QUANTILES, RECORD, RESULT, TIMING
 from bnrepro.runs.manifest import MANIFEST, RACE
 from bnrepro.runs.record import Record
@@ -48,9 +49,9 @@ def own_best_rates(found: Found) -> set[tuple[bool, float]]:
 
 
 def awaiting_more(found: Found) -> set[Path]:
-    """Trials that have passed their review. Without a checkpoint, a race could not take them further."""
-    budgets = {path / t.run: race.settings.steps for path, race in found.races for t in race.trials if not t.hopeless}
-    return {run.folder for run in found.runs if not run.diverged and run.last_step < budgets.get(run.folder, 0)}
+    """The trials of a race that has no winners yet. Without a checkpoint, it could not take them further."""
+    undecided = [race for race in tuned_races(found) if not race.record.winners]
+    return {race.folder / trial.run for race in undecided for trial in race.record.trials if not trial.hopeless}
 
 
 def keep(source: Path, target: Path = REFERENCE) -> None:

@@ -11,9 +11,9 @@ from bnrepro.cli.terminal import MessageHandler, progress_display
 from bnrepro.errors import BnreproError, RunFailed
 from bnrepro.experiments.run import run_experiment
 from bnrepro.figures.report import write_report
-from bnrepro.race import race
+from bnrepro.race.protocol import race
+from bnrepro.race.settings import RaceSettings
 from bnrepro.reproduce import reproduce
-from bnrepro.settings.race import RaceSettings
 from scripts.keep_reference import keep
 
 

@@ -21,15 +21,15 @@ from bnrepro.analysis.evidence import Evidence, paired
 from bnrepro.analysis.groups import Group
 from bnrepro.analysis.paper_match import gaps_to_paper, papers_relative_drift, rank_of_papers_unit, rms
 from bnrepro.analysis.run import Run
-from bnrepro.analysis.tuned_race import tuned_races
 from bnrepro.analysis.verdicts import Judgement
 from bnrepro.departures import DEPARTURES
 from bnrepro.figures.chart import table_to_show
 from bnrepro.figures.fit import fits
 from bnrepro.figures.plot import draw
 from bnrepro.figures.table import Table
+from bnrepro.race.results import tuned_races
+from bnrepro.race.settings import ENTRANTS
 from bnrepro.settings.mnist import PRESETS
-from bnrepro.settings.race import ENTRANTS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -78,7 +78,7 @@ class Tables:
 
     def race(self) -> str:
         keys = ("data", "entrant", "seeds", "target", "steps_to_target", "best_accuracy", "misses")
-        speed_ups = ("speed_up", "speed_up_low", "speed_up_high", "speed_up_to_lower_target")
+        speed_ups = ("speed_up", "speed_up_low", "speed_up_high")
         return excerpt(table_to_show(draw("race", self.found)), (*keys, *speed_ups))
 
     def race_winners(self) -> str:
@@ -187,17 +187,6 @@ class Tables:
             "Our units below the paper's",
         ]
         return markdown(["Preset", "Network", "Seeds", *titles], rows)
-
-    def inception_controls(self) -> str:
-        rows = []
-        for group in self.evidence.groups:
-            if "variant" in group.facts and group.changes.keys() & {"bn", "init", "steps"}:
-                curves = [run.metrics["accuracy"] for run in group.runs if run.complete]
-                accuracies = (
-                    f"{mean(values):.1%}" for values in zip(*((c[5000], c.max()) for c in curves), strict=True)
-                )
-                rows.append([group.label, len(curves), f"{group.settings.steps:,}", *accuracies])
-        return markdown(["Run", "Seeds", "Steps", "Accuracy at step 5,000", "Best accuracy"], rows)
 
     def gradient_ratio(self) -> str:
         rows = []

@@ -9,22 +9,16 @@ import numpy as np
 import pandas as pd
 
 from bnrepro.analysis.run import Run
+from bnrepro.runs.target import first_reached, running_median
 
 TARGET_MARGIN = 0.01
 
 
 def _running_median(run: Run) -> tuple[np.ndarray, np.ndarray]:
-    """Steps, and the median of three evaluations at each.
-
-    The last step takes the last three, so that luck there cannot count. The untrained network is left as it is.
-    """
+    """Steps, and the accuracy at each."""
     logged = run.columns.get("accuracy", np.empty(0))
     known = ~np.isnan(logged)
-    steps, accuracy = run.columns["step"][known] * run.step_size, logged[known]
-    if len(accuracy) < 3:
-        return steps, accuracy
-    medians = np.sort([accuracy[:-2], accuracy[1:-1], accuracy[2:]], axis=0)[1]
-    return steps, np.concatenate([accuracy[:1], medians, medians[-1:]])
+    return run.columns["step"][known] * run.step_size, running_median(logged[known])
 
 
 def smoothed(run: Run) -> pd.Series:
@@ -63,11 +57,6 @@ def best_accuracy(run: Run) -> float:
 def fair_target(baseline: Sequence[Run]) -> float:
     """A best value is a lucky one, so verdicts aim one point under the baseline's median best."""
     return median(map(best_accuracy, baseline)) - TARGET_MARGIN
-
-
-def first_reached(steps: np.ndarray, accuracy: np.ndarray, target: float) -> float | None:
-    reached = steps[accuracy >= target - 1e-9]
-    return float(reached[0]) if len(reached) else None
 
 
 class Crossing(NamedTuple):

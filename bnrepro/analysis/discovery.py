@@ -7,14 +7,14 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import bnrepro
 from bnrepro.analysis.run import Result, Run
 from bnrepro.errors import BadInput
 from bnrepro.kinds import KINDS
 from bnrepro.runs.folder import DEFAULT_RUNS, RECORD, RESULT
-from bnrepro.runs.manifest import MANIFEST, RACE, Manifest, RaceRecord
+from bnrepro.runs.manifest import FINALS, MANIFEST, RACE, TRIALS, Manifest
 from bnrepro.runs.record import ResultRecord, RunRecord
 from bnrepro.settings import SETTINGS_BY_COMMAND
 from bnrepro.settings.base import dashed, spell, spell_flags, suggest
@@ -26,17 +26,12 @@ _SETTINGS = [key for model in SETTINGS_BY_COMMAND.values() for key in model.mode
 WHERE_KEYS = list(dict.fromkeys([*_SETTINGS, "command", "data", "fingerprint", "numerics_version", "status", "name"]))
 
 
-class RaceFolder(NamedTuple):
-    path: Path
-    record: RaceRecord
-
-
 @dataclass
 class Found:
     runs: list[Run] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     absent: list[Run] = field(default_factory=list)  # listed by a sweep, but without a folder
-    races: list[RaceFolder] = field(default_factory=list)
+    races: list[Path] = field(default_factory=list)
     home: Path = DEFAULT_RUNS  # where a new run must go for the same search to find it
 
     def of(self, command: str) -> list[Run]:
@@ -104,14 +99,12 @@ def find(folders: Sequence[Path] = (), where: Sequence[str] = (), reference: boo
         if MANIFEST in files:
             planned += planned_runs(folder, Manifest.read(folder / MANIFEST))
         if RACE in files:
-            found.races.append(RaceFolder(folder, RaceRecord.read(folder / RACE)))
+            found.races.append(folder)
     for run in planned:
         runs[run.folder] = _as_planned(runs[run.folder], run) if run.folder in runs else run
-    for path, race in found.races:
-        for folder in {path / entry.run for entry in (*race.trials, *race.finals)} & runs.keys():
-            runs[folder] = replace(runs[folder], in_race=True)
+    of_races = {race / part for race in found.races for part in (TRIALS, FINALS)}
+    runs |= {folder: replace(run, in_race=True) for folder, run in runs.items() if folder.parent in of_races}
     found.results.sort(key=lambda result: result.folder.resolve())
-    found.races.sort(key=lambda race: (race.record.data.name, race.path.resolve()))
     for run in runs.values():
         if all(_matches(run, key, values) for key, values in wanted.items()):
             (found.absent if run.absent else found.runs).append(run)

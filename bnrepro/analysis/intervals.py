@@ -7,11 +7,19 @@ import numpy as np
 from scipy.special import bdtr, betaincinv, stdtr, stdtrit
 
 ALPHA = 0.05
+FEWEST_SEEDS = 3  # for an interval
 
 
 def t_interval(values: np.ndarray) -> tuple[float, float]:
     half_width = stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / math.sqrt(len(values))
     return float(values.mean() - half_width), float(values.mean() + half_width)
+
+
+def ratio_with_interval(ratios: np.ndarray) -> tuple[float, float | None, float | None]:
+    """The geometric mean, and its interval if there are enough ratios."""
+    logarithms = np.log(ratios)
+    low, high = map(math.exp, t_interval(logarithms)) if len(ratios) >= FEWEST_SEEDS else (None, None)
+    return math.exp(logarithms.mean()), low, high
 
 
 def binomial_interval(outcomes: np.ndarray) -> tuple[float, float]:

@@ -9,14 +9,13 @@ import numpy as np
 
 from bnrepro.analysis.evidence import Evidence, NotRun, Sample, Undecided
 from bnrepro.analysis.groups import Ambiguous, describe_changes, describe_data
-from bnrepro.analysis.intervals import binomial_interval, binomial_p_value, t_interval, t_p_value
+from bnrepro.analysis.intervals import FEWEST_SEEDS, binomial_interval, binomial_p_value, t_interval, t_p_value
 
 Verdict = Literal["holds", "does-not-hold", "inconclusive", "not-run"]
 # A ratio is averaged as its logarithm. An error is exact, so it gets a tolerance instead of an interval.
 # A share counts runs that say yes or no, and a percent is a fraction that each run has.
 Scale = Literal["ratio", "points", "number", "share", "percent", "error"]
 
-FEWEST_SEEDS = 3
 HOLM_MARK = " (H)"
 HOLM_NOTE = "(H) This verdict would not survive Holm's correction for all the intervals judged."
 _FORMATS = {"ratio": "{:.3g}x", "number": "{:.3g}", "share": "{:.0%}", "percent": "{:.1%}", "error": "{:.0e}"}

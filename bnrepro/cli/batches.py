@@ -10,8 +10,8 @@ import typer
 from bnrepro.cli.flags import Folders, Jobs, TensorBoard, Where, flags_from
 from bnrepro.cli.terminal import print_table, progress_display
 from bnrepro.errors import RESUMES, BadInput, RunFailed
+from bnrepro.race.settings import RaceSettings
 from bnrepro.settings import Execution
-from bnrepro.settings.race import RaceSettings
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def race(
         raise BadInput("--slurm needs --launcher slurm.")
     pairs = (line.partition("=") for line in slurm or [])
     table = {key.strip(): int(value) if value.isdecimal() else value for key, _, value in pairs}
-    from bnrepro import race as racing
+    from bnrepro.race import protocol as racing
 
     with progress_display() as progress:
         folder, finished = racing.race(checked, data, out, jobs, shard, launcher, table, how, dry_run, progress)

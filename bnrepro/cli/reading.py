@@ -15,8 +15,8 @@ from bnrepro.settings.plot import PlotOptions
 log = logging.getLogger(__name__)
 
 _FIGURES = (
-    "fig1, fig2, fig3, fig4, race, fit, activations, histogram, drift, gradients, curves, sweep, learning-rate, "
-    "initialisation, batch-size, dropout, depth, norms, recurrent, noise, bias-growth or jacobian."
+    "fig1, fig2, fig3, fig4, race, speed-up, fit, activations, histogram, drift, gradients, curves, sweep, "
+    "learning-rate, initialisation, batch-size, dropout, depth, norms, recurrent, noise, bias-growth or jacobian."
 )
 
 

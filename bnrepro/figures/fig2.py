@@ -25,7 +25,7 @@ def draw(found: Found, options: PlotOptions) -> Figure:
         figure.legend(loc="outside right upper")
         return style.add_caption(figure, options, f"The paper's own curves, {_CREDIT}. Nothing here is ours.")
     chosen = choose_variants(found, list(paper.FIGURE_3), list(paper.CONTROLS))
-    target, entries = race(chosen, options.target)
+    target, origin, entries = race(chosen, options.target)
     figure = style.new_figure(options, 13 if options.overlay else 10, 5.2)
     axes, *papers = figure.subplots(1, 1 + options.overlay, sharey=True, squeeze=False)[0]
     for variant, entry in entries.items():
@@ -34,8 +34,7 @@ def draw(found: Found, options: PlotOptions) -> Figure:
         if entry.steps is not None and target is not None:
             axes.plot(entry.steps, target, "D", color=line["color"], markeredgecolor="white", markersize=8, zorder=5)
     if target is not None:
-        origin = "Target" if options.target else "Inception's best"
-        axes.axhline(target, color=style.GREY, linewidth=0.8, zorder=1, label=f"{origin}, {target:.1%}")
+        axes.axhline(target, color=style.GREY, linewidth=0.8, zorder=1, label=f"Target, {target:.1%}")
     held_out = any(group.facts["holdout"] for group in chosen.values())
     axes.set(ylabel=_ACCURACY.replace("validation", "held-out") if held_out else _ACCURACY, ylim=(0, None))
     style.steps_axis(axes, "Steps of 32 examples")
@@ -46,7 +45,7 @@ def draw(found: Found, options: PlotOptions) -> Figure:
         papers[0].legend(loc="lower right")
         axes.set_ylim(0, max(0.8, axes.get_ylim()[1]))
     groups = list(chosen.values())
-    marks = "A diamond marks where a line first reaches the target." if target is not None else ""
+    marks = f"A diamond marks where a line first reaches the target, which is {origin}." if target is not None else ""
     grey = f"Grey: the paper's own curves, {_CREDIT}." * options.overlay
     return style.add_caption(figure, options, f"{describe_data(groups)}.", style.describe_seeds(groups), marks, grey)
 

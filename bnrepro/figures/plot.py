@@ -26,7 +26,6 @@ from bnrepro.figures import (
     histogram,
     jacobian,
     noise,
-    race,
     recurrent,
     style,
     sweep,
@@ -35,6 +34,8 @@ from bnrepro.figures import (
 from bnrepro.figures.chart import numbers
 from bnrepro.figures.table import Table
 from bnrepro.files import write_whole
+from bnrepro.race import figures as race
+from bnrepro.race import speed_up
 from bnrepro.runs.folder import refuse_to_overwrite_run_file
 from bnrepro.settings import MnistSettings
 from bnrepro.settings.base import dashed, suggest
@@ -56,6 +57,7 @@ FIGURES = {
     "fig3": Drawing(fig3.draw, ("target", "paper")),
     "fig4": Drawing(fig4.draw, ("paper",)),
     "race": Drawing(race.draw),
+    "speed-up": Drawing(speed_up.draw),
     "fit": Drawing(fit.draw),
     "activations": Drawing(activations.draw, ("layer", "unit")),
     "histogram": Drawing(histogram.draw, ("layer", "unit")),

@@ -8,7 +8,7 @@ from bnrepro.data.order import BatchOrder
 from bnrepro.data.photos.crops import framing_side
 from bnrepro.data.photos.image_folder import list_images
 from bnrepro.data.photos.image_set import ImageSet, check_images
-from bnrepro.data.photos.imagenette import fetch_imagenette
+from bnrepro.data.photos.imagenette import IMAGENETTE_CLASSES, fetch_imagenette
 from bnrepro.errors import BadInput
 from bnrepro.machine import usable_cores
 from bnrepro.runs.record import DataRecord
@@ -38,6 +38,7 @@ def open_images(data: Path | None, settings: InceptionSettings, workers: int) ->
         classes=len(images.classes),
         training_images=len(images.train),
         evaluated_images=len(images.validation),
+        is_imagenette=set(images.classes) == IMAGENETTE_CLASSES,
         skipped_images=len(images.skipped),
         skipped=[printable(path.relative_to(folder).as_posix()) for path in images.skipped[:100]],
     )

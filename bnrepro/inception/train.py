@@ -50,6 +50,7 @@ def train_inception(
     force: bool = False,
     progress: ProgressCallback = no_progress,
     tensorboard: bool = False,
+    until: float | None = None,
 ) -> Path:
     """Train, resume or continue a run, and return its folder. Under torchrun, every process calls this."""
     if settings.processes != launched_processes():
@@ -83,6 +84,7 @@ def train_inception(
             progress,
             team,
             tensorboard,
+            until,
         )
     return folder
 

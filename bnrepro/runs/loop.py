@@ -33,8 +33,12 @@ def train_run(
     progress: ProgressCallback = no_progress,
     team: Team = _ALONE,
     tensorboard: bool = False,
+    until: float | None = None,
 ) -> None:
-    """Bring the run in `path` to `settings.steps`: start it, resume it, or find it done."""
+    """Bring the run in `path` to `settings.steps`: start it, resume it, or find it done.
+
+    It ends sooner, as a shorter run, once its accuracy has reached `until`.
+    """
     folder = RunFolder(path)
     if tensorboard:
         check_installed()
@@ -82,7 +86,7 @@ def train_run(
 
         try:
             team.as_leader(begin_writing)
-            status = _train(trainer, settings, position, writer, team, progress, path.name)
+            status = _train(trainer, settings, position, writer, team, progress, path.name, until)
             writer.mark(status, position.step)
         except BaseException as error:
             failed = isinstance(error, Exception) and not isinstance(error, Stopped)
@@ -128,6 +132,7 @@ def _train(
     team: Team,
     progress: ProgressCallback,
     name: str,
+    until: float | None,
 ) -> Status:
     """A checkpoint precedes its step's row. So a run that is continued logs just what a longer one would."""
     note = ""
@@ -137,6 +142,10 @@ def _train(
                 measurement = trainer.measure(position.step)
                 if not math.isfinite(measurement.loss):
                     return "diverged"
+                if until and writer.would_reach(until, measurement):
+                    settings = settings.replace(steps=position.step)
+                    writer.shorten(settings)
+                    writer.checkpoint(position, trainer)
                 writer.log(position, measurement)
                 position.loss_sum, position.loss_count = 0.0, 0
                 note = f"accuracy {measurement.accuracy:.2%}"

@@ -1,15 +1,15 @@
-"""sweep.json and race.json: every run of a sweep or a race, so that the missing ones can be named."""
+"""sweep.json: every run of a sweep, so that the missing ones can be named."""
 
 from typing import Any
 
 from pydantic import BaseModel
 
 from bnrepro.runs.record import DataRecord, JsonFile
-from bnrepro.settings.race import RaceSettings
 
 MANIFEST = "sweep.json"
 SUMMARY = "summary.csv"
 RACE = "race.json"
+TRIALS, FINALS = "trials", "finals"  # the folders of a race's runs
 
 
 class PlannedRun(BaseModel):
@@ -27,22 +27,3 @@ class Manifest(JsonFile):
     varying: list[str]
     data: list[DataRecord]
     runs: list[PlannedRun]
-
-
-class RaceEntry(BaseModel):
-    entrant: str
-    run: str  # its folder, inside the race's
-    hopeless: bool = False
-
-
-class RaceRecord(JsonFile):
-    """What the race has decided so far. The target and the winners are written before any final run starts."""
-
-    data: DataRecord
-    settings: RaceSettings
-    trials: list[RaceEntry] = []
-    target: float | None = None
-    winners: list[RaceEntry] = []
-    on_edge: dict[str, list[str]] = {}  # for each entrant, the ranges that the limit on trials left too narrow
-    finals: list[RaceEntry] = []
-    load: list[str] = []  # how the final runs were started, which their seconds depend on

@@ -13,7 +13,7 @@ from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
 from bnrepro.kinds import KINDS, kind_of
 from bnrepro.machine import describe_hardware
-from bnrepro.runs.upgrade import stored_settings
+from bnrepro.runs.upgrade import stored_data, stored_settings
 from bnrepro.settings import Settings
 from bnrepro.settings.base import explain
 
@@ -44,6 +44,12 @@ class DataRecord(BaseModel):
     evaluated_images: int
     skipped_images: int = 0
     skipped: list[str] = []  # the first hundred, relative to the path
+    is_imagenette: bool = False  # it has Imagenette's ten classes, so the paper's target suits it
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, content: Any) -> Any:
+        return stored_data(content)
 
     @field_validator("name")
     @classmethod

@@ -21,3 +21,18 @@ def former_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
 def stored_settings(command: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     """A setting that a folder lacks takes the value that its release used."""
     return {**({"preset": "plain"} if command == "train-mnist" else former_defaults(stored)), **stored}
+
+
+def stored_data(content: Any) -> Any:
+    """0.2 did not look at the classes, so only the name can tell."""
+    if not isinstance(content, dict):
+        return content
+    return {
+        "is_imagenette": "imagenette" in str(content.get("name")).lower() and content.get("classes") == 10
+    } | content
+
+
+def stored_race(content: Any) -> Any:
+    if not isinstance(content, dict) or "stopping" in content or not isinstance(content.get("settings"), dict):
+        return content
+    return content | {"precision": "auto", "stopping": "at-the-budget", "settings": {"warmup": 0} | content["settings"]}

@@ -3,13 +3,18 @@
 import time
 from datetime import UTC, datetime
 
+import numpy as np
+
+from bnrepro.analysis.columns import read_metric_columns
 from bnrepro.runs.board import Board
 from bnrepro.runs.checkpoint import Position, save_checkpoint
-from bnrepro.runs.folder import CHECKPOINT, RECORD, RunFolder
+from bnrepro.runs.folder import CHECKPOINT, METRICS, RECORD, RunFolder
 from bnrepro.runs.logs import Logs
 from bnrepro.runs.record import RunRecord, Status
+from bnrepro.runs.target import rows_to_show
 from bnrepro.runs.timing import TrainingClock
 from bnrepro.runs.trainer import Measurement, Trainer
+from bnrepro.settings import Settings
 
 # Seconds between checkpoints. Within these bounds, saving gets 1% of the time.
 _SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 60.0
@@ -19,6 +24,12 @@ class Writer:
     """The part of every process but the first: it writes nothing."""
 
     def count_training(self, seconds: float) -> None:
+        pass
+
+    def would_reach(self, target: float, measurement: Measurement) -> bool:
+        return False
+
+    def shorten(self, settings: Settings) -> None:
         pass
 
     def log(self, position: Position, measurement: Measurement) -> None:
@@ -47,6 +58,14 @@ class FolderWriter(Writer):
 
     def count_training(self, seconds: float) -> None:
         self.clock.seconds += seconds
+
+    def would_reach(self, target: float, measurement: Measurement) -> bool:
+        """Judged on the digits that the log will hold, as its readers will."""
+        logged = read_metric_columns(self.folder.path / METRICS, complete=False)["accuracy"]
+        return bool(rows_to_show(np.append(logged, float(f"{measurement.accuracy:.7g}")), target))
+
+    def shorten(self, settings: Settings) -> None:
+        self.record.settings = settings
 
     def log(self, position: Position, measurement: Measurement) -> None:
         train_loss = position.loss_sum / position.loss_count if position.loss_count else None

@@ -24,11 +24,12 @@ class Task:
     folder: Path
     device: str = "cpu"  # that it would take on this machine, left to itself
     tensorboard: bool = False
+    until: float | None = None  # an accuracy at which it ends early
 
     def train(self, progress: ProgressCallback = no_progress) -> None:
         """If another sweep is training this run, wait for that."""
         job, options = self.job, {"progress": progress, "tensorboard": self.tensorboard}
-        execution = {"execution": job.execution} if job.kind.chooses_backend else {}
+        execution = {"execution": job.execution, "until": self.until} if job.kind.chooses_backend else {}
         while True:
             try:
                 job.kind.train(job.settings, job.data, self.folder, **options, **execution)

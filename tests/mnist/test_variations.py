@@ -15,7 +15,7 @@ from bnrepro.mnist.network import build_network
 from bnrepro.mnist.trainer import choose_images
 from bnrepro.runs.folder import RunFolder
 from bnrepro.settings import MnistSettings
-from bnrepro.settings.mnist import PAPER_PRESET
+from bnrepro.settings.mnist import PRESETS
 from tests.helpers import invoke, logs, rows
 
 
@@ -106,7 +106,7 @@ def test_dropout_keeps_the_mean_and_noise_has_its_stated_range():
 
 
 def test_the_preset_fills_in_settings_and_is_not_itself_one():
-    assert MnistSettings(preset="paper") == MnistSettings(**PAPER_PRESET)
+    assert MnistSettings(preset="paper") == MnistSettings(**PRESETS["paper"])
     assert MnistSettings(preset="paper", lr=1).lr == 1 and "preset" not in MnistSettings(preset="paper").model_dump()
 
 

@@ -1,25 +1,30 @@
 """The race's rules, on trials whose curves are made up from their settings. One test then trains for real."""
 
 import csv
+import json
 import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
-from bnrepro.analysis import tuning
 from bnrepro.analysis.claims import verify
 from bnrepro.analysis.discovery import find
+from bnrepro.data.photos.imagenette import IMAGENETTE_CLASSES
 from bnrepro.errors import BadInput
 from bnrepro.figures.plot import plot
-from bnrepro.race import race
+from bnrepro.inception import train_inception
+from bnrepro.race import tuning
+from bnrepro.race.protocol import race
+from bnrepro.race.record import RaceRecord
+from bnrepro.race.settings import ENTRANTS, RaceSettings
 from bnrepro.runs.folder import RunFolder
-from bnrepro.runs.manifest import RaceRecord
 from bnrepro.runs.schedule import next_row
-from bnrepro.settings import InceptionSettings
-from bnrepro.settings.race import ENTRANTS, RaceSettings
-from tests.helpers import invoke, write_photos, write_run
+from bnrepro.runs.target import rows_to_show
+from bnrepro.settings import Execution, InceptionSettings
+from tests.helpers import TINY_INCEPTION, invoke, logs, write_photos, write_run
 
 OUT = Path("race")
 
@@ -40,11 +45,15 @@ def trained(monkeypatch):
             steps = [0]
             while steps[-1] < settings.steps:
                 steps.append(next_row(steps[-1], settings))
+            curve = {step: min(0.9, 0.1 + pace * step) for step in steps}
+            if task.until and (rows := rows_to_show(np.array(list(curve.values())), task.until)):
+                steps, curve = steps[:rows], dict(list(curve.items())[:rows])
+                settings = settings.replace(steps=steps[-1])
             for file in task.folder.glob("*"):
                 file.unlink()
             if task.folder.exists():
                 task.folder.rmdir()
-            write_run(task.folder, settings, {step: min(0.9, 0.1 + pace * step) for step in steps}, data="photos")
+            write_run(task.folder, settings, curve, data="photos")
             (task.folder / "timing.csv").write_text(
                 "step,seconds\n" + "".join(f"{step},{step / 2}\n" for step in steps)
             )
@@ -80,29 +89,103 @@ def test_the_limit_on_trials_is_said(photos, trained):
     assert "rate" in run(photos, trials=3).on_edge["bn"] and "still on the edge" in plot("race", [OUT])[1].table.caption
 
 
-def test_a_hopeless_trial_stops_at_the_review(photos, trained):
+def lengths(record):
+    return {entry.run: find([OUT / entry.run]).runs[0].last_step for entry in record.trials}
+
+
+def test_a_trial_stops_when_it_is_hopeless_at_the_target_or_beaten(photos, trained):
+    record = run(photos, target=0.5)
+    steps = lengths(record)
+    assert {steps[entry.run] for entry in record.trials if entry.hopeless} <= {100} and any(
+        e.hopeless for e in record.trials
+    )
+    # At 1/200 a step it is at 0.5 by step 80, and the running median needs one evaluation more.
+    assert steps["trials/no-bn_lr-0.015_decay-400_dropout-0.2"] == 90
+    later = [entry.run for entry in record.trials[12:] if entry.entrant == "no-bn"]
+    assert later and {steps[name] for name in later} == {90}
+
+
+def test_the_trials_that_set_the_target_run_whole(photos, trained):
     record = run(photos)
-    lengths = {entry.hopeless: set() for entry in record.trials}
-    for entry in record.trials:
-        lengths[entry.hopeless].add(find([OUT / entry.run]).runs[0].last_step)
-    assert lengths == {True: {100}, False: {400}}
+    assert {steps for name, steps in lengths(record).items() if "no-bn" in name} == {400}
+
+
+def test_a_stopped_trial_goes_on_when_the_target_rises(photos, trained, monkeypatch):
+    monkeypatch.setattr(tuning, "target_from", lambda trials: 0.2 if len(trials) < 6 else 0.8)
+    record = run(photos)
+    (winner,) = find([OUT / record.winners[1].run]).runs
+    early = find([OUT / "trials/bn_lr-0.135_decay-400_dropout-0.2"]).runs[0]
+    assert record.target == 0.8 and min(each.metrics["accuracy"].iloc[-1] for each in (winner, early)) >= 0.8
+    trained.clear()
+    assert run(photos) == record and not trained
+
+
+def trial(*accuracy):
+    settings = InceptionSettings(variant="bn-x5", holdout=10)
+    return tuning.Trial("bn", settings, 0, 10.0 * np.arange(len(accuracy)), np.array(accuracy))
+
+
+def test_ties_go_by_the_accuracy_at_the_crossing_and_then_by_order():
+    ends_high, first, second = trial(0.1, 0.5, 0.5, 0.9, 0.9), trial(0.1, 0.6, 0.6), trial(0.1, 0.6, 0.6, 0.7, 0.7)
+    assert tuning.ranked([ends_high, first, second], 0.5) == [first, second, ends_high]
+
+
+def test_a_trial_at_the_target_is_never_hopeless():
+    slow, quick = trial(0.1, 0.3, 0.3, 0.3), trial(0.1, 0.9, 0.9, 0.9)
+    assert [tuning.is_hopeless(slow, [slow, quick], target, 30, 0.1) for target in (0.5, 0.3)] == [True, False]
 
 
 def test_picking_reads_no_validation_accuracy(photos, trained):
     winners = run(photos).winners
     for metrics in OUT.glob("finals/*/metrics.csv"):  # the only logs of the validation images
-        metrics.write_text("unreadable")
-    trials = find([OUT / "trials"], ["bn=false"]).runs
-    assert tuning.ranked(trials, tuning.target_from(trials))[0].folder == OUT / winners[0].run
-    write_run(Path("on validation"), InceptionSettings(variant="bn-x5"), {0: 0.1, 500: 0.99}, data="photos")
+        pd.read_csv(metrics).assign(accuracy=0.1).to_csv(metrics, index=False)
+    assert run(photos).winners == winners
     with pytest.raises(BadInput, match="validation images"):
-        tuning.ranked([*trials, *find([Path("on validation")]).runs], 0.5)
+        tuning.Trial("bn", InceptionSettings(variant="bn-x5"), 0)
+
+
+def test_a_run_that_stops_at_a_target_logs_what_a_short_one_would(photos):
+    settings = InceptionSettings(variant="bn-x5", steps=9, eval_every=1, **TINY_INCEPTION)
+    how = Execution(device="cpu", threads=1, precision="fp32")
+    stopped = train_inception(settings, photos, Path("stopped"), how, until=0.01)
+    assert (RunFolder(stopped).read_record().settings.steps, find([stopped]).runs[0].status) == (2, "finished")
+    for name in ("stopped", "whole"):
+        train_inception(settings.replace(steps=4), photos, Path(name), how)
+    assert logs("stopped") == logs("whole")
+
+
+def test_one_race_has_one_warm_up_and_one_precision(photos, trained):
+    record = run(photos, trials=1)
+    assert (record.precision, {each.warmup for each in trained}) == ("fp32", {300})
+    with pytest.raises(BadInput, match="precision=fp32"):
+        race(record.settings, photos, OUT, execution=Execution(precision="bf16"))
+
+
+def test_an_older_race_opens_as_it_was_and_a_new_one_runs_beside_it(photos, trained):
+    run(photos, trials=1)
+    stored = json.loads((OUT / "race.json").read_text())
+    del stored["precision"], stored["stopping"], stored["settings"]["warmup"]
+    (OUT / "race.json").write_text(text := json.dumps(stored))
+    folder, finished = race(RaceSettings(steps=400, seeds=3, trials=1), photos, OUT, jobs=1)
+    assert finished and folder.parent == OUT and (OUT / "race.json").read_text() == text
+    assert RaceRecord.read(OUT / "race.json").settings.warmup == 0 and len(plot("race", [OUT])[1].table.rows) == 6
+
+
+def test_on_imagenette_the_target_is_the_papers_and_beta_gets_a_control(trained):
+    record = run(write_photos(Path("mine"), train=5, val=1, classes=sorted(IMAGENETTE_CLASSES)), trials=1)
+    assert record.target == 0.722 and [each.initial_beta for each in trained[-4:]] == [0, 0, 0, 1]
+    assert trained[-1].replace(initial_beta=0.0) == trained[-3]
+
+
+def test_a_race_keeps_the_runs_of_seeds_that_are_no_longer_asked_for(photos, trained):
+    run(photos, trials=1), run(photos, trials=1, seeds=1)
+    assert len(find([OUT]).runs) == 12 and not find([OUT]).of("imagenet-variant")
 
 
 def test_it_resumes_says_so_first_and_refuses_another_races_folder(photos, trained, caplog):
     caplog.set_level("INFO")
     first = run(photos)
-    assert any("33 to 45 runs of 400 steps to go" in message for message in caplog.messages)
+    assert any("33 to 45 runs of at most 400 steps to go" in message for message in caplog.messages)
     trained.clear()
     assert run(photos) == first and not trained and caplog.messages[-1] == "Every run of this race is done."
     with pytest.raises(BadInput, match="steps=400"):
@@ -121,7 +204,7 @@ def test_the_forecast_counts_rounds_begun_past_the_least(photos, trained, caplog
     trained.clear()
     run(photos)
     assert len({each.replace(steps=400).model_dump_json() for each in trained}) == 12  # round ten, and nine finals
-    assert any("12 to 18 runs of 400 steps to go" in message for message in caplog.messages)
+    assert any("12 to 18 runs of at most 400 steps to go" in message for message in caplog.messages)
 
 
 def test_one_suspended_run_does_not_stretch_the_forecast(photos, trained, caplog):
@@ -132,7 +215,7 @@ def test_one_suspended_run_does_not_stretch_the_forecast(photos, trained, caplog
         record.write(path)
     caplog.set_level("INFO")
     race(RaceSettings(steps=400, seeds=4), photos, OUT, jobs=1, dry_run=True)
-    assert "3 runs of 400 steps to go. That should take about 20 minutes" in caplog.messages[-1]
+    assert "3 runs of at most 400 steps to go. That should take about 20 minutes" in caplog.messages[-1]
 
 
 def test_the_table_and_the_control(photos, trained):
@@ -159,9 +242,10 @@ def test_a_lower_target_shows_a_baseline_that_levels_off_just_short(photos, trai
         if final.entrant == "no-bn":
             metrics = pd.read_csv(path := OUT / final.run / "metrics.csv")
             metrics.assign(accuracy=metrics["accuracy"].clip(upper=0.49)).to_csv(path, index=False)
-    _, bn, _ = csv.DictReader(plot("race", [OUT], Path("race.csv"))[0].read_text().splitlines())
-    assert float(bn["speed_up"]) == pytest.approx(400 / (0.4 * 100 / 1.04), rel=0.03)
-    assert float(bn["speed_up_to_lower_target"]) == pytest.approx(2, rel=0.03)
+    table = pd.read_csv(plot("speed-up", [OUT], Path("speed-up.csv"))[0])
+    assert list(table) == ["data", "entrant", "target", "speed_up", "low", "high"]
+    speed_ups = table.query("entrant == 'With BN'").set_index("target")["speed_up"]
+    assert speed_ups[[0.48, 0.5]].tolist() == pytest.approx([2, 400 / (0.4 * 100 / 1.04)], rel=0.03)
 
 
 def test_a_lost_final_run_withholds_the_speed_up_and_is_said_once(photos, trained, caplog):

@@ -10,12 +10,12 @@ from bnrepro.analysis.evaluations import Comparison, best_comparison
 from bnrepro.analysis.evidence import Evidence, NotRun, Sample, Undecided
 from bnrepro.analysis.groups import Group
 from bnrepro.analysis.run import Run
-from bnrepro.analysis.tuned_race import tuned_races
 from bnrepro.analysis.verdicts import Claim, Test
+from bnrepro.race.results import tuned_races
 from bnrepro.settings import InceptionSettings
 
 _VARIANTS = ["bnrepro sweep inception"]
-_HE, _NO_BN = ["bnrepro sweep inception-he"], [*_VARIANTS, "bnrepro sweep inception-no-bn"]
+_LOW_RATE = ["bnrepro sweep inception-low-rate", "bnrepro sweep inception-low-rate-x5"]
 _MEMBERS = "results/runs/inception/bn-x30_*"
 _EVALUATE = [*_VARIANTS, *(f"bnrepro evaluate {_MEMBERS} --limit 1000 --crops {crops}" for crops in (1, 144))]
 
@@ -24,20 +24,16 @@ def _faster(variant: str, evidence: Evidence) -> Sample:
     return speed_up(evidence.variants("inception", variant))
 
 
-def _faster_with_he(evidence: Evidence) -> Sample:
-    return _faster("bn-baseline", evidence.narrowed(init="he"))
+def _faster_from_low_rate(evidence: Evidence) -> Sample:
+    """Inception does about as well at a third of its rate, and the variants follow from that."""
+    rates = {"inception": 0.005, "bn-x5": 0.025}
+    return speed_up([evidence.narrowed(lr=lr).variants(variant)[0] for variant, lr in rates.items()])
 
 
 def _x5_without_and_with(setting: str, evidence: Evidence) -> list[Group]:
     return evidence.groups_at(
         *({"variant": "bn-x5", setting: on} for on in (False, True)), command=InceptionSettings.command
     )
-
-
-def _changes_alone(evidence: Evidence) -> Sample:
-    without_bn, _ = _x5_without_and_with("bn", evidence)
-    alike = evidence.narrowed(**{key: without_bn.facts[key] for key in ("fingerprint", "preset")})
-    return speed_up([*alike.variants("inception"), without_bn])
 
 
 def _x30_lead(evidence: Evidence) -> Sample:
@@ -110,6 +106,7 @@ def _tuned_speed_up(evidence: Evidence) -> Sample:
     races = [race for race in tuned_races(evidence.found) if race.finals]
     data = {group.facts["fingerprint"] for group in evidence.groups}
     races = [race for race in races if race.record.data.fingerprint in data] or races
+    races = [race for race in races if race.record.settings.warmup] or races
     if not races:
         raise NotRun
     if len(races) > 1:
@@ -153,7 +150,7 @@ CLAIMS = [
         "BN alone matches Inception in under half the steps.",
         Test("Inception's steps to the target / BN-Baseline's", partial(_faster, "bn-baseline"), "ratio", 2, _VARIANTS),
         paper=_published_steps("bn-baseline"),
-        controls=[Test("With He weights instead of Xavier", _faster_with_he, "ratio", 2, _HE), _tuned(2)],
+        controls=[_tuned(2)],
         figure="fig2",
     ),
     Claim(
@@ -165,18 +162,11 @@ CLAIMS = [
         paper=_published_steps("bn-x5"),
         controls=[
             Test("Against the paper's own 14 times", partial(_faster, "bn-x5"), "ratio", 14, _VARIANTS),
-            Test("The other changes of 4.2.1 without BN: the speed-up", _changes_alone, "ratio", 5, _NO_BN),
-            Test(
-                "What BN adds to those changes, in best accuracy",
-                lambda evidence: gain(_x5_without_and_with("bn", evidence), best_accuracy),
-                "points",
-                0,
-                _NO_BN,
-            ),
+            Test("From a base rate of 0.005", _faster_from_low_rate, "ratio", 5, _LOW_RATE),
             _tuned(5),
         ],
         figure="fig3",
-        more_figures=("race",),
+        more_figures=("race", "speed-up"),
     ),
     Claim(
         "x30-higher",

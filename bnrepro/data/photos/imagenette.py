@@ -16,6 +16,10 @@ log = logging.getLogger(__name__)
 URL = "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-160.tgz"
 MD5 = "e793b78cc4c9e9a4ccc0c1155377a412"
 NAME = "imagenette2-160"
+IMAGENETTE_CLASSES = {
+    *("n01440764", "n02102040", "n02979186", "n03000684", "n03028079"),
+    *("n03394916", "n03417042", "n03425413", "n03445777", "n03888257"),
+}
 
 
 def fetch_imagenette(url: str = URL, md5: str = MD5, timeout: float = 30) -> Path:

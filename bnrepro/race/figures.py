@@ -11,19 +11,17 @@ from matplotlib.figure import Figure
 from bnrepro.analysis.curves import best_accuracy, smoothed, steps_to_target
 from bnrepro.analysis.discovery import Found
 from bnrepro.analysis.evidence import Undecided
-from bnrepro.analysis.groups import Group, describe_data
-from bnrepro.analysis.tuned_race import TunedRace, seconds_to_target, tuned_races
-from bnrepro.analysis.verdicts import Test, judge
+from bnrepro.analysis.intervals import ratio_with_interval
 from bnrepro.figures import style
 from bnrepro.figures.choice import nothing_to_draw
 from bnrepro.figures.table import Column, Table
+from bnrepro.race.results import TunedRace, seconds_to_target, tuned_races
+from bnrepro.race.settings import ENTRANTS, FINALISTS
 from bnrepro.settings.plot import PlotOptions
-from bnrepro.settings.race import ENTRANTS
 
 log = logging.getLogger(__name__)
 
-_LINES = dict(zip(ENTRANTS, map(style.variant_line, ("no-bn", "bn", "bn-x5-sigmoid")), strict=True))
-_LOWER_BY = 0.02  # an entrant that levels off near the target flatters the others
+LINES = dict(zip(FINALISTS, map(style.variant_line, ("no-bn", "bn", "bn-x5-sigmoid", "bn-x5")), strict=True))
 _COLUMNS = [
     Column("data", "Data"),
     Column("entrant", "Entrant"),
@@ -38,7 +36,6 @@ _COLUMNS = [
     Column("misses", "Misses"),
     Column("trials", "Trials"),
     Column("trials_at_target", "Trials at\ntarget"),
-    Column("speed_up_to_lower_target", "Speed-up\n2 points\nlower", "{:.2f}x"),
 ]
 
 
@@ -60,7 +57,7 @@ def draw(found: Found, options: PlotOptions) -> Figure:
         finals.set_ylim(0, None)
     about = " ".join(sentence for race in races for sentence in _describe(race))
     rule = "Steps and seconds are geometric means over the seeds, in which a miss counts at the budget."
-    rule += " The last column is for a target two points lower, which the winners were not chosen for."
+    rule += " `bnrepro plot speed-up` shows other targets."
     figure.table = Table("The tuned race", _COLUMNS, [row for race in races for row in _rows(race)], f"{about} {rule}")
     figure.prints_table = True
     marks = "Trials show the running median: the winner in bold, and a cross where one stopped. Grey is the target."
@@ -70,7 +67,7 @@ def draw(found: Found, options: PlotOptions) -> Figure:
 def _draw_finals(axes: Axes, race: TunedRace) -> None:
     axes.set(title=f"{race.record.data.name}: the winners, on new seeds", ylabel="Accuracy")
     for entrant, group in race.finals.items():
-        style.draw_group(axes, group, _LINES[entrant], ENTRANTS[entrant])
+        style.draw_group(axes, group, LINES[entrant], FINALISTS[entrant])
     if race.finals:
         axes.legend(loc="lower right")
     else:
@@ -85,13 +82,20 @@ def _draw_trials(axes: Axes, race: TunedRace, entrant: str) -> None:
         )
         if trial.last_step < race.record.settings.steps:
             look |= {"marker": "X" if trial.complete else ">", "markevery": [-1], "clip_on": False}
-        axes.plot(smoothed(trial), color=_LINES[entrant]["color"], gid=trial.name, **look)
+        axes.plot(smoothed(trial), color=LINES[entrant]["color"], gid=trial.name, **look)
+
+
+def describe(race: TunedRace) -> str:
+    runs = [*(trial for name in ENTRANTS for trial in race.trials(name)), *(g.runs[0] for g in race.finals.values())]
+    precisions = " and ".join(sorted({str(run.record.execution.get("precision", "fp32")) for run in runs}))
+    warmup = f"a warm-up of {race.record.settings.warmup:,} steps" if race.record.settings.warmup else "no warm-up"
+    data = runs[0].settings.describe_data(race.record.data.name, race.record.data.classes)
+    return f"{data}; {warmup}, in {precisions}."
 
 
 def _describe(race: TunedRace) -> Iterator[str]:
-    trials = [trial for entrant in ENTRANTS for trial in race.trials(entrant)]
     finals = [run for group in race.finals.values() for run in group.runs]
-    yield f"{describe_data([Group(trials or finals)])}."
+    yield describe(race)
     if not race.record.finals or race.unfinished:
         owed = f"{len(race.unfinished)} of its {len(race.record.finals)} final runs"
         log.warning(
@@ -108,12 +112,12 @@ def _describe(race: TunedRace) -> Iterator[str]:
 
 
 def _rows(race: TunedRace) -> Iterator[list[str | float | None]]:
-    for entrant, title in ENTRANTS.items():
+    for entrant in ENTRANTS | race.finals:
         trials, group = race.trials(entrant), race.finals.get(entrant)
         runs = [run for run in group.runs if run.complete] if group else []
         row: dict[str, Any] = {
             "data": race.record.data.name,
-            "entrant": title,
+            "entrant": FINALISTS[entrant],
             "seeds": len(runs),
             "trials": len(trials),
         }
@@ -137,13 +141,6 @@ def _speed_ups(race: TunedRace, entrant: str) -> dict[str, float | None]:
     try:
         sample = race.speed_up(entrant)
     except Undecided as reason:
-        log.warning("%s has no speed-up. %s", ENTRANTS[entrant], reason)
+        log.warning("%s has no speed-up. %s", FINALISTS[entrant], reason)
         return {}
-    reading = judge(Test("", lambda _: sample, "ratio", None), sample)
-    low, high = reading.interval or (None, None)
-    cells = {"speed_up": reading.estimate, "speed_up_low": low, "speed_up_high": high}
-    try:
-        cells["speed_up_to_lower_target"] = geometric_mean(race.speed_up(entrant, _LOWER_BY).values)
-    except Undecided as reason:
-        log.warning("%s has no speed-up to a lower target. %s", ENTRANTS[entrant], reason)
-    return cells
+    return dict(zip(("speed_up", "speed_up_low", "speed_up_high"), ratio_with_interval(sample.values), strict=True))

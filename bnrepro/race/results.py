@@ -1,6 +1,7 @@
 """What a tuned race's folder shows: its trials, and its winners' steps and seconds to the target."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,9 @@ from bnrepro.analysis.discovery import Found, some
 from bnrepro.analysis.evidence import Sample, Undecided, paired
 from bnrepro.analysis.groups import Group, group_runs
 from bnrepro.analysis.run import Run
-from bnrepro.runs.manifest import RaceEntry, RaceRecord
-from bnrepro.settings.race import ENTRANTS
+from bnrepro.race.record import RaceEntry, RaceRecord
+from bnrepro.race.settings import ENTRANTS, FINALISTS
+from bnrepro.runs.manifest import RACE
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,9 @@ class TunedRace:
     def winner(self, entrant: str) -> Run | None:
         return next(iter(self._found(self.record.winners, entrant)), None)
 
-    @property
+    @cached_property
     def finals(self) -> dict[str, Group]:
-        return {name: group for name in ENTRANTS for group in group_runs(self._found(self.record.finals, name))}
+        return {name: group for name in FINALISTS for group in group_runs(self._found(self.record.finals, name))}
 
     @property
     def target(self) -> float | None:
@@ -47,11 +49,11 @@ class TunedRace:
         runs = {entry.run: self.runs.get(self.folder / entry.run) for entry in self.record.finals}
         return [name for name, run in runs.items() if not (run and run.complete)]
 
-    def speed_up(self, entrant: str, lower_by: float = 0) -> Sample:
+    def speed_up(self, entrant: str, target: float | None = None) -> Sample:
         """Steps without BN divided by the entrant's, seed by seed. A miss counts at the budget."""
         if self.unfinished or not self.target:
             raise Undecided(f"The race in {self.folder} is incomplete: {some(self.unfinished)}.")
-        target, groups = self.target - lower_by, [self.finals["no-bn"], self.finals[entrant]]
+        target, groups = target or self.target, [self.finals["no-bn"], self.finals[entrant]]
         seeds, notes = paired(groups)
         crossings = np.array([[steps_to_target(run, target) for run in runs] for runs in seeds])
         steps, missed = crossings[..., 0], crossings[..., 1].astype(bool)
@@ -60,7 +62,7 @@ class TunedRace:
         for name, count in zip(("no-bn", entrant), missed.sum(axis=0), strict=True):
             if count:
                 notes.append(
-                    f"{ENTRANTS[name]}, {count} of {len(seeds)} runs miss the target, and count at the budget."
+                    f"{FINALISTS[name]}, {count} of {len(seeds)} runs miss the target, and count at the budget."
                 )
         plain, other = np.exp(np.log(steps).mean(axis=0))
         ours = f"Steps to {target:.1%} (geometric mean): {plain:,.0f} without BN, and {other:,.0f} with."
@@ -69,7 +71,8 @@ class TunedRace:
 
 def tuned_races(found: Found) -> list[TunedRace]:
     runs = {run.folder: run for run in found.runs}
-    races = [TunedRace(path, record, runs) for path, record in found.races]
+    races = [TunedRace(path, RaceRecord.read(path / RACE), runs) for path in found.races]
+    races.sort(key=lambda race: (race.record.data.name, race.folder.resolve()))
     return [race for race in races if race.finals or any(map(race.trials, ENTRANTS))]
 
 
