@@ -24,7 +24,7 @@ def _replace(source: Path, target: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is complete and on the disk."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial = path.with_name(f".{uuid.uuid4().hex[:8]}.partial")  # short, as Windows allows a path 260 characters
     try:
         with partial.open("wb") as file:
             yield file

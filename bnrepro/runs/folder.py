@@ -1,5 +1,6 @@
 """A run's folder: its files, its lock, and whether a command may train in it."""
 
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ CHECKPOINT = "checkpoint.safetensors"
 BOARD = "tensorboard"
 _OWN_FILES = (CHECKPOINT, METRICS, ACTIVATIONS, f"{ACTIVATIONS}.gz", QUANTILES, GRADIENTS, TIMING, MEASUREMENTS, RECORD)
 _LOCK = ".lock"
+_SECONDS_OF_SILENCE = 120  # twice the longest time between a live run's checkpoints
 
 _REMEDY = "Choose another --out, or replace that run with --force."
 
@@ -70,6 +72,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout:
+            self._refuse_if_abandoned()
             raise Busy(f"Another process is working in {self.path}. Wait for it, or stop it.") from None
         except OSError as error:
             raise BadInput(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
@@ -85,6 +88,21 @@ class RunFolder:
         with suppress(Timeout, OSError), FileLock(self.path / _LOCK, timeout=0):
             return False
         return True
+
+    def wait_until_free(self) -> None:
+        while self.is_live():
+            self._refuse_if_abandoned()
+            time.sleep(0.2)
+
+    def _refuse_if_abandoned(self) -> None:
+        """Without flock, the lock is a marker that names its holder, and it outlives a job killed on another node."""
+        with suppress(OSError):  # a file that vanishes is a sign of life
+            silence = time.time() - max((path.stat().st_mtime for path in self.path.iterdir()), default=time.time())
+            if (self.path / _LOCK).stat().st_size and silence > _SECONDS_OF_SILENCE:
+                raise BadInput(
+                    f"{self.path} is marked as in use, but nothing was written there for {silence / 60:.0f} minutes. "
+                    f"If no job on any machine is training it, remove {self.path / _LOCK} and try again."
+                )
 
     def own_files(self) -> list[str]:
         return [name for name in _OWN_FILES if (self.path / name).exists()]
@@ -123,9 +141,8 @@ class RunFolder:
         )
 
     def remove_partial_files(self) -> None:
-        for name in _OWN_FILES:
-            for partial in self.path.glob(f".{name}.*.partial"):
-                partial.unlink()
+        for partial in self.path.glob(f".*{'[0-9a-f]' * 8}.partial"):
+            partial.unlink()
 
     def earlier_run(self, settings: Settings, data: DataRecord) -> RunRecord | None:
         """The record of this very run if the folder holds it, None if it is free, and otherwise a refusal."""

@@ -1,7 +1,6 @@
 """Check every job against its data, and give it a folder."""
 
 import logging
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -36,8 +35,7 @@ class Task:
                 return
             except Busy:
                 log.info("Another process is working in %s. Waiting for it.", self.folder)
-                while RunFolder(self.folder).is_live():
-                    time.sleep(0.2)
+                RunFolder(self.folder).wait_until_free()
 
     def on_gpu(self, index: int) -> "Task":
         """Unless it was given a device by number."""
