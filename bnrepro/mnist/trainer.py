@@ -17,6 +17,7 @@ from bnrepro.runs.schedule import latest_row
 from bnrepro.runs.trainer import Measurement
 from bnrepro.settings.base import spell_flags
 from bnrepro.settings.mnist import MnistSettings
+from bnrepro.simd import why_kernels_fail
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +76,9 @@ class MnistTrainer:
         fused = settings.engine == "fused" and not beyond
         if settings.engine == "fused" and beyond:
             log.info("The fused engine does not cover %s, so torch trains this run.", " or ".join(beyond))
+        if fused and (fault := why_kernels_fail()):
+            log.warning("The fused engine's kernels cannot be compiled (%s), so torch trains this run.", fault)
+            fused = False
         engine = "fused" if fused else "torch"
         self.execution: dict[str, str | int] = {"device": "cpu", "engine": engine, "precision": "fp32", "threads": 1}
         examples = (

@@ -14,14 +14,21 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding
 import numba
 import numpy as np
+from filelock import FileLock
 from numba.core import event
+from numba.core.codegen import get_host_cpu_features
 
 from bnrepro.machine import cache_folder
 from bnrepro.simd.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
+
+_CONFIG: Any = numba.config
+CPU = _CONFIG.CPU_NAME or llvmlite.binding.get_host_cpu_name()
+FEATURES = get_host_cpu_features() if _CONFIG.CPU_FEATURES is None else _CONFIG.CPU_FEATURES
 
 # Kernels never allocate, so reference counting (_nrt) is pure overhead. NaN and infinity keep their
 # meaning, because divergence is a result.
@@ -42,10 +49,14 @@ def _load_numba_without_scipy() -> None:
 
 @cache
 def _cache_for(package: Path) -> Path | None:
-    """A folder named after all the source that a kernel may inline. Numba itself watches one file only."""
+    """A folder named after the CPU, Numba and all the source that a kernel may inline.
+
+    Numba itself watches one file only. And machines that share a home folder must not load each other's code.
+    """
     sources = sorted([*package.glob("*.py"), *Path(__file__).parent.glob("*.py")])
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
-    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels") / digest
+    described = f"{FEATURES} {numba.__version__}".encode() + b"".join(path.read_bytes() for path in sources)
+    name = f"{CPU}-{hashlib.sha256(described).hexdigest()[:16]}"
+    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels") / name
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder if os.access(folder, os.W_OK) else None
@@ -55,10 +66,11 @@ def kernel(function: Callable[..., Any]) -> Any:
     """A compiled function that Python calls. It is cached on disk where the cache folder is writable."""
     compiled = numba.njit(**_OPTIONS)(function)
     if folder := _cache_for(Path(function.__code__.co_filename).parent):
-        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)  # type: ignore[attr-defined]
+        users_folder, _CONFIG.CACHE_DIR = _CONFIG.CACHE_DIR, str(folder)
         compiled.enable_caching()
-        numba.config.CACHE_DIR = users_folder  # type: ignore[attr-defined]
+        _CONFIG.CACHE_DIR = users_folder
         _load_or_compile_again(compiled._cache)
+        _save_in_turn(compiled._cache, folder)
     return compiled
 
 
@@ -76,6 +88,17 @@ def _load_or_compile_again(kept: Any) -> None:
             return None
 
     kept.load_overload = load_or_forget
+
+
+def _save_in_turn(kept: Any, folder: Path) -> None:
+    """Numba's index has no lock, so two processes could give one file name to two different kernels."""
+    save = kept.save_overload
+
+    def save_if_possible(*arguments: Any) -> None:
+        with suppress(OSError), FileLock(folder / ".lock", timeout=5):  # a timeout is an OSError too
+            save(*arguments)
+
+    kept.save_overload = save_if_possible
 
 
 def subroutine(function: Callable[..., Any]) -> Any:

@@ -11,7 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from bnrepro.simd.vector import FEATURES, HAS_BF16, address, intrinsic
+from bnrepro.simd.jit import FEATURES
+from bnrepro.simd.vector import HAS_BF16, address, intrinsic
 
 TILE = 16
 

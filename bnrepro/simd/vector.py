@@ -13,13 +13,10 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from bnrepro.simd.jit import inline
+from bnrepro.simd.jit import FEATURES, inline
 
-FEATURES = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
-FEATURES = get_host_cpu_features() if FEATURES is None else FEATURES
 # Wider than the hardware's registers, a tile of sums would spill to memory.
 LANES = 16 if "+avx512f" in FEATURES else 8
 HAS_BF16 = "+avx512bf16" in FEATURES

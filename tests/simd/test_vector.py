@@ -5,8 +5,10 @@ from pathlib import Path
 import numba
 import numpy as np
 
-from bnrepro.simd import jit
+from bnrepro.runs.folder import RunFolder
+from bnrepro.simd import jit, why_kernels_fail
 from bnrepro.simd.vector import LANES, add_totals, bytes_with, exp, largest, load, sigmoid, store
+from tests.helpers import bnrepro
 
 
 @numba.njit
@@ -54,6 +56,29 @@ def test_cache_notices_an_edit_to_an_inlined_file_and_can_be_done_without(monkey
     assert run_toy_kernel() == (22, 0)
     monkeypatch.setenv("NUMBA_CACHE_DIR", "toy_part.py/no-folder-can-be-here")
     assert run_toy_kernel() == (22, 0)
+
+
+def test_another_cpu_gets_another_cache_folder(monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", "kernels")
+    folders = set()
+    for cpu, features in (("skylake", "+avx2"), ("skylake", "+avx2"), ("skylake", "-avx2"), ("znver4", "+avx2")):
+        monkeypatch.setattr(jit, "CPU", cpu), monkeypatch.setattr(jit, "FEATURES", features)
+        folders.add(jit._cache_for.__wrapped__(Path()))
+    assert len(folders) == 3
+
+
+def test_with_the_compiler_switched_off_torch_trains_the_run(idx):
+    finished = bnrepro("train-mnist", "--steps", 2, "--data", idx, "--out", "run", NUMBA_DISABLE_JIT="1")
+    assert finished.returncode == 0 and finished.stderr.count("NUMBA_DISABLE_JIT") == 1
+    assert RunFolder(Path("run")).read_record().execution["engine"] == "torch"
+
+
+def test_a_compiler_that_breaks_is_noticed(monkeypatch):
+    assert why_kernels_fail.__wrapped__() is None
+    monkeypatch.setenv("NUMBA_CACHE_DIR", "kernels")
+    monkeypatch.setattr(jit, "_cache_for", jit._cache_for.__wrapped__)
+    monkeypatch.setattr(jit.Pipeline, "define_pipelines", lambda self: self.renamed_in_a_later_version)
+    assert "renamed_in_a_later_version" in why_kernels_fail.__wrapped__()
 
 
 def test_four_totals_are_added_in_order_also_in_a_view():
