@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from bnrepro.inception.fused import unmet_needs
 from bnrepro.machine import processor_name
 from bnrepro.runs.cores import share_of_cores
 from bnrepro.settings import Execution, InceptionSettings
+from bnrepro.simd import why_kernels_fail
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Backend:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The caller gets back its threads, its random generator and its subnormal numbers."""
-        threads = torch.get_num_threads()
+        """The caller gets back its threads, its random generator, its subnormal numbers and cuDNN's settings."""
+        threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
         torch.set_num_threads(self.threads)
         # A network that does not learn has gradients small enough to be subnormal, and those are very slow.
         torch.set_flush_denormal(True)
@@ -35,9 +37,10 @@ class Backend:
             torch.cuda.set_device(self.device)
             torch.backends.cudnn.benchmark = True
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), real_fp32():
                 yield
         finally:
+            torch.backends.cudnn.benchmark = benchmark
             torch.set_flush_denormal(False)
             torch.set_num_threads(threads)
 
@@ -52,11 +55,28 @@ class Backend:
         }
 
 
+@contextmanager
+def real_fp32() -> Iterator[None]:
+    """By default cuDNN rounds fp32 to TF32's 10 bits on Ampere and later. A caller may allow it elsewhere too."""
+    backends: Any = torch.backends
+    operations = backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul
+    rounding = [(each, each.fp32_precision) for each in operations if each.fp32_precision in ("tf32", "bf16")]
+    for operation, _ in rounding:
+        operation.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for operation, precision in rounding:
+            operation.fp32_precision = precision
+
+
 def choose_backend(execution: Execution, settings: InceptionSettings) -> Backend:
     unmet = unmet_needs(settings)
     wanted = "cpu" if (execution.engine, execution.device) == ("fused", "auto") else execution.device
     device = choose_device(wanted, fused_applies=execution.engine != "torch" and not unmet)
     unmet += [] if device.type == "cpu" else ["the CPU"]
+    if execution.engine != "torch" and not unmet and (fault := why_kernels_fail()):
+        unmet += [f"kernels that cannot be compiled here ({fault})"]
     if execution.engine != "torch" and not unmet:
         from bnrepro.simd.vector import HAS_BF16
 

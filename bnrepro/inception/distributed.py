@@ -52,7 +52,8 @@ def joined(device: torch.device) -> Iterator[Team]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", world_size=int(os.environ["WORLD_SIZE"]))
+    library = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"  # Windows has no NCCL
+    dist.init_process_group(library, world_size=int(os.environ["WORLD_SIZE"]))
     try:
         yield DistributedTeam()
     finally:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import logging
+import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -141,10 +142,15 @@ def _frozen_network(member: _Trained, images: ImageSet, stats: str, backend: Bac
             member.settings.replace(thorough_shuffle=True, processes=1), images, backend.device, backend.workers
         )
         with closing(feed.training(0)) as batches, backend.autocast():
-            inputs = (batch.contiguous(memory_format=layout_for(batch.device)) for batch, _ in batches)
+
+            @torch.autocast(backend.device.type, enabled=False)  # as in training, the images are distorted in fp32
+            def next_images() -> torch.Tensor:
+                return next(batches)[0].contiguous(memory_format=layout_for(backend.device))
+
             count = min(POPULATION_BATCHES, feed.order.steps_an_epoch)
-            network = with_population_statistics(network, itertools.islice(inputs, count))
-    return fold_batch_norm(network) if member.settings.bn else network
+            network = with_population_statistics(network, (next_images() for _ in range(count)))
+    with warnings.catch_warnings(action="ignore"):  # a BN after a pool cannot fold, which costs no accuracy
+        return fold_batch_norm(network) if member.settings.bn else network
 
 
 def _predict(

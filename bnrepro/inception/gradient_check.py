@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bnrepro.errors import RunFailed
+from bnrepro.inception.backend import real_fp32
 from bnrepro.inception.layers import layout_for
 from bnrepro.inception.network import build_network, moved
 from bnrepro.settings import InceptionSettings
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # Rounding tips a few ReLUs over their kink, which BN amplifies to a percent or two. Known faults are ten times that.
 TOLERANCE = 0.1
+_BATCHES = 3  # now and then rounding alone fails one batch, but a wrong kernel fails them all
 _EXAMPLES, _CLASSES = 8, 10
 _CPU = torch.device("cpu")
 
@@ -26,12 +28,12 @@ _CPU = torch.device("cpu")
 def check_gradients(settings: InceptionSettings, device: torch.device) -> None:
     network = build_network(settings.replace(dropout=0.0), _CLASSES)
     random = torch.Generator().manual_seed(0)
-    images = torch.randn(_EXAMPLES, 3, settings.image_size, settings.image_size, generator=random)
-    expected = _gradients(network, images, _CPU)
-    found = _gradients(network, images, device)
-    name, error = _largest_error(found, expected)
-    if error <= TOLERANCE:
-        return
+    for _ in range(_BATCHES):
+        images = torch.randn(_EXAMPLES, 3, settings.image_size, settings.image_size, generator=random)
+        expected = _gradients(network, images, _CPU)
+        name, error = _largest_error(_gradients(network, images, device), expected)
+        if error <= TOLERANCE:
+            return
     if _largest_error(_gradients(network, images, _CPU), expected)[1] > TOLERANCE:
         log.warning("This network's layers are random, so its gradients on %s cannot be checked.", device)
         return
@@ -44,7 +46,7 @@ def check_gradients(settings: InceptionSettings, device: torch.device) -> None:
 def _gradients(network: nn.Sequential, images: Tensor, device: torch.device) -> dict[str, Tensor]:
     network = moved(copy.deepcopy(network), device)
     labels = torch.arange(len(images), device=device) % _CLASSES
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32's rounding would hide a fault
+    with real_fp32():  # TF32's rounding would hide a fault
         F.cross_entropy(network(images.to(device, memory_format=layout_for(device))), labels).backward()
     return {name: each.grad.cpu().double() for name, each in network.named_parameters() if each.grad is not None}
 

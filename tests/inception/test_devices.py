@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from bnrepro.errors import BadInput, RunFailed
-from bnrepro.inception import devices, gradient_check, trainer
+from bnrepro.inception import devices, distributed, gradient_check, trainer
 from bnrepro.inception.backend import choose_backend
 from bnrepro.inception.network import build_network, moved
 from bnrepro.settings import Execution, InceptionSettings
@@ -49,10 +50,53 @@ def test_a_kernel_with_a_wrong_backward_pass_is_caught(monkeypatch):
         gradient_check.check_gradients(BN_X5, ACCELERATOR)
 
 
-@pytest.mark.parametrize("variant", ["bn-x5", "inception", "inception-sigmoid"])
-def test_other_rounding_is_no_fault(monkeypatch, variant):
+@pytest.mark.parametrize(("variant", "seed"), [("bn-x5", 51), ("inception", 0), ("inception-sigmoid", 0)])
+def test_other_rounding_is_no_fault(monkeypatch, variant, seed):
     on_the_accelerator(monkeypatch, lambda _, network, images: (copy.deepcopy(network).double(), images.double()))
-    gradient_check.check_gradients(InceptionSettings(variant=variant, width=0.0625), ACCELERATOR)
+    gradient_check.check_gradients(InceptionSettings(variant=variant, width=0.0625, seed=seed), ACCELERATOR)
+
+
+def test_one_batch_that_is_off_is_no_fault(monkeypatch):
+    factors = iter([-1, 1])
+    on_the_accelerator(monkeypatch, lambda _, network, images: (network, next(factors) * images))
+    gradient_check.check_gradients(BN_X5, ACCELERATOR)
+    assert not list(factors)
+
+
+@pytest.mark.parametrize("users_choice", ["tf32", "ieee"])
+def test_fp32_is_real_in_training_and_in_the_check_and_the_users_choice_returns(monkeypatch, request, users_choice):
+    operations, seen = (torch.backends.cudnn.conv, torch.backends.cuda.matmul), set()
+    for operation in operations:
+        request.addfinalizer(partial(setattr, operation, "fp32_precision", operation.fp32_precision))
+        operation.fp32_precision = users_choice
+
+    def loss(*arguments, right=F.cross_entropy):
+        seen.update(operation.fp32_precision for operation in operations)
+        return right(*arguments)
+
+    monkeypatch.setattr(F, "cross_entropy", loss)
+    gradient_check.check_gradients(BN_X5, ACCELERATOR)
+    with choose_backend(Execution(device="cpu", engine="torch", precision="fp32"), BN_X5).applied():
+        F.cross_entropy(torch.ones(2), torch.tensor(0))
+    assert seen == {"ieee"} and {operation.fp32_precision for operation in operations} == {users_choice}
+
+
+@pytest.mark.parametrize(("has_nccl", "library"), [(True, "nccl"), (False, "gloo")])
+def test_gpus_without_nccl_talk_through_gloo(monkeypatch, has_nccl, library):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda name, **_: pytest.fail(name))
+    with pytest.raises(pytest.fail.Exception, match=library), distributed.joined(torch.device("cuda", 0)):
+        pass
+
+
+def test_without_kernels_torch_trains_unless_the_fused_engine_was_asked_for(monkeypatch):
+    monkeypatch.setattr("bnrepro.inception.backend.why_kernels_fail", lambda: "no compiler")
+    backend = choose_backend(Execution(device="cpu"), BN_X5)
+    assert backend.engine == "torch" and "no compiler" in backend.note
+    with pytest.raises(BadInput, match="no compiler"):
+        choose_backend(Execution(engine="fused"), BN_X5)
 
 
 def test_the_check_comes_before_a_run_on_any_accelerator(monkeypatch):

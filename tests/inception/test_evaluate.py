@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,18 @@ def test_moving_statistics_give_the_logged_accuracy_and_population_ones_do_not_u
     assert evaluate([run], stats="moving")["top1"] == pytest.approx(1 / 3)
     assert evaluate([run])["top1"] > 0.9
     assert (run / CHECKPOINT).read_bytes() == checkpoint
+
+
+def test_in_bf16_the_images_for_the_statistics_are_still_distorted_in_fp32(photos, monkeypatch):
+    run, seen = trained(photos, steps=1), []
+    monkeypatch.setattr(
+        evaluation, "with_population_statistics", lambda network, images: seen.append(next(images)) or network
+    )
+    choose = evaluation.choose_backend
+    for precision in ("fp32", "bf16"):
+        monkeypatch.setattr(evaluation, "choose_backend", lambda *a, p=precision: replace(choose(*a), precision=p))
+        evaluate([run], limit=1)
+    assert seen[1].dtype == torch.float32 and torch.equal(*seen)
 
 
 def test_an_ensemble_averages_probabilities(photos, monkeypatch):
