@@ -32,6 +32,8 @@ def binomial_interval(outcomes: np.ndarray) -> tuple[float, float]:
 
 def t_p_value(values: np.ndarray, null: float) -> float:
     """Two-sided."""
+    if np.allclose(values, null, rtol=1e-12, atol=1e-12):  # no effect and no spread, but for rounding
+        return 1.0
     error = values.std(ddof=1) / math.sqrt(len(values))
     return float(2 * stdtr(len(values) - 1, -abs(values.mean() - null) / error)) if error else 0.0
 

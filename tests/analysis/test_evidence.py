@@ -196,6 +196,7 @@ def test_the_exact_interval_is_scipys(ones, count):
 
 
 def test_p_values_and_holm():
+    assert [t_p_value(np.full(3, value), 0.3) for value in (0.3, 0.1 + 0.2, 0.4)] == pytest.approx([1, 1, 0])
     assert t_p_value(np.array([1, 2, 4.0]), 0.5) == pytest.approx(stats.ttest_1samp([1, 2, 4], 0.5).pvalue)
     # Against 0.05 over 4, 3 and 2: the third fails, and so the fourth does, though it is under 0.05.
     assert survive_holm([0.04, 0.016, 0.001, 0.03]) == [False, True, True, False]
