@@ -1,17 +1,43 @@
-"""What this computer offers: cores, a cache folder and a description for the record."""
+"""What this computer offers: cores, memory, a cache folder and a description for the record."""
 
+import math
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_BYTES_A_JOB = 2**30  # a worker with torch and a small data set needs most of this
+
 
 def usable_cores() -> int:
-    """The cores that this process may use, which under Slurm or taskset are fewer than the machine has."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores that this process may use, which under Slurm, taskset or a container's quota are fewer than all."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
+
+
+def default_jobs() -> int:
+    """One a core, as far as the memory goes."""
+    memory = [limit for [limit] in (*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes"))]
+    if hasattr(os, "sysconf"):
+        memory.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return max(1, min([usable_cores(), *(limit // _BYTES_A_JOB for limit in memory)]))
+
+
+def _limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for our cgroup and each above it that sets them. Version 2 names no controller."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents) if controller in controllers.split(",") else ():
+            with suppress(OSError, ValueError):  # no limit is no file, or "max", or -1
+                texts = [(_CGROUPS / controller / group / name).read_text() for name in files]
+                if min(numbers := [int(word) for text in texts for word in text.split()]) > 0:
+                    yield numbers
 
 
 def cache_folder() -> Path:

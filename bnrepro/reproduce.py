@@ -10,7 +10,7 @@ from bnrepro.errors import BadInput
 from bnrepro.experiments.run import run_experiment
 from bnrepro.figures.report import Report, write_report
 from bnrepro.forecast import duration
-from bnrepro.machine import usable_cores
+from bnrepro.machine import default_jobs, usable_cores
 from bnrepro.mnist import track_activations
 from bnrepro.runs.trainer import ProgressCallback, no_progress
 from bnrepro.settings import MnistSettings, Settings
@@ -70,7 +70,7 @@ def reproduce(
     sweeps = {name: data if name in (*_INCEPTION_SWEEPS, "fig3") else None for name in SUITES[suite]}
     if data and not any(sweeps.values()):
         raise BadInput(f"--data is for the photographs of Inception. The {suite} suite needs none.")
-    runs, cores = out / "runs", min(jobs or usable_cores(), usable_cores())
+    runs, cores = out / "runs", min(jobs or default_jobs(), usable_cores())
     seconds = forecast(sweeps, runs, cores, rehearse)
     log.info("The %s suite should take about %s, at %s runs at a time.", suite, duration(seconds), cores)
 

@@ -15,7 +15,7 @@ from bnrepro.analysis.discovery import find
 from bnrepro.analysis.run import Run
 from bnrepro.errors import BadInput, RunFailed
 from bnrepro.inception.dataset import decoding_workers, open_images
-from bnrepro.machine import usable_cores
+from bnrepro.machine import default_jobs, usable_cores
 from bnrepro.race import tuning
 from bnrepro.race.forecast import forecast
 from bnrepro.race.record import RaceEntry, RaceRecord
@@ -145,7 +145,7 @@ class _Race:
 
     def say_how_long(self) -> None:
         runs = [run for part in (TRIALS, FINALS) if (self.out / part).is_dir() for run in find([self.out / part]).runs]
-        at_a_time = self.launch.jobs or usable_cores()
+        at_a_time = self.launch.jobs or default_jobs()
         at_a_time = len(ENTRANTS) * self.settings.seeds if self.launch.slurm else min(at_a_time, usable_cores())
         log.info("%s", forecast(self.record, self.earlier, runs, len(ENTRANTS) + self.images.is_imagenette, at_a_time))
 
@@ -179,7 +179,7 @@ class _Race:
         self.record.finals = [final.entry() for final in finals]
         self.record.load = self.earlier.load if self.record.finals[0] in self.earlier.finals else []
         if not all(final.is_done() for final in finals):
-            load = "as Slurm jobs" if self.launch.slurm else f"{self.launch.jobs or usable_cores()} at a time"
+            load = "as Slurm jobs" if self.launch.slurm else f"{self.launch.jobs or default_jobs()} at a time"
             self.record.load = list(dict.fromkeys([*self.record.load, load]))
         self._list_trials()
         if self.record != self.earlier:

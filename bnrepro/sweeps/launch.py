@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bnrepro.errors import BadInput
-from bnrepro.machine import usable_cores
+from bnrepro.machine import default_jobs
 from bnrepro.runs.trainer import ProgressCallback
 from bnrepro.settings.base import suggest
 from bnrepro.sweeps.local import run_locally
@@ -53,7 +53,7 @@ class Launch:
         elif tally.pending:
             light = all(task.job.settings.is_light for task in tasks)
             gpus = _gpus_for(tally.pending)
-            run_locally(tally, self.jobs or gpus or (usable_cores() if light else 1), gpus)
+            run_locally(tally, self.jobs or gpus or (default_jobs() if light else 1), gpus)
         return tally
 
 

@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -21,6 +22,7 @@ from bnrepro.sweeps.tally import Tally
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_SAVE = 30  # for a worker that is asked to stop
+_MOST_JOBS_ON_WINDOWS = 61  # there, a process can wait for only so many pipes at once
 
 
 class _Worker:
@@ -53,6 +55,9 @@ def _ctrl_c_held_back() -> Iterator[None]:
 
 
 def run_locally(tally: Tally, jobs: int, gpus: int = 0) -> None:
+    if sys.platform == "win32" and jobs > _MOST_JOBS_ON_WINDOWS:
+        jobs = _MOST_JOBS_ON_WINDOWS
+        log.info("Windows allows at most %s jobs at a time.", jobs)
     queue, said = deque(tally.pending), set()
     busy: dict[Connection, _Worker] = {}
     everyone: list[_Worker] = []

@@ -71,9 +71,14 @@ def slurm_parameters(table: dict[str, Any], jobs: int | None) -> dict[str, Any]:
     parameters["time"] = _minutes(parameters.get("time", _DEFAULT_MINUTES))
     if not isinstance(extra := parameters.get("additional_parameters", {}), dict):
         raise BadInput("[slurm] additional-parameters should be a table, such as { qos = 'long' }.")
-    if not any(key.replace("-", "_").startswith("cpus_per_") for key in (*parameters, *extra)):
-        parameters["cpus_per_task"] = 1  # sbatch refuses this beside cpus-per-gpu
-    parameters["additional_parameters"] = {"requeue": True, **parameters.get("additional_parameters", {})}
+    given = {key.replace("-", "_"): value for key, value in (parameters | extra).items()}
+    if not any(key.startswith("cpus_per_") for key in given):
+        parameters["cpus_per_task"] = given["cpus_per_task"] = 1  # sbatch refuses this beside cpus-per-gpu
+    if not isinstance(srun_args := parameters.get("srun_args", []), list):
+        raise BadInput("[slurm] srun-args should be a list, such as ['--cpu-bind=none'].")
+    if "cpus_per_task" in given:  # some versions of srun do not inherit it from sbatch
+        parameters["srun_args"] = [f"--cpus-per-task={given['cpus_per_task']}", *srun_args]
+    parameters["additional_parameters"] = {"requeue": True, **extra}
     return parameters | ({"array_parallelism": jobs} if jobs else {})
 
 
@@ -148,7 +153,8 @@ def _submit(tasks: list[Task], logs: Path, parameters: dict[str, Any]) -> dict[s
 
 
 def _queue(job_name: str) -> set[str]:
-    command = ["squeue", "--noheader", "--array", "--format=%i", f"--user={getpass.getuser()}", f"--name={job_name}"]
+    ours = ["--all", f"--user={getpass.getuser()}", f"--name={job_name}"]  # --all takes in hidden partitions
+    command = ["squeue", "--noheader", "--array", "--format=%i", *ours]
     # In a session of its own, so that Ctrl-C does not pass for an empty or broken queue.
     answer = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
     if answer.returncode:

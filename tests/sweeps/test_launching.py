@@ -8,7 +8,8 @@ import pytest
 
 from bnrepro.errors import BadInput, Stopped
 from bnrepro.runs.folder import RunFolder
-from bnrepro.sweeps.slurm import _Resumable, slurm_parameters
+from bnrepro.sweeps import local
+from bnrepro.sweeps.slurm import _queue, _Resumable, slurm_parameters
 from bnrepro.sweeps.sweep import run_sweep
 from tests.helpers import invoke, logs, rows, write_sweep
 
@@ -55,6 +56,40 @@ def test_sbatchs_times_become_the_minutes_that_a_requeue_needs(time, minutes):
 
 def test_cpus_per_gpu_takes_the_place_of_our_default():
     assert [slurm_parameters(table, None).get("cpus_per_task") for table in ({}, {"cpus-per-gpu": 8})] == [1, None]
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ({}, ["--cpus-per-task=1"]),
+        ({"cpus-per-task": 4, "srun-args": ["--label"]}, ["--cpus-per-task=4", "--label"]),
+        ({"additional-parameters": {"cpus-per-task": 8}}, ["--cpus-per-task=8"]),
+        ({"cpus-per-gpu": 8}, None),
+    ],
+)
+def test_srun_is_told_the_cpus_too(table, expected):
+    assert slurm_parameters(table, None).get("srun_args") == expected
+
+
+def test_a_job_in_a_hidden_partition_is_seen(monkeypatch):
+    def squeue(command, **_):
+        return SimpleNamespace(returncode=0, stdout="7_0\n" + "8_0\n" * ("--all" in command))
+
+    monkeypatch.setattr("subprocess.run", squeue)
+    assert _queue("name") == {"7_0", "8_0"}
+
+
+def test_windows_gets_no_more_workers_than_it_can_wait_for(monkeypatch):
+    class Worker:
+        def __init__(self, gpu):
+            self.gpu, self.connection, self.give = gpu, object(), lambda task: None
+
+    monkeypatch.setattr(local, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(local, "_Worker", Worker)
+    monkeypatch.setattr(local, "_dismiss", lambda _: None)
+    monkeypatch.setattr(local, "wait", lambda connections, timeout: pytest.fail(str(len(connections))))
+    with pytest.raises(pytest.fail.Exception, match="61"):
+        local.run_locally(SimpleNamespace(pending=range(100)), jobs=64)
 
 
 def test_sigterm_leaves_the_job_alive_for_the_signal_that_requeues_it(monkeypatch):
