@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
 # It gets an operation's name and inputs before that runs, and may return what is to be called with the outputs.
 Observer = Callable[[str, list[Tensor]], Callable[[list[Tensor]], None] | None]
@@ -20,7 +20,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 class _Shared(threading.local):
-    """torch's modes must end in reverse order and observers need not, so they all share one mode."""
+    """The compiler's stances must end in reverse order and observers need not, so they all share one, and one mode."""
 
     def __init__(self) -> None:
         self.observers: list[Observer] = []
@@ -32,7 +32,24 @@ if hasattr(os, "register_at_fork"):  # a DataLoader's workers would otherwise be
     os.register_at_fork(after_in_child=lambda: _shared.held.close())
 
 
+def _set_modes(modes: Sequence[TorchFunctionMode]) -> None:
+    for _ in _get_current_function_mode_stack():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
+
+
 class _Showing(TorchFunctionMode):
+    def __enter__(self) -> None:
+        """Beneath the user's modes, such as `with torch.device`, since those may end first and pop the top one."""
+        modes = _get_current_function_mode_stack()
+        default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)  # torch keeps it at the bottom
+        modes.insert(1 if default_device in modes else 0, self)
+        _set_modes(modes)
+
+    def __exit__(self, *_: object) -> None:
+        _set_modes([mode for mode in _get_current_function_mode_stack() if mode is not self])
+
     def __torch_function__(
         self,
         function: Callable[..., Any],

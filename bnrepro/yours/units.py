@@ -85,7 +85,9 @@ class Sample(NamedTuple):
         count = x.shape[:-1].numel()
         with torch._C._DisableFuncTorch():
             places = np.unravel_index(_spread(min(count, MOST_VALUES), count), x.shape[:-1])
-            return cls(x.detach()[tuple(map(torch.tensor, places))].float().cpu().numpy(), count)
+            return cls(
+                x.detach()[tuple(torch.tensor(each, device=x.device) for each in places)].float().cpu().numpy(), count
+            )
 
     def joined(self, other: "Sample") -> "Sample":
         """Each has its share of the values."""

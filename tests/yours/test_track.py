@@ -151,3 +151,19 @@ def test_a_loaders_workers_are_not_watched():
     loader = torch.utils.data.DataLoader(Modes(), sampler=[0], num_workers=1, multiprocessing_context="fork")
     with pytest.warns(UserWarning, match="never called"), bnrepro.track(Net(), "run"):
         assert Modes()[0] == 1 and list(loader) == [0]
+
+
+def test_the_users_own_default_devices_are_kept():
+    model, x = Net(), torch.randn(8, 2, 6, 6)
+    torch.set_default_device("cpu")
+    try:
+        with bnrepro.track(model, "run", every=3) as tracker:
+            for _ in range(3):
+                model(x)
+                with torch.device("meta"):
+                    tracker.step()
+                    assert torch.empty(1).is_meta
+                assert not torch.empty(1).is_meta
+    finally:
+        torch.set_default_device(None)
+    assert {row["step"] for row in rows("run", "activations.csv")} == {"1", "3"}
