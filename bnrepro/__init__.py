@@ -7,6 +7,7 @@ from bnrepro.lazy import exports
 if TYPE_CHECKING:
     from bnrepro import batchnorm
     from bnrepro.analysis.compare import compare
+    from bnrepro.api.checking import check_layer
     from bnrepro.api.reading import load_runs, plot, verify
     from bnrepro.api.training import train_inception, train_lstm, train_mnist
     from bnrepro.data.digits.loading import load_digits
@@ -19,6 +20,7 @@ __all__ = [
     "BadInput",
     "BnreproError",
     "batchnorm",
+    "check_layer",
     "compare",
     "diagnose",
     "load_digits",
@@ -33,6 +35,7 @@ __all__ = [
 __getattr__ = exports(
     __name__,
     batchnorm="bnrepro.batchnorm",
+    check_layer="bnrepro.api.checking",
     compare="bnrepro.analysis.compare",
     diagnose="bnrepro.yours.diagnosis",
     load_digits="bnrepro.data.digits.loading",

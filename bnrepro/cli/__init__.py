@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 import bnrepro
-from bnrepro.cli import batches, compare, judging, reading, training
+from bnrepro.cli import batches, check_layer, compare, judging, reading, training
 from bnrepro.cli.terminal import MessageHandler, complain
 from bnrepro.errors import BnreproError, Stopped, explaining_lack_of_memory
 from bnrepro.kinds import trainable_kinds
@@ -41,7 +41,7 @@ def _add(command: Callable[..., None], name: str | None = None) -> None:
 
 for name, kind in trainable_kinds().items():
     _add(getattr(training, name.replace("-", "_"), None) or training.command_for(kind), name)
-for command in (training.track_activations, training.evaluate):
+for command in (training.track_activations, training.evaluate, check_layer.check_layer):
     _add(command)
 for command in (judging.reproduce, batches.sweep, batches.race, batches.experiment):
     _add(command)

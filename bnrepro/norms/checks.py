@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,7 @@ class LayerChecks:
     """True if no check failed."""
 
     checks: list[Check]
+    contest: list[dict[str, Any]] | None = None
 
     @property
     def failed(self) -> list[str]:

@@ -20,7 +20,11 @@ _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 def own_layer(norm: str) -> partial[Any]:
     """What `module:Name(alpha=2)` names, still to be called with the number of features."""
-    layer = OwnLayer.parse(norm)
+    try:
+        layer = OwnLayer.parse(norm)
+    except ValueError as error:
+        cause = error if ":" in norm else "should be module:Name, such as mine:RmsNorm for a class in mine.py"
+        raise BadInput(f"The layer is {norm!r}, but {cause}.") from None
     if (here := str(Path.cwd())) not in sys.path:  # as `python -m` has it
         sys.path.insert(0, here)
     importlib.invalidate_caches()
