@@ -1,6 +1,7 @@
 """Choose training images to evaluate on instead. No choice here depends on a run's seed."""
 
 import logging
+from collections.abc import Collection, Hashable
 from pathlib import Path
 
 import numpy as np
@@ -45,3 +46,26 @@ def evenly_by_class(labels: np.ndarray, count: int) -> np.ndarray:
             f"has {sizes.min():,} training images, so at most {most:,} leaves each something to train on."
         )
     return np.sort(by_class[np.argsort(turn, kind="stable")[:count]])
+
+
+def is_lopsided(labels: np.ndarray, part: slice) -> bool:
+    """Whether the labels come class by class, or that part has far other shares of the classes than chance allows."""
+    shares = np.bincount(labels) / len(labels)
+    expected = shares * len(labels[part])
+    far_off = np.abs(np.bincount(labels[part], minlength=len(shares)) - expected) > 5 * np.sqrt(expected + 1)
+    return bool(far_off.any() or np.mean(labels[1:] != labels[:-1]) < (1 - np.sum(shares**2)) / 2)
+
+
+def interleaved(labels: np.ndarray) -> np.ndarray:
+    """An order, the same for every seed, in which any stretch has each class in its share of the whole."""
+    places = np.empty(len(labels))
+    for label in np.unique(labels):
+        size = int(np.sum(labels == label))
+        places[labels == label] = (generator(Purpose.HOLDOUT, 0, size).permutation(size) + 0.5) / size
+    return np.argsort(places, kind="stable")
+
+
+def report_copies(train: Collection[Hashable], evaluated: Collection[Hashable], source: Path) -> None:
+    if copies := sum(map(set(train).__contains__, evaluated)):
+        share = f"{copies:,} of the {len(evaluated):,}"
+        log.warning("%s images to evaluate on in %s are also trained on, which flatters the accuracy.", share, source)

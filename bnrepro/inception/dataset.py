@@ -9,6 +9,7 @@ from bnrepro.data.photos.crops import framing_side
 from bnrepro.data.photos.image_folder import list_images
 from bnrepro.data.photos.image_set import ImageSet, check_images
 from bnrepro.data.photos.imagenette import IMAGENETTE_CLASSES, fetch_imagenette
+from bnrepro.data.splitting import report_copies
 from bnrepro.errors import BadInput
 from bnrepro.machine import usable_cores
 from bnrepro.runs.record import DataRecord
@@ -30,6 +31,7 @@ def open_images(data: Path | None, settings: InceptionSettings, workers: int) ->
             "Use --preset paper, which streams them, with a lower --width and --image-size if you like."
         )
     images = check_images(listing, workers).holding_out(settings.holdout)
+    report_copies(*images.contents, root)
     folder = root if root.is_dir() else root.parent
     return images, DataRecord(
         name=data_name(root),

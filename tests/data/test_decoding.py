@@ -1,3 +1,4 @@
+import hashlib
 import io
 import json
 import struct
@@ -8,9 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin, features
 
-from bnrepro.data.photos.decoding import BadImage, decode
+from bnrepro.data.photos.decoding import BadImage, decode, inspect_image
 from bnrepro.data.photos.image_folder import list_images
 from bnrepro.data.photos.image_set import check_images
+from bnrepro.errors import BadInput
 from bnrepro.inception.dataset import open_images
 from bnrepro.machine import cache_folder
 from bnrepro.settings import InceptionSettings
@@ -88,25 +90,43 @@ def test_whatever_pillow_opens_is_used_and_the_rest_is_counted(photos, caplog):
     for name, kind in kinds.items():
         Image.fromarray(GREY).convert("P" if kind == "PNG" else "RGB").save(photos / "train/violet" / name, kind)
     (photos / "train/yellow").mkdir()
-    (photos / "train/yellow/phone.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(99))
+    (photos / "train/red/film.mov").write_bytes(bytes(99))
     (photos / "train/red/boxes.txt").write_text("1 2 3 4")
     _, record = open_images(photos, SETTINGS, 0)
     assert (record.classes, record.training_images) == (4, 36 + len(kinds))
-    assert (record.skipped_images, record.skipped) == (1, ["train/yellow/phone.heic"])
-    for said in ("1 .heic", "1 .txt", "are not classes: yellow", "1 in mode P"):
+    assert (record.skipped_images, record.skipped) == (1, ["train/red/film.mov"])
+    for said in ("film.mov", "boxes.txt", "yellow", "1 in mode P"):
         assert said in caplog.text
 
 
-def test_a_huge_image_is_named_instead_of_pillows_warning(photos, caplog, monkeypatch):
+def test_a_class_is_not_lost_because_its_photographs_cannot_be_opened(photos):
+    (photos / "train/yellow").mkdir()
+    (photos / "train/yellow/phone.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(99))
+    with pytest.raises(BadInput, match=r"phone\.heic"):
+        list_images(photos)
+
+
+def test_a_huge_image_is_used_without_pillows_warning(photos, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 3000)
-    monkeypatch.setattr("bnrepro.data.photos.image_set._HUGE_PIXELS", 3000)
     Image.new("RGB", (60, 60)).save(photos / "train/red/huge.jpg")
-    for _ in ("checked", "cached"):
-        caplog.clear()
-        with warnings.catch_warnings(record=True) as raw:
-            warnings.simplefilter("always")
-            open_images(photos, SETTINGS, 2)[0].squares(8, 2)
-        assert not raw and "huge.jpg" in caplog.text
+    with warnings.catch_warnings(record=True) as raw:
+        warnings.simplefilter("always")
+        train, _ = open_images(photos, SETTINGS, 2)[0].squares(8, 2)
+    assert not raw and len(train.rows) == 37
+
+
+@pytest.mark.parametrize(("ink", "seen"), [(0, 255 - GREY), (255, GREY)])
+@pytest.mark.parametrize("mode", ["RGBA", "LA"])
+def test_ink_on_a_transparent_ground_stays_visible(ink, seen, mode):
+    drawn = Image.fromarray(np.dstack([np.full_like(GREY, ink)] * 3 + [GREY])).convert(mode)
+    np.testing.assert_array_equal(decode(saved(drawn, "PNG")), np.dstack([seen] * 3))
+
+
+@pytest.mark.parametrize(("alpha", "as_the_file"), [(255, True), (0, False)])
+def test_only_transparent_images_are_other_data_than_their_files(alpha, as_the_file):
+    Image.new("RGBA", (4, 4), (9, 9, 9, alpha)).save("a.png")
+    digest, _ = inspect_image(Path("a.png"))
+    assert (digest == hashlib.sha256(Path("a.png").read_bytes()).digest()) == as_the_file
 
 
 def test_sound_data_keeps_the_fingerprint_that_it_was_released_with():

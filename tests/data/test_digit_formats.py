@@ -1,6 +1,8 @@
 """The same digits in each format that users have."""
 
 import os
+import re
+import shutil
 import struct
 import sys
 from pathlib import Path
@@ -108,6 +110,13 @@ def test_without_a_test_split_every_format_sets_the_same_tenth_aside(caplog):
         lambda table: table.to_csv(index=False, sep="\t"),
         lambda table: "\ufeff" + table.rename(columns=str.upper).to_csv(index=False, quoting=1),
         lambda table: table[sorted(table, reverse=True)].assign(notes="a, b").to_csv(),
+        lambda table: "My digits\nExported by:,me\n\n" + table.to_csv(index=False),
+        lambda table: table.astype(float).to_csv(index=False, sep=";", decimal=","),
+        lambda table: table[[*table.columns[1:], "label"]].to_csv(index=False, header=False),
+        lambda table: table[[*table.columns[1:], "label"]].to_csv(index=False, header=list(range(17))),
+        lambda table: table.to_csv(header=[0, *range(16)]),
+        lambda table: table.to_csv(index=False, header=[f"V{number}" for number in range(1, 18)]),
+        lambda table: table.rename(columns={"label": "letter"}).to_csv(index_label="id"),
         lambda table: table.astype(float).to_csv(index=False, header=False),
         lambda table: "\n" + table.to_csv(index=False).replace(",", ", ").replace("\n", ",\n,,\n", 9),
     ],
@@ -120,15 +129,16 @@ def test_a_csv_reads_the_same_however_it_was_saved(save):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda text: "My digits\n" + text, "first row is 'My digits'"),
-        (lambda text: text.replace("label", "id"), "has no labels"),
-        (lambda text: text + "1,0,0", "Line 68 .* cut off"),
-        (lambda text: text + "1" + ",0" * 17, "Line 68 .* 18 cells for 17"),
-        (lambda text: text + "1" + ",256" * 16, "Line 68 .* the pixel '256'"),
-        (lambda text: text + "Total" + ",0" * 16, "Line 68 .* the label 'Total'"),
-        (lambda text: text + "1.5" + ",0" * 16, "Line 68 .* the label '1.5'"),
+        (lambda text: re.sub("(?m)^.*?,", "", text), "which column"),
+        (lambda text: re.sub(r"(?m)^\d+,", "7,", text), "has the label 7"),
+        (lambda text: text + "1,0,0", "Line 68 .* nothing in cell 4"),
+        (lambda text: text + "1" + ",0" * 17, "Line 68 .* cell 18"),
+        (lambda text: text + "1" + ",256" * 16, "Line 68 .* '256'"),
+        (lambda text: text + "Total" + ",0" * 16, "Line 68 .* 'Total'"),
+        (lambda text: text + "1.5" + ",0" * 16, "Line 68 .* '1.5'"),
+        (lambda text: "1,200,x" + ",0" * 14 + text[text.index("\n") :], "Line 1 .* 'x'"),
         (lambda text: text.splitlines()[0], "no images"),
-        (lambda text: "", "must start with a header"),
+        (lambda text: "", "has none"),
         (lambda text: "\udcff\udcfe" + text, "not UTF-8"),
     ],
 )
@@ -155,7 +165,7 @@ def test_columns_that_are_missing_or_left_out_are_said(caplog):
         ({"x_train": np.zeros((1, 129, 128), np.uint8)}, "over the limit of 16,384"),
         ({"x_train": np.array([{}])}, "file of numbers"),
         ({"x_test": SPLITS["test"][0][:, :3]}, "have 12 pixels, but the training images 16"),
-        ({"y_train": np.eye(66)}, "one label an image"),
+        ({"y_train": np.ones((66, 3))}, "one of labels"),
         ({"y_train": np.full(66, "one")}, "one label an image"),
         ({"y_train": np.full(66, 257)}, "from 0 to 99"),
         ({"y_test": np.zeros(12)}, "class 0, which the training labels lack"),
@@ -166,19 +176,54 @@ def test_an_uncertain_npz_is_refused_with_its_cause(changes, cause):
         load_digits(written(as_npz, **changes))
 
 
+@pytest.mark.parametrize(
+    ("names", "shaped"),
+    [
+        (("a.npz:train_images", "a.npz:train_labels", "a.npz:val_images", "a.npz:val_labels"), lambda y: y[:, None]),
+        (("a.npz:Xtrain", "a.npz:ytrain", "a.npz:testX", "a.npz:testY"), lambda y: np.eye(12)[y]),
+        (("k-train-imgs.npz:a", "k-train-labels.npz:a", "k-test-imgs.npz:a", "k-test-labels.npz:a"), np.float32),
+        (("x_train.npy:", "y_train.npy:", "x_test.npy:", "y_test.npy:"), np.asarray),
+    ],
+)
+def test_arrays_read_the_same_under_other_names(names, shaped):
+    files = {}
+    arrays = [array for images, labels in SPLITS.values() for array in (images, shaped(labels))]
+    for name, array in zip(names, arrays, strict=True):
+        file, key = name.split(":")
+        files.setdefault(file, {})[key] = array
+    for file, named in files.items():
+        np.savez(file, **named) if file.endswith("z") else np.save(file, named[""])
+    assert load_digits(Path()).fingerprint == load_digits(written(as_npz)).fingerprint
+
+
+def test_a_label_that_could_be_first_or_last_is_refused():
+    frame(*SPLITS["train"]).assign(pixel15=np.arange(66) % 4).to_csv("a.csv", index=False, header=False)
+    with pytest.raises(BadInput, match="which column"):
+        load_digits(Path("a.csv"))
+
+
+def test_test_images_that_are_also_trained_on_are_counted(caplog):
+    images, labels = SPLITS["train"]
+    test = np.concatenate([images[:5], SPLITS["test"][0][5:]])
+    load_digits(written(as_npz, x_test=test, y_test=labels[:12]))
+    assert "5 of the 12" in caplog.text
+
+
 def test_other_files_are_refused_with_their_cause():
     np.savez("other.npz", images=np.zeros(3))
     Path("cut.npz").write_bytes(written(as_npz).read_bytes()[:-30])
     Path("train.zip").touch()
-    causes = {"other.npz": "lacks the array x_train", "cut.npz": "again", "train.zip": "Unpack", "gone": "Cannot read"}
-    for name, cause in (causes | {".": "several data sets"}).items():
+    shutil.copytree("as_npz", "two")
+    shutil.copy("two/mnist.npz", "two/fashion.npz")
+    causes = {"other.npz": "x_train", "cut.npz": "again", "train.zip": "Unpack", "gone": "Cannot read"}
+    for name, cause in (causes | {"two": "one data set"}).items():
         with pytest.raises(BadInput, match=cause):
             load_digits(Path(name))
 
 
-@pytest.mark.parametrize(("write", "module"), [(as_npz, "keras_npz"), (as_csv, "pixel_csv"), (as_pngs, "digit_images")])
-def test_each_reader_refuses_past_its_limit(write, module, monkeypatch):
-    monkeypatch.setattr(f"bnrepro.data.{module}.MOST_BYTES", 1000)
+@pytest.mark.parametrize("write", [as_npz, as_csv, as_pngs])
+def test_each_reader_refuses_past_its_limit(write, monkeypatch):
+    monkeypatch.setattr("bnrepro.data.digits.images.MOST_BYTES", 1000)
     with pytest.raises(BadInput, match="over the limit of 1,000"):
         load_digits(written(write))
 

@@ -5,6 +5,7 @@ import io
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -55,28 +56,10 @@ def test_a_failed_download_leaves_nothing_and_says_how_to_go_on(served, path):
     assert (fetch_imagenette(f"{address}/missing", md5) / "train").is_dir()
 
 
-def test_unpacking_needs_no_filter_from_tarfile(served, monkeypatch):
-    monkeypatch.delattr(tarfile.TarFile, "extractall")  # before Python 3.11.4 it has none
-    address, _, md5 = served
-    assert len(list_images(fetch_imagenette(f"{address}/good", md5)).train) == 36
-
-
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        (f"{NAME}/../../escaped", tarfile.REGTYPE),
-        ("{cache}/escaped", tarfile.REGTYPE),
-        (f"{NAME}/link", tarfile.SYMTYPE),
-        (f"{NAME}/link", tarfile.LNKTYPE),
-    ],
-)
-def test_a_member_that_could_leave_the_folder_is_refused(served, name, kind):
-    member = tarfile.TarInfo(name.format(cache=cache_folder()))
-    member.type, member.linkname = kind, "../../escaped"
-    archive = cache_folder() / f"{NAME}.tgz"
-    archive.parent.mkdir()
-    with tarfile.open(archive, "w:gz") as tar:
-        tar.addfile(member)
-    with pytest.raises(BadInput, match="not a plain file or folder inside"):
-        fetch_imagenette(f"{served[0]}/missing", hashlib.md5(archive.read_bytes()).hexdigest())
-    assert [each for each in cache_folder().iterdir() if each.suffix != ".lock"] == [archive]
+def test_an_archive_with_another_hash_is_never_unpacked(served):
+    address, archive, _ = served
+    cache_folder().mkdir()
+    (cache_folder() / f"{NAME}.tgz").write_bytes(archive)
+    with pytest.raises(BadInput, match="MD5"):
+        fetch_imagenette(f"{address}/good")
+    assert not any(map(Path.is_dir, cache_folder().iterdir()))

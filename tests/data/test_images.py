@@ -96,15 +96,30 @@ def test_a_read_error_is_never_taken_for_a_bad_image(photos):
         check_images(listing, 0)
 
 
-def test_caches_notice_a_changed_image_of_the_same_size():
+@pytest.mark.posix
+def test_caches_notice_a_changed_image_of_the_same_size_and_date():
     root = write_photos(Path("bitmaps"), suffix="bmp")
     before, listed = checked(root), sorted(root.rglob("*"))
     assert before.decoded(before.train, 8, 0)[0].max() > 0
+    date = before.train.path(0).stat().st_mtime_ns
     Image.new("RGB", (48, 40)).save(before.train.path(0))
-    os.utime(before.train.path(0), (1, 1))
+    os.utime(before.train.path(0), ns=(date, date))
     after = checked(root)
     assert after.decoded(after.train, 8, 0)[0].max() == 0
     assert sorted(root.rglob("*")) == listed
+
+
+def test_copies_in_both_splits_are_counted(photos, caplog):
+    settings = InceptionSettings(variant="bn-x5")
+    for number in range(3):
+        shutil.copy(photos / f"train/red/red00{number}.png", photos / f"val/red/copy{number}.png")
+    for _ in ("checked", "cached"):
+        dataset.open_images(photos, settings, 0)
+    assert caplog.text.count("3 of the 18 images") == 2
+    for path in photos.glob("train/blue/*"):
+        Image.new("RGB", (9, 9)).save(path)
+    dataset.open_images(photos, settings.replace(holdout=6), 0)
+    assert "2 of the 6 images" in caplog.text
 
 
 def test_the_small_preset_refuses_what_would_not_fit_in_memory(photos, monkeypatch):

@@ -50,7 +50,7 @@ def test_train_alone_or_beside_an_unlabelled_test_is_split_like_class_folders(ph
     expected = fingerprint(photos / "train")
     flatten(photos / "val", photos / "test")
     shutil.rmtree(photos / "val")
-    assert fingerprint(photos) == expected and "Ignoring the 15 images" in caplog.text
+    assert fingerprint(photos) == expected and "Ignoring 15 images" in caplog.text
     shutil.rmtree(photos / "test")
     assert fingerprint(photos) == expected
 
@@ -60,11 +60,53 @@ def test_a_class_may_be_called_train(photos):
     assert list_images(photos / "train").classes == ["blue", "green", "train"]
 
 
-def test_splits_with_other_names_are_not_taken_for_classes(photos):
-    (photos / "train").rename(photos / "seg_train")
-    (photos / "val").rename(photos / "seg_test")
-    with pytest.raises(BadInput, match="name them train and val"):
-        list_images(photos)
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [
+        ("seg_train/{label}", "seg_test/{label}"),
+        ("seg_train/seg_train/{label}", "seg_test/seg_test/{label}"),
+        ("train/train/{label}", "test/test/{label}"),
+        ("download/data/Training/{label}", "download/data/Validation/{label}"),
+        ("train/images/{label}", "val/images/{label}"),
+        ("{label}", "test/{label}"),
+    ],
+)
+def test_splits_are_found_however_they_were_unpacked(photos, train, val):
+    for split, place in (("train", train), ("val", val)):
+        for folder in (photos / split).iterdir():
+            shutil.copytree(folder, Path("data", place.format(label=folder.name)))
+    assert fingerprint("data") == fingerprint(photos)
+
+
+@pytest.mark.parametrize("folder", ["test", "Test_Images", "test1/test1"])
+def test_unlabelled_images_to_test_on_are_no_class(photos, folder):
+    expected = fingerprint(photos / "train")
+    flatten(photos / "val", (photos / "train").rename("data") / folder)
+    assert fingerprint("data") == expected
+
+
+@pytest.mark.parametrize(
+    ("places", "cause"),
+    [
+        (["a", "b", "mnist_test"], "mnist_test"),
+        (["a", "b", "val"], "no label"),
+        (["a/train", "a/test", "b/train", "b/test"], "both hold"),
+        (["train/a", "train/b", "train/train/a", "train/train/b", "val/a"], "other classes again"),
+        (["train1", "train2", "test"], "train1"),
+        (["train", "test"], "no label"),
+    ],
+)
+def test_folders_that_could_be_splits_or_classes_are_refused(photos, places, cause):
+    for place in places:
+        shutil.copytree(photos / "val/red", Path("data", place))
+    with pytest.raises(BadInput, match=cause):
+        list_images(Path("data"))
+
+
+def test_within_train_any_name_is_a_class(photos):
+    (photos / "train/red").rename(photos / "train/test_tube")
+    shutil.rmtree(photos / "val")
+    assert list_images(photos).classes == ["blue", "green", "test_tube"]
 
 
 def test_one_bad_image_in_a_hundred_is_skipped_wherever_it_falls():
@@ -81,6 +123,8 @@ def test_one_bad_image_in_a_hundred_is_skipped_wherever_it_falls():
         ("id\tbreed\n", "{stem}\t{label}\n"),
         (",picture,Class\n", "7,/home/someone/flat/images/{file}, {label} ,,\n"),
         ("", "{file}, {label}\n"),
+        ("My labels\n\nphoto,species,camera\n", "{file},{label},north\n"),
+        ("My labels\n", "{file},{label}\n"),
     ],
 )
 def test_a_csv_of_names_and_labels_is_the_same_as_class_folders(photos, header, row):
@@ -104,7 +148,7 @@ def test_a_csv_may_give_the_split(photos):
     rows = [f"{file},{label},{split}\n" for split, pairs in splits.items() for file, label in pairs]
     Path("flat/all.csv").write_text("file,label,split\n" + "".join(rows))
     assert fingerprint("flat/all.csv") == fingerprint(photos)
-    with pytest.raises(BadInput, match="Several files list images"):
+    with pytest.raises(BadInput, match="second list"):
         list_images(Path("flat"))
 
 
@@ -115,7 +159,7 @@ def test_a_csv_may_give_the_split(photos):
         (lambda text: text + "red000.png,blue\n", "Line 38 .* second class"),
         (lambda text: text.replace("blue000.png,blue", "blue000.png,"), "Line 2 .* needs both"),
         (lambda text: text.replace(",blue\n", ",blue,sky\n"), "Line 2 .* 3 cells for 2"),
-        (lambda text: "My labels\n" + text, "its first row is 'My labels'"),
+        (lambda text: text.replace("blue000.png,blue", "blue000.png,NA"), "Line 2 .* needs both"),
         (lambda text: text.replace("red\n", "r\udce9d\n"), "not UTF-8"),
         (lambda text: text + "\n" * 2000, "over the limit of 2,000"),
     ],
@@ -132,13 +176,75 @@ def test_images_that_a_csv_leaves_out_are_counted(photos, caplog):
     pairs = flatten(photos / "train", "flat")
     write_table("flat/labels.csv", "file,label\n", "{file},{label}\n", pairs[2:])
     listing = list_images(Path("flat"))
-    assert len(listing.train) + len(listing.validation) == 34 and "Ignoring 2 of the images" in caplog.text
+    assert len(listing.train) + len(listing.validation) == 34 and "Ignoring 2 images" in caplog.text
 
 
-def test_a_label_typed_in_two_ways_is_pointed_out(photos, caplog):
-    pairs = flatten(photos / "train", "flat")
-    write_table("flat/labels.csv", "file,label\n", "{file},{label}\n", [(pairs[0][0], "Blue."), *pairs[1:]])
-    assert len(list_images(Path("flat")).classes) == 4 and "'Blue.' and 'blue'" in caplog.text
+@pytest.mark.parametrize(
+    ("typed", "classes"),
+    [
+        ({"blue": ["blue", "blue", "Blue."], "green": ["sea green", "sea green", "Sea_Green"]}, ["blue", "sea green"]),
+        ({"blue": ["1", "1.0", "01"], "green": ["2.0"]}, ["1", "2"]),
+        ({"blue": ["A"], "green": ["a"]}, ["A", "a"]),
+    ],
+)
+def test_a_label_typed_in_two_ways_is_one_class(photos, typed, classes):
+    shutil.rmtree(photos / "train/red")
+    pairs = enumerate(flatten(photos / "train", "flat"))
+    pairs = [(file, typed[label][number % len(typed[label])]) for number, (file, label) in pairs]
+    write_table("flat/labels.csv", "file,label\n", "{file},{label}\n", pairs)
+    assert list_images(Path("flat")).classes == classes and fingerprint("flat") == fingerprint(photos / "train")
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_each_split_may_have_its_own_csv(photos, one_hot):
+    marks = {"blue": "1, 0, 0", "green": "0, 1, 0", "red": "0, 0, 1"}
+    for split, folder in (("train", "train"), ("val", "valid"), ("val", "test")):
+        pairs = [(file, marks[label] if one_hot else label) for file, label in flatten(photos / split, f"d/{folder}")]
+        header = "filename, blue, green, red\n" if one_hot else "file_name,label\n"
+        write_table(f"d/{folder}/metadata.csv", header, "{file}, {label}\n", pairs)
+    assert fingerprint("d") == fingerprint(photos)
+
+
+def test_an_image_that_is_marked_for_two_classes_is_refused(photos):
+    pairs = [(file, "1,1" if label == "red" else "0,1") for file, label in flatten(photos / "train", "flat")]
+    write_table("flat/_classes.csv", "filename,a,b\n", "{file},{label}\n", pairs)
+    with pytest.raises(BadInput, match="Line 26"):
+        list_images(Path("flat"))
+
+
+def test_one_csv_at_the_top_keeps_the_splits_apart(photos):
+    pairs = [(f"{s}/{file}", label) for s in ("train", "val") for file, label in flatten(photos / s, f"flat/{s}")]
+    write_table("flat/labels.csv", "file,label\n", "{file},{label}\n", pairs)
+    assert fingerprint("flat") == fingerprint("flat/labels.csv") == fingerprint(photos)
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("labels.csv", "photo,colour,camera\n", "{file},{label},north\n"),
+        ("labels.csv", "id,label\n", "no {stem},{label}\n"),
+        ("labels.xlsx", "PK", ""),
+        ("metadata.jsonl", "", '{{"file_name": "{file}", "label": "{label}"}}\n'),
+    ],
+)
+def test_folders_never_stand_in_for_a_table_that_cannot_be_read(photos, name, header, row):
+    pairs = flatten(photos / "train", "days/day1")
+    shutil.copytree("days/day1", "days/day2")
+    write_table(f"days/{name}", header, row, pairs)
+    with pytest.raises(BadInput, match=name):
+        list_images(Path("days"))
+
+
+def test_tables_that_say_nothing_against_the_folders_leave_them_the_labels(photos):
+    expected = fingerprint(photos), fingerprint(photos / "train")
+    pairs = [(path.relative_to(photos).as_posix(), path.parent.name) for path in sorted(photos.glob("*/*/*"))]
+    write_table(photos / "noisy.csv", "path,noisy_labels_0,noisy_labels_5,is_valid\n", "{file},{label},red,1\n", pairs)
+    write_table(photos / "all.csv", "path,class\n", "{file},kind {label}\n", pairs)
+    (photos / "train/names.csv").write_text("ClassId,Name\n0,blue\n1,green\n2,red\n")
+    assert (fingerprint(photos), fingerprint(photos / "train")) == expected
+    write_table(photos / "all.csv", "path,class\n", "{file},{stem}\n", pairs)
+    with pytest.raises(BadInput, match=r"all\.csv"):
+        list_images(photos)
 
 
 @pytest.fixture
@@ -161,10 +267,10 @@ def test_tiny_imagenet_is_read_as_it_is_downloaded(photos, tiny):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("red004.png\tpink", "Line 1 .* class 'pink', which train/ lacks"),
+        ("red004.png\tpink", "red004.png .* class 'pink'"),
         ("gone.png\tred", "Line 1 .*gone.png, which is missing"),
         ("red003.png\tblue", "Line 2 .* second class"),
-        ("red004.png", "Line 1 .* needs a file's name and its class"),
+        ("red004.png", "val_annotations.txt"),
         ("", "red004.png has no label"),
     ],
 )
@@ -198,9 +304,9 @@ def test_tiny_imagenet_fits_the_small_preset_and_imagenet_does_not():
 def test_a_folder_named_in_latin_1_has_a_printable_name_and_a_path_that_reopens(photos, caplog):
     caplog.set_level("CRITICAL", "bnrepro")  # pytest-xdist cannot pass on a log that holds such a name
     root = photos.rename(os.fsdecode(b"caf\xe9"))
-    (root / os.fsdecode(b"train/red/\xe9t\xe9.heic")).write_bytes(b"?")
+    (root / os.fsdecode(b"train/red/\xe9t\xe9.mov")).write_bytes(b"?")
     record = DataRecord(**open_images(root, SETTINGS, 0)[1].model_dump())
-    assert (record.name, record.skipped) == ("caf\ufffd", ["train/red/\ufffdt\ufffd.heic"])
+    assert (record.name, record.skipped) == ("caf\ufffd", ["train/red/\ufffdt\ufffd.mov"])
     assert fingerprint(record.path) == record.fingerprint
 
 

@@ -22,9 +22,9 @@ def test_bundled_mnist_has_the_published_counts():
 
 def test_a_pixel_is_lit_from_128(idx):
     for split in ("train", "t10k"):
-        (idx / f"{split}-images-idx3-ubyte").write_bytes(idx_bytes(np.array([[[0, 127], [128, 255]]])))
-        (idx / f"{split}-labels-idx1-ubyte").write_bytes(idx_bytes(np.array([1])))
-    assert load_digits(idx).train.unpacked().tolist() == [[0, 0, 1, 1]]
+        (idx / f"{split}-images-idx3-ubyte").write_bytes(idx_bytes(np.array([[[0, 127], [128, 255]]] * 2)))
+        (idx / f"{split}-labels-idx1-ubyte").write_bytes(idx_bytes(np.array([0, 1])))
+    assert load_digits(idx).train.unpacked().tolist() == [[0, 0, 1, 1]] * 2
 
 
 @pytest.mark.parametrize(

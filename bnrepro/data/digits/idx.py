@@ -31,8 +31,6 @@ def holds_idx_files(folder: Path) -> bool:
 
 def find_idx_files(folder: Path) -> dict[tuple[str, str], Path]:
     """The file for each (split, kind): in the folder, in torchvision's raw/, or in a folder of its own name."""
-    if not folder.is_dir():
-        raise BadInput(f"{folder} is not a folder. --data takes the folder that holds the four IDX files.")
     sets: dict[tuple[Path, str], dict[tuple[str, str], Path]] = {}
     for place in _PLACES:
         for path in sorted(folder.glob(place)):  # so an unpacked file comes before its .gz

@@ -6,19 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from bnrepro.data.digits.images import (
-    MOST_BYTES,
-    MOST_CLASSES,
-    BinaryImages,
-    Digits,
-    as_digits,
-    binarised,
-    check_pixel_count,
-    labelled_images,
-)
-from bnrepro.data.names import natural_order
+from bnrepro.data.digits import images as digits
+from bnrepro.data.names import first_few, natural_order
 from bnrepro.data.photos.decoding import BadImage, decode, load_image, read_file
-from bnrepro.data.photos.folders import first_few
 from bnrepro.data.photos.image_folder import Listing, Split, list_images
 from bnrepro.data.photos.image_set import check_images
 from bnrepro.errors import BadInput
@@ -26,7 +16,7 @@ from bnrepro.errors import BadInput
 log = logging.getLogger(__name__)
 
 
-def read_digit_images(root: Path) -> Digits:
+def read_digit_images(root: Path) -> digits.Digits:
     """Colour is taken as its brightness. Raises BadInput."""
     listing = list_images(root)
     labels = _labels_of_classes(listing.classes, root)
@@ -34,16 +24,14 @@ def read_digit_images(root: Path) -> Digits:
     images = check_images(listing, workers=0, mode="L")  # threads only slow down images this small
     size = load_image(images.train.path(0)).size
     train, test = (_read(_in_order_of_names(split), labels, size) for split in (images.train, images.validation))
-    if (train.labels[:-1] <= train.labels[1:]).all():
-        log.info("The images come class by class, so --train-size and --holdout would leave whole classes out.")
-    return as_digits(root, train, test)
+    return digits.as_digits(root, train, test)
 
 
 def _labels_of_classes(classes: list[str], root: Path) -> np.ndarray:
     """The folder 7 holds sevens. Classes with other names are numbered in alphabetical order."""
-    if len(classes) > MOST_CLASSES:
-        raise BadInput(f"{root} has {len(classes):,} classes, over the limit of {MOST_CLASSES}. Keep fewer.")
-    numbers = [int(name) for name in classes if name.isdecimal() and int(name) < MOST_CLASSES]
+    if len(classes) > digits.MOST_CLASSES:
+        raise BadInput(f"{root} has {len(classes):,} classes, over the limit of {digits.MOST_CLASSES}. Keep fewer.")
+    numbers = [int(name) for name in classes if name.isdecimal() and int(name) < digits.MOST_CLASSES]
     if len(set(numbers)) == len(classes):
         return np.array(numbers)
     log.info("Numbering the classes from 0: %s.", first_few(classes))
@@ -52,14 +40,16 @@ def _labels_of_classes(classes: list[str], root: Path) -> np.ndarray:
 
 def _check_limits(listing: Listing, root: Path) -> None:
     """By the first image that decodes, before time goes into the rest."""
-    for path in map(listing.train.path, range(len(listing.train))):
+    for path in listing.train.paths():
         try:
             width, height = decode(read_file(path)).size
         except BadImage:
             continue
-        check_pixel_count(width * height, root)
-        if (total := width * height * (len(listing.train) + len(listing.validation))) > MOST_BYTES:
-            raise BadInput(f"{root} has {total:,} pixels in all, over the limit of {MOST_BYTES:,}. Keep fewer images.")
+        digits.check_pixel_count(width * height, root)
+        if (total := width * height * (len(listing.train) + len(listing.validation))) > digits.MOST_BYTES:
+            raise BadInput(
+                f"{root} has {total:,} pixels in all, over the limit of {digits.MOST_BYTES:,}. Keep fewer images."
+            )
         return
 
 
@@ -74,14 +64,14 @@ def _in_order_of_names(split: Split) -> Split:
     return split.select(np.array(sorted(range(len(split)), key=keys.__getitem__)))
 
 
-def _read(split: Split, labels: np.ndarray, size: tuple[int, int]) -> BinaryImages:
+def _read(split: Split, labels: np.ndarray, size: tuple[int, int]) -> digits.BinaryImages:
     bits = []
-    for path in map(split.path, range(len(split))):
+    for path in split.paths():
         image = load_image(path)
         if image.size != size:
             raise BadInput(
                 f"{path} is {image.width}x{image.height}, but the first image is {size[0]}x{size[1]}. "
                 "Make them all one size, or train on them with imagenet-variant."
             )
-        bits.append(binarised(np.asarray(image.convert("L")).ravel()))
-    return labelled_images(np.stack(bits), labels[split.labels], size[0] * size[1], split.folder, split.folder)
+        bits.append(digits.binarised(np.asarray(image.convert("L")).ravel()))
+    return digits.labelled_images(np.stack(bits), labels[split.labels], size[0] * size[1], split.folder, split.folder)

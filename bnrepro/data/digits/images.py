@@ -1,14 +1,14 @@
 """Binary images with labels, and the checks that they pass whatever format they come from."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from bnrepro.data.names import data_name
-from bnrepro.data.splitting import set_aside_a_tenth
+from bnrepro.data.splitting import interleaved, is_lopsided, report_copies, set_aside_a_tenth
 from bnrepro.errors import BadInput
 from bnrepro.settings.mnist import MNIST_FINGERPRINT
 
@@ -29,6 +29,9 @@ class BinaryImages:
 
     def __getitem__(self, which: slice | np.ndarray) -> "BinaryImages":
         return BinaryImages(self.bits[which], self.labels[which], self.pixels)
+
+    def contents(self) -> list[bytes]:
+        return list(map(bytes, self.bits))
 
     def unpacked(self) -> np.ndarray:
         return np.unpackbits(self.bits, axis=-1, count=self.pixels)
@@ -63,14 +66,24 @@ class Digits:
             return "MNIST"
         return data_name(self.folder.parent if self.folder.name == "raw" else self.folder)
 
+    def ordered_for(self, train_size: int, holdout: int) -> "Digits":
+        """With the training images mixed, if their first `train_size` or last `holdout` would be no fair sample.
+
+        Another order has another fingerprint, so such runs never pass for runs on the order of the file.
+        """
+        parts = [slice(train_size)] * bool(train_size) + [slice(-holdout, None)] * bool(holdout)
+        if self.fingerprint != MNIST_FINGERPRINT and any(is_lopsided(self.train.labels, part) for part in parts):
+            return replace(self, train=self.train[interleaved(self.train.labels)])
+        return self
+
 
 def binarised(grey: np.ndarray) -> np.ndarray:
     """Rows of grey levels from 0 to 255, as rows of bits."""
     return np.packbits(grey > _THRESHOLD, axis=-1)
 
 
-def are_grey_levels(values: np.ndarray) -> bool:
-    return bool(values.min() >= 0 and values.max() <= 255)  # false for NaN
+def are_grey_levels(values: np.ndarray) -> np.ndarray:
+    return (values >= 0) & (values <= 255)  # false for NaN
 
 
 def check_pixel_count(pixels: int, source: object) -> None:
@@ -102,6 +115,8 @@ def labelled_images(
 
 def as_digits(source: Path, train: BinaryImages, test: BinaryImages | None) -> Digits:
     """Without `test`, a tenth of `train` is set aside. Raises BadInput if the two do not belong together."""
+    if len(np.unique(train.labels)) < 2:
+        raise BadInput(f"Every training image in {source} has the label {train.labels[0]}. Are those the labels?")
     if test is None:
         kept, aside = set_aside_a_tenth(train.labels, source)
         train, test = train[kept], train[aside]
@@ -115,4 +130,5 @@ def as_digits(source: Path, train: BinaryImages, test: BinaryImages | None) -> D
             f"The test labels in {source} have the class {unseen[0]}, which the training labels lack. "
             "Take all the files from one data set."
         )
+    report_copies(train.contents(), test.contents(), source)
     return Digits(train, test, source.resolve())

@@ -7,6 +7,7 @@ import numpy as np
 
 from bnrepro.data.digits.idx import find_idx_files, holds_idx_files, read_idx
 from bnrepro.data.digits.images import MOST_CLASSES, BinaryImages, Digits, as_digits, binarised, labelled_images
+from bnrepro.data.names import TABLE_SUFFIXES
 from bnrepro.errors import BadInput
 
 __all__ = ["BUNDLED", "MOST_CLASSES", "BinaryImages", "Digits", "load_digits"]
@@ -16,7 +17,7 @@ _QMNIST_COLUMNS = 8  # the class, then facts about the writer
 
 
 def load_digits(folder: Path | None = None) -> Digits:
-    """The bundled MNIST, or the data in a folder or file: IDX, Keras's .npz, Kaggle's CSV or folders of images.
+    """The bundled MNIST, or the data in a folder or file: IDX, NumPy's arrays, a CSV of pixels or folders of images.
 
     Raises BadInput, naming the file and its fault, for anything that cannot be read with certainty.
     """
@@ -51,38 +52,24 @@ def _read_split(images: Path, labels: Path) -> BinaryImages:
 
 def _from_another_format(data: Path) -> Digits:
     # Imported here, so that the bundled data does not wait for Pillow.
-    from bnrepro.data.delimited import SUFFIXES, tables_in
+    from bnrepro.data.digits.arrays import ARRAY_SUFFIXES, read_arrays
     from bnrepro.data.digits.image_files import read_digit_images
-    from bnrepro.data.digits.npz import read_npz
-    from bnrepro.data.digits.pixel_csv import holds_pixels, read_pixel_csv
-    from bnrepro.data.photos.folders import first_few, visible_entries
-    from bnrepro.data.photos.label_csv import lists_files
+    from bnrepro.data.digits.pixel_csv import pixel_tables, read_pixel_csv
+    from bnrepro.data.photos.folders import visible_entries
 
-    if data.is_file():
-        if data.suffix.lower() == ".npz":
-            return read_npz(data)
-        if data.suffix.lower() in SUFFIXES:
-            return read_digit_images(data) if lists_files(data) else read_pixel_csv(data, [data])
-        raise BadInput(
-            f"{data} is neither an .npz nor a .csv file. Unpack it if it is an archive; "
-            "for IDX files or images, give --data their folder."
-        )
-    entries = visible_entries(data)
-    archives = [Path(entry) for entry in entries if entry.name.lower().endswith(".npz")]
-    tables = tables_in(data)
-    of_pixels = [table for table in tables if holds_pixels(table) and not lists_files(table)]
-    if len(archives) + bool(of_pixels) > 1:
-        names = first_few([path.name for path in (*archives, *of_pixels)])
-        raise BadInput(f"{data} holds several data sets: {names}. Point --data at one file.")
-    if archives:
-        return read_npz(archives[0])
-    if of_pixels:
-        return read_pixel_csv(data, of_pixels)
-    if any(entry.is_dir() for entry in entries) or any(map(lists_files, tables)):
-        return read_digit_images(data)
+    files = [data] if data.is_file() else list(map(Path, visible_entries(data)))
+    arrays = [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]
+    csv_files = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
+    tables = pixel_tables(csv_files)
+    if arrays and tables:
+        raise BadInput(f"{data} holds several data sets: {arrays[0]} and {tables[0].path}. Point --data at one file.")
+    if arrays:
+        return read_arrays(data if len(arrays) > 1 else arrays[0], arrays)
     if tables:
-        return read_pixel_csv(data, tables[:1])  # which names what is wrong with it
+        return read_pixel_csv(data, tables)
+    if csv_files or any(map(Path.is_dir, files)):
+        return read_digit_images(data)
     raise BadInput(
-        f"{data} lacks train-images-idx3-ubyte and the other three IDX files, and has no .npz, .csv or class "
-        "folders of images either. Check --data."
+        f"{data} has no IDX files such as train-images-idx3-ubyte, no .npz, .npy or .csv file, and no class folders "
+        "of images. Unpack it if it is an archive. For IDX files or images, give --data their folder."
     )

@@ -3,130 +3,120 @@
 import logging
 import math
 import re
-from collections import Counter
-from contextlib import suppress
-from itertools import islice
-from operator import itemgetter
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from statistics import mode
 
 import numpy as np
 
-from bnrepro.data.delimited import LABEL_TITLES, find_column, fitted, read_rows
-from bnrepro.data.digits.images import (
-    MOST_BYTES,
-    MOST_CLASSES,
-    BinaryImages,
-    Digits,
-    are_grey_levels,
-    as_digits,
-    binarised,
-    check_pixel_count,
-    labelled_images,
-)
-from bnrepro.data.names import VALIDATION_NAMES, natural_order, split_named_in
-from bnrepro.data.photos.folders import first_few
+from bnrepro.data.digits import images as digits
+from bnrepro.data.names import LABEL_TITLES, evaluated_split, find_column, first_few, natural_order, split_named_in
+from bnrepro.data.photos.folders import IMAGE_SUFFIXES
+from bnrepro.delimited import Sheet, is_number, read_content
 from bnrepro.errors import BadInput
 
 log = logging.getLogger(__name__)
 
 _FEWEST_PIXELS = 4
-_WHOLE_LEVELS = {str(level): level for level in range(256)}
 
 
-class _Columns(NamedTuple):
-    first_row: list[str]
-    is_header: bool
-    label: int | None
-    pixels: list[int]
+def pixel_tables(paths: list[Path]) -> list[Sheet]:
+    """Those that have columns of pixels, and name no image file."""
+    sheets = (Sheet(path, read_content(path, digits.MOST_BYTES)) for path in paths)
+    return [
+        sheet
+        for sheet in sheets
+        if sheet.head
+        and len(_pixel_columns(_find_header(sheet)[0])) >= _FEWEST_PIXELS
+        and not any(cell.lower().endswith(IMAGE_SUFFIXES) for cell in sheet.head[-1].cells)
+    ]
 
 
-def holds_pixels(table: Path) -> bool:
-    """Whether its first row fits this kind of CSV, with labels or without."""
-    try:
-        return len(_find_columns(table).pixels) >= _FEWEST_PIXELS
-    except BadInput:
-        return table.stat().st_size > MOST_BYTES  # so that reading it names the limit
-
-
-def read_pixel_csv(source: Path, tables: list[Path]) -> Digits:
-    """Train on one of the `tables`, and evaluate on another if its name says test or val and it has labels."""
-    by_split = {split_named_in(table.stem): table for table in tables}
-    for_training = [table for table in tables if split_named_in(table.stem) == "train"] or tables
-    if len(for_training) > 1:
-        names = first_few([table.name for table in for_training])
+def read_pixel_csv(source: Path, sheets: list[Sheet]) -> digits.Digits:
+    """Train on one of the `sheets`, and evaluate on another if its name says test or val and it has labels."""
+    training = [sheet for sheet in sheets if split_named_in(sheet.path.stem) == "train"] or sheets
+    if len(training) > 1:
+        names = first_few([sheet.path.name for sheet in training])
         raise BadInput(f"{source} holds several data sets: {names}. Point --data at one file.")
-    for_testing = [by_split[name] for name in VALIDATION_NAMES if name in by_split and len(tables) > 1]
-    test = next((table for table in for_testing if _find_columns(table).label is not None), None)
-    for table in tables:
-        if table not in (for_training[0], test):
-            log.warning("Ignoring %s%s.", table, ", which has no labels" * (_find_columns(table).label is None))
-    return as_digits(source, _read(for_training[0]), _read(test) if test else None)
+    if (train := _read(training[0])) is None:
+        raise BadInput(f"Cannot tell which column of {training[0].path} has the labels. Give it the title label.")
+    others = {split_named_in(sheet.path.stem): sheet for sheet in sheets if sheet not in training}
+    test = None
+    while test is None and (split := evaluated_split(others)):
+        if (test := _read(sheet := others.pop(split))) is None:
+            log.warning("Ignoring %s, which has no labels.", sheet.path)
+    if others:
+        log.warning("Ignoring %s.", first_few([str(sheet.path) for sheet in others.values()]))
+    return digits.as_digits(source, train, test)
 
 
-def _find_columns(table: Path) -> _Columns:
-    _, row = next(read_rows(table, MOST_BYTES), (0, []))
-    titles = [title.strip().lower() for title in row]
-    filled = [place for place, title in enumerate(titles) if title]
-    if filled and all(_number(titles[place]) >= 0 for place in filled):
-        # No header. Only a square's pixels and one number more show that there is a label, which comes first.
-        has_label = _is_square(len(filled) - 1)
-        return _Columns(row, False, filled[0] if has_label else None, filled[has_label:])
-    # The pixels' titles differ only in their numbers, as pixel0 and pixel1 do, or 1x1 and 1x2.
-    patterns = {place: re.sub("[0-9]+", "0", titles[place]) for place in filled}
-    commonest = [pattern for pattern, _ in Counter(patterns.values()).most_common(1)]
-    pixels = [place for place in filled if patterns[place] in commonest]
-    return _Columns(
-        row, True, find_column(titles, LABEL_TITLES), sorted(pixels, key=lambda p: natural_order(titles[p]))
-    )
+def _find_header(sheet: Sheet) -> tuple[list[str], int]:
+    """The columns' titles, which are numbers if the file has none, and the first line of images."""
+    most = max(sum(map(bool, row.cells)) for row in sheet.head)
+    line, cells = next(row for row in sheet.head if 2 * sum(map(bool, row.cells)) > most)  # narrower rows are titles
+    numbers = [float(cell) for cell in map(sheet.plain, cells) if is_number(cell)]
+    # pandas titles the columns of an array 0, 1, 2 and so on, and a column of labels beside it 0 again.
+    if 2 * len(numbers) < most or sum(after - before != 1 for before, after in pairwise(numbers)) <= 1:
+        return cells, line + 1
+    return [str(place) if cell else "" for place, cell in enumerate(cells)], line
 
 
-def _read(table: Path) -> BinaryImages:
-    first_row, is_header, label, pixels = _find_columns(table)
-    if label is None or len(pixels) < _FEWEST_PIXELS:
-        raise BadInput(
-            f"{table} must start with a header like label,pixel0,pixel1, but its first row is "
-            f"{','.join(first_row)!r:.60}. Remove any title above the header; Kaggle's test.csv has no labels."
-        )
-    check_pixel_count(len(pixels), table)
+def _pixel_columns(titles: list[str]) -> list[int]:
+    """Their titles differ only in their numbers, as pixel0 and pixel1 do, or 1x1 and 1x2."""
+    patterns = [re.sub("[0-9]+", "0", title.lower()) for title in titles]
+    commonest = mode(filter(None, patterns))
+    return [place for place, pattern in enumerate(patterns) if pattern == commonest]
+
+
+def _read(sheet: Sheet) -> digits.BinaryImages | None:
+    """None if no column is clearly the label's."""
+    titles, first_line = _find_header(sheet)
+    pixels = _pixel_columns(titles)
+    others = sorted({place for place, title in enumerate(titles) if title} - set(pixels))
+    if (label := find_column(titles, LABEL_TITLES)) is None:
+        # Only a square's pixels and one number more show that a column like the rest is the label's.
+        label = _label_by_content(sheet, first_line, [pixels[0], pixels[-1]] if _is_square(len(pixels) - 1) else others)
+    if label is None:
+        return None
+    pixels = sorted((place for place in pixels if place != label), key=lambda at: natural_order(titles[at].lower()))
+    digits.check_pixel_count(len(pixels), sheet.path)
     if not _is_square(len(pixels)):
-        log.warning("%s has %s pixel columns, which make no square image. Is a column missing?", table, len(pixels))
-    used = {label, *pixels}
-    if others := [title for place, title in enumerate(first_row) if place not in used and title.strip()]:
-        log.warning("Ignoring columns of %s that are neither label nor pixel: %s.", table, first_few(others))
+        log.warning("%s has %s pixel columns, which make no square. Is a column missing?", sheet.path, len(pixels))
+    if ignored := [titles[place] for place in others if place != label]:
+        log.warning("Ignoring columns of %s that are neither label nor pixel: %s.", sheet.path, first_few(ignored))
 
-    bits, labels, pixel_cells = [], [], itemgetter(*pixels)
-    for line, row in islice(read_rows(table, MOST_BYTES), int(is_header), None):
-        cells = fitted(table, line, row, len(first_row))
-        labels.append(_number(cells[label]))
-        if labels[-1] not in range(MOST_CLASSES):
+    bits, labels = [], list[float]()
+    for values, lines in sheet.numbers(first_line):
+        sound = np.isnan(values) | (np.arange(values.shape[1]) < len(titles))
+        sound[:, pixels] = digits.are_grey_levels(values[:, pixels])
+        sound[:, label] = np.isin(values[:, label], range(digits.MOST_CLASSES))
+        for row, column in np.argwhere(~sound)[:1]:
+            cell = "".join(next(sheet.rows(lines[row])).cells[column : column + 1])
+            wanted = f"a label from 0 to {digits.MOST_CLASSES - 1}" if column == label else "a pixel from 0 to 255"
             raise BadInput(
-                f"Line {line} of {table} has the label {cells[label]!r:.40}. "
-                f"Make it a whole number from 0 to {MOST_CLASSES - 1}, or remove the line."
+                f"Line {lines[row]} of {sheet.path} has {repr(cell[:40]) if cell else 'nothing'} in cell {column + 1}, "
+                f"where {wanted if column < len(titles) else 'no cell'} belongs. Correct the line, or remove it."
             )
-        bits.append(binarised(_grey_levels(pixel_cells(cells), f"Line {line} of {table}")))
+        bits.append(digits.binarised(values[:, pixels]))
+        labels.extend(values[:, label])
     if not labels:
-        raise BadInput(f"{table} has a header, but no images. Download it again.")
-    return labelled_images(np.stack(bits), np.array(labels), len(pixels), table, table)
+        raise BadInput(f"{sheet.path} has a header, but no images. Download it again.")
+    return digits.labelled_images(np.concatenate(bits), np.array(labels), len(pixels), sheet.path, sheet.path)
 
 
-def _grey_levels(cells: tuple[str, ...], where: str) -> np.ndarray:
-    with suppress(KeyError):  # looking cells up is several times quicker than parsing them
-        return np.frombuffer(bytes(itemgetter(*cells)(_WHOLE_LEVELS)), np.uint8)
-    with suppress(ValueError):
-        if are_grey_levels(grey := np.array(cells, dtype=float)):
-            return grey
-    wrong = next(cell.strip() for cell in cells if not 0 <= _number(cell) <= 255)
-    fault = f"has the pixel {wrong!r:.40}" if wrong else "lacks a pixel, or is cut off"
-    raise BadInput(f"{where} {fault}. Every pixel must be a plain number from 0 to 255.")
+def _label_by_content(sheet: Sheet, first_line: int, candidates: list[int]) -> int | None:
+    """Labels are small whole numbers that repeat, unlike a row's number, and vary, unlike a corner's pixel."""
+    columns = np.concatenate([values[:, candidates] for values, _ in sheet.numbers(first_line)]).T
+    fitting = []
+    for place, column in zip(candidates, columns, strict=True):
+        values, counts = np.unique(column, return_counts=True)
+        if np.isin(values, range(digits.MOST_CLASSES)).all() and 1 < counts.max() < 0.9 * len(column):
+            fitting.append(place)
+    if len(fitting) != 1:
+        return None
+    log.info("Taking the labels from column %s of %s.", fitting[0] + 1, sheet.path)
+    return fitting[0]
 
 
 def _is_square(pixels: int) -> bool:
     return math.isqrt(pixels) ** 2 == pixels
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return math.nan

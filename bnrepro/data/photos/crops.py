@@ -14,14 +14,14 @@ def framing_side(size: int) -> int:
     return round(size / 0.875)
 
 
-def _square(image: Image.Image, side: int, along: float) -> np.ndarray:
+def _square(image: Image.Image, side: int, along: float) -> Image.Image:
     short = min(image.size)
     left, top = along * (image.width - short), along * (image.height - short)
-    return np.asarray(image.resize((side, side), _BILINEAR, (left, top, left + short, top + short)))
+    return image.resize((side, side), _BILINEAR, (left, top, left + short, top + short))
 
 
 def central_square(image: Image.Image, side: int) -> np.ndarray:
-    return _square(image, side, 0.5)
+    return np.asarray(_square(image, side, 0.5))
 
 
 def centre(squares: np.ndarray, size: int) -> np.ndarray:
@@ -29,24 +29,22 @@ def centre(squares: np.ndarray, size: int) -> np.ndarray:
     return squares[..., margin : margin + size, margin : margin + size, :]
 
 
-def _corners_and_centre(square: np.ndarray, size: int) -> list[np.ndarray]:
-    ends = slice(None, size), slice(-size, None)
-    return [*(square[rows, columns] for rows in ends for columns in ends), centre(square, size)]
-
-
 def evaluation_crops(image: Image.Image, size: int, count: int) -> np.ndarray:
     """The central crop; or with the corners, mirrored (10); or GoogLeNet's 4 scales x 3 squares x 6 x 2 (144)."""
-    if count == 144:
-        crops = []
-        for along in (0.0, 0.5, 1.0):
-            whole = _square(image, size, along)
-            for side in _GOOGLENET_SIDES:
-                crops += [*_corners_and_centre(_square(image, round(side * size / 224), along), size), whole]
-    else:
-        crops = _corners_and_centre(central_square(image, framing_side(size)), size)
     if count == 1:
-        return crops[-1][None]
-    return np.stack([*crops, *(crop[:, ::-1] for crop in crops)])
+        return centre(central_square(image, framing_side(size)), size)[None]
+    from torchvision.transforms.functional import five_crop, hflip  # it is slow to import, and training needs neither
+
+    def corners_and_centre(side: int, along: float) -> list[Image.Image]:
+        square = _square(image, side, along)  # torchvision rounds some odd margins up, so its centre is another
+        return [*five_crop(square, [size, size])[:4], Image.fromarray(centre(np.asarray(square), size))]
+
+    crops = corners_and_centre(framing_side(size), 0.5) if count == 10 else []
+    for along in (0.0, 0.5, 1.0) if count == 144 else ():
+        whole = _square(image, size, along)
+        for side in _GOOGLENET_SIDES:
+            crops += [*corners_and_centre(round(side * size / 224), along), whole]
+    return np.array([*crops, *map(hflip, crops)])
 
 
 def random_crop(image: Image.Image, size: int, random: np.random.Generator) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Turn files into RGB images, telling a bad image from a bad disk."""
 
+import hashlib
 import io
 import warnings
 from collections import deque
@@ -8,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin
@@ -27,12 +28,6 @@ class BadImage(Exception):
     pass
 
 
-class Inspection(NamedTuple):
-    mode: str  # Pillow's name for how the pixels are stored
-    pixels: int
-    unusual_depth: bool  # over 8 bits of grey, and not Pillow's plain I;16
-
-
 def read_file(path: Path) -> bytes:
     try:
         return path.read_bytes()
@@ -43,7 +38,7 @@ def read_file(path: Path) -> bytes:
 
 
 def prepare_pillow() -> None:
-    """Pillow's warnings name no file, so they are silenced; `inspect_image` finds the cases that matter."""
+    """Pillow's warnings name no file, so they are silenced. `inspect_image` finds the cases that matter."""
     warnings.filterwarnings("ignore", module=r"PIL\.")
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # or a large colour profile condemns its image
 
@@ -70,13 +65,19 @@ def decode(content: bytes, at_least: int | None = None) -> Image.Image:
         return _upright_rgb(image, at_least)
 
 
-def inspect_image(content: bytes) -> Inspection:
-    """Decode as cheaply as will show a fault. Raises BadImage."""
-    with _opened(content) as image:
-        mode, pixels = image.mode, image.width * image.height
-        unusual_depth = mode in _DEEP_MODES and (mode, *_black_and_white(image)) != ("I;16", 0, 65535)
-        _upright_rgb(image, at_least=1)
-    return Inspection(mode, pixels, unusual_depth)
+def inspect_image(path: Path) -> tuple[bytes, str] | BadImage:
+    """Its digest and Pillow's name for how its pixels are stored, or its fault. It is decoded as cheaply as can be."""
+    content = read_file(path)
+    try:
+        with _opened(content) as image:
+            mode = image.mode
+            rescaled = mode in _DEEP_MODES and (mode, *_black_and_white(image)) != ("I;16", 0, 65535)
+            _upright_rgb(image, at_least=1)
+            # Decoding changes these pixels, so the file alone does not say what is trained on.
+            change = b"rescaled" if rescaled else b"on a ground" if _is_see_through(image) else b""
+    except BadImage as fault:
+        return BadImage(str(fault) if content else "empty")
+    return hashlib.sha256(content + change).digest(), mode
 
 
 @contextmanager
@@ -96,7 +97,18 @@ def _upright_rgb(image: Image.Image, at_least: int | None) -> Image.Image:
     if image.mode in _DEEP_MODES:  # converting would clip all but the darkest to white
         black, white = _black_and_white(image)
         image = Image.fromarray(((np.asarray(image, np.int32) - black) * 255 // (white - black)).astype(np.uint8))
-    return (image.convert("RGBA") if image.has_transparency_data else image).convert("RGB")
+    return _on_a_ground(image.convert("RGBA")) if _is_see_through(image) else image.convert("RGB")
+
+
+def _is_see_through(image: Image.Image) -> bool:
+    return image.has_transparency_data and bool(np.asarray(image.convert("RGBA"))[..., 3].min() < 255)
+
+
+def _on_a_ground(image: Image.Image) -> Image.Image:
+    """On white, as a viewer shows it. Only light ink, which would vanish there, goes on black."""
+    on_white, on_black = (Image.alpha_composite(Image.new("RGBA", image.size, c), image) for c in ("white", "black"))
+    shows_on_white = np.asarray(on_white.convert("L")).min() < 128 or np.asarray(on_black.convert("L")).max() < 128
+    return (on_white if shows_on_white else on_black).convert("RGB")
 
 
 def _black_and_white(image: Image.Image) -> tuple[int, int]:

@@ -1,75 +1,76 @@
-"""Walk a user's folders for images, and keep count of what is passed over."""
+"""Walk a user's folder for images and for the tables that may label them, and say what is passed over."""
 
 import hashlib
 import logging
 import os
-from collections import Counter
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from bnrepro.data.names import composed
+from bnrepro.data.names import TABLE_SUFFIXES, composed, first_few
 from bnrepro.data.photos.decoding import opens_as_image
 from bnrepro.errors import BadInput
 
 log = logging.getLogger(__name__)
 
+MOST_SKIPPED = 0.01
 # A file with one of these suffixes is meant as an image, so it is a fault if it does not decode.
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-_NOTES_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".yaml", ".db", ".ini")
+_CAMERA_SUFFIXES = (".heic", ".heif", ".avif", ".jxl")
+_NOTES_SUFFIXES = (".txt", ".json", ".xml", ".md", ".yaml", ".db", ".ini", ".zip", ".tar", ".tgz", ".gz")
+_OTHER_TABLES = re.compile(r".*\.(xlsx?|ods|jsonl|parquet)|.*(label|annotation).*\.(txt|json)")
 _DEEPEST = 32
-_MOST_NAMED = 5
 
 
 def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    """Without hidden files, and without Kaggle's sample submission, whose labels are made up."""
     with os.scandir(folder) as entries:
-        visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
+        visible = [each for each in entries if not re.match(r"(?i)\.|__MACOSX$|.*submission.*\.csv$", each.name)]
     return sorted(visible, key=lambda entry: composed(entry.name))
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in visible_entries(folder) if entry.is_dir()]
-
-
-def first_few(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
-
-
 class Survey:
-    """One walk over a data set."""
+    """One walk over a data set. Raises OSError, and BadInput if too many photographs cannot be opened."""
 
-    def __init__(self) -> None:
-        self.stamp = hashlib.sha256()  # of each image's place, size and date
+    def __init__(self, top: Path) -> None:
+        self.top = top
+        self.stamp = hashlib.sha256()  # of each image's place, size and dates
+        self.tables: list[Path] = []
         self.unreadable: list[Path] = []  # files that may be pictures, in a format that Pillow lacks
-        self._notes: Counter[str] = Counter()
+        self._notes: list[str] = []
+        self._empty: list[str] = []
+        self.images = list(self._walk(top, ""))  # as paths relative to the top, in a fixed order
+        self._report()
 
-    def images(self, folder: Path, prefix: str = "") -> Iterator[str]:
-        """The images at any depth, as paths relative to the folder, in a fixed order."""
-        for entry in visible_entries(folder):
+    def _walk(self, folder: Path, prefix: str) -> Iterator[str]:
+        if not (entries := visible_entries(folder)):
+            self._empty.append(str(folder))
+        for entry in entries:
             name = entry.name.lower()
             if entry.is_dir():
                 if prefix.count("/") == _DEEPEST:
                     raise BadInput(f"{entry.path} is over {_DEEPEST} folders deep. Remove the link that loops.")
-                yield from self.images(Path(entry), f"{prefix}{entry.name}/")
+                if not Path(entry, "run.json").exists():
+                    yield from self._walk(Path(entry), f"{prefix}{entry.name}/")
+            elif name.endswith(TABLE_SUFFIXES) or _OTHER_TABLES.fullmatch(name):
+                self.tables.append(Path(entry))
             elif name.endswith(_NOTES_SUFFIXES):
-                self._notes[Path(name).suffix] += 1
+                self._notes.append(prefix + entry.name)
             elif name.endswith(IMAGE_SUFFIXES) or (entry.is_file() and opens_as_image(Path(entry))):
-                facts = entry.stat()
-                self.stamp.update(os.fsencode(f"{prefix}{entry.name} {facts.st_size} {facts.st_mtime_ns}\n"))
+                facts = entry.stat()  # an archive sets the date of modification, but nothing can set the ctime
+                dates = facts.st_mtime_ns, facts.st_ctime_ns
+                self.stamp.update(os.fsencode(f"{prefix}{entry.name} {facts.st_size} {dates}\n"))
                 yield prefix + entry.name
             else:
                 self.unreadable.append(Path(entry))
 
-    def report(self) -> None:
+    def _report(self) -> None:
+        lost = [str(path) for path in self.unreadable if path.suffix.lower() in _CAMERA_SUFFIXES]
+        if len(lost) > MOST_SKIPPED * (len(self.images) + len(lost)):
+            raise BadInput(f"Pillow cannot open these photographs: {first_few(lost)}. Convert them to JPEG or PNG.")
         if self._notes:
-            log.info("Files that are not images: %s.", _by_suffix(self._notes))
+            log.info("Files in %s that are not images: %s.", self.top, first_few(self._notes))
+        if self._empty:
+            log.warning("These folders are empty, so are neither classes nor splits: %s.", first_few(self._empty))
         if self.unreadable:
-            log.warning(
-                "Skipping files that Pillow cannot open (%s): %s. Convert any photographs among them to JPEG or PNG.",
-                _by_suffix(Counter(path.suffix.lower() for path in self.unreadable)),
-                first_few([str(path) for path in self.unreadable]),
-            )
-
-
-def _by_suffix(counts: Counter[str]) -> str:
-    return first_few([f"{count:,} {suffix or 'without a suffix'}" for suffix, count in counts.most_common()])
+            log.warning("Skipping files that Pillow cannot open: %s.", first_few(list(map(str, self.unreadable))))

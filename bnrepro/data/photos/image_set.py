@@ -12,8 +12,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from bnrepro.data.names import first_few
 from bnrepro.data.photos.crops import central_square
-from bnrepro.data.photos.decoding import BadImage, Inspection, in_parallel, inspect_image, load_image, read_file
+from bnrepro.data.photos.decoding import BadImage, in_parallel, inspect_image, load_image
+from bnrepro.data.photos.folders import MOST_SKIPPED
 from bnrepro.data.photos.image_folder import Listing, Split
 from bnrepro.data.splitting import evenly_by_class
 from bnrepro.errors import BadInput
@@ -22,10 +24,7 @@ from bnrepro.machine import cache_folder
 
 log = logging.getLogger(__name__)
 
-_MOST_SKIPPED = 0.01
-_MOST_NAMED = 10
-_HUGE_PIXELS = 80_000_000
-_READER_VERSION = 2  # raise it when a file may be judged otherwise, so that older findings are not trusted
+_READER_VERSION = 3  # raise it when a file may be judged otherwise, so that older findings are not trusted
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class ImageSet:
     validation: Split
     fingerprint: str  # of the usable images' content and labels
     skipped: list[Path]
+    contents: tuple[np.ndarray, np.ndarray]  # for each split, a number an image, which its copies share
     # With a holdout: the set that it was taken from, and which of that one's training images each split has.
     source: "tuple[ImageSet, np.ndarray, np.ndarray] | None" = None
 
@@ -55,9 +55,9 @@ class ImageSet:
             return self
         held = evenly_by_class(self.train.labels, count)
         kept = np.delete(np.arange(len(self.train)), held)
-        return replace(
-            self, train=self.train.select(kept), validation=self.train.select(held), source=(self, kept, held)
-        )
+        train, validation = self.train.select(kept), self.train.select(held)
+        contents = self.contents[0][kept], self.contents[0][held]
+        return replace(self, train=train, validation=validation, contents=contents, source=(self, kept, held))
 
     def squares(self, side: int, workers: int) -> tuple[Squares, Squares]:
         """The central squares of the training images, and of those to evaluate on."""
@@ -75,11 +75,8 @@ class ImageSet:
         with suppress(OSError, ValueError, EOFError):
             return np.asarray(np.load(cached, mmap_mode="r"))
 
-        def square(index: int) -> np.ndarray:
-            return central_square(load_image(split.path(index), at_least=side), side)
-
         log.info("Decoding %s %s images. This happens once.", f"{len(split):,}", name)
-        squares = in_parallel(square, range(len(split)), workers)
+        squares = in_parallel(lambda path: central_square(load_image(path, side), side), split.paths(), workers)
         pixels = np.fromiter(squares, np.dtype((np.uint8, (side, side, 3))), len(split))
         _keep(cached, lambda file: np.save(file, pixels))
         return pixels
@@ -101,63 +98,42 @@ def check_images(listing: Listing, workers: int, mode: str = "RGB") -> ImageSet:
 
     usable, skipped = [], []
     for split, faults in zip(splits, findings["faults"], strict=True):
-        named = [f"{split.path(index)} ({fault})" for index, fault in faults[:_MOST_NAMED]]
+        named = first_few([f"{split.path(index)} ({fault})" for index, fault in faults])
         # A split that we set aside shares its folder with training, and so its allowance.
         together = [place for place, other in enumerate(splits) if other.folder == split.folder]
         failed, total = (sum(len(each[place]) for place in together) for each in (findings["faults"], splits))
-        if faults and failed > _MOST_SKIPPED * total:
+        if faults and failed > MOST_SKIPPED * total:
             raise BadInput(
                 f"{failed:,} of the {total:,} images in {split.folder} cannot be decoded, which is "
-                f"over {_MOST_SKIPPED:.0%}: {', '.join(named)}. Fetch them again, or remove them."
+                f"over {MOST_SKIPPED:.0%}: {named}. Fetch them again, or remove them."
             )
         if faults:
-            log.warning("Skipping %s of the images in %s: %s", len(faults), split.folder, ", ".join(named))
+            log.warning("Skipping %s of the images in %s: %s", len(faults), split.folder, named)
         bad = np.array([index for index, _ in faults], dtype=int)
         usable.append(split.select(np.delete(np.arange(len(split)), bad)))
         skipped += [split.path(index) for index in bad]
     if others := [f"{count:,} in mode {other}" for other, count in findings["modes"].items() if other != mode]:
         log.info("Converting images to 8-bit %s: %s.", "grey" if mode == "L" else mode, ", ".join(others))
-    if huge := findings["huge"]:
-        log.warning(
-            "%s of the images have over %s pixels, and are slow to decode: %s. Smaller copies would train as well.",
-            f"{len(huge):,}",
-            f"{_HUGE_PIXELS:,}",
-            ", ".join(huge[:_MOST_NAMED]),
-        )
-    return ImageSet(listing.classes, usable[0], usable[1], findings["fingerprint"], [*skipped, *listing.unreadable])
+    skipped += listing.unreadable
+    contents = np.array(findings["contents"][0]), np.array(findings["contents"][1])
+    return ImageSet(listing.classes, usable[0], usable[1], findings["fingerprint"], skipped, contents)
 
 
 def _inspect(splits: tuple[Split, ...], workers: int) -> dict[str, Any]:
     fingerprint = hashlib.sha256()
-    faults: list[list[tuple[int, str]]] = []
-    modes: Counter[str] = Counter()
-    huge = []
-    for split in splits:
-        faults.append([])
+    found: dict[str, Any] = {"faults": [[], []], "contents": [[], []], "modes": Counter()}
+    numbers: dict[bytes, int] = {}
+    for split, faults, contents in zip(splits, found["faults"], found["contents"], strict=True):
         fingerprint.update(b"split")
-        paths = map(split.path, range(len(split)))
-        for index, outcome in enumerate(in_parallel(_digest_or_fault, paths, workers)):
-            if isinstance(outcome, str):
-                faults[-1].append((index, outcome))
+        for index, outcome in enumerate(in_parallel(inspect_image, split.paths(), workers)):
+            if isinstance(outcome, BadImage):
+                faults.append((index, str(outcome)))
                 continue
-            digest, inspection = outcome
+            digest, mode = outcome
             fingerprint.update(digest + int(split.labels[index]).to_bytes(4))
-            modes[inspection.mode] += 1
-            if inspection.pixels > _HUGE_PIXELS:
-                huge.append(str(split.path(index)))
-    return {"fingerprint": fingerprint.hexdigest()[:16], "faults": faults, "modes": modes, "huge": huge}
-
-
-def _digest_or_fault(path: Path) -> tuple[bytes, Inspection] | str:
-    content = read_file(path)
-    try:
-        inspection = inspect_image(content)
-    except BadImage as fault:
-        return str(fault) if content else "empty"
-    digest = hashlib.sha256(content)
-    if inspection.unusual_depth:  # runs and decoded images from when these were clipped must not pass as the same data
-        digest.update(b"rescaled")
-    return digest.digest(), inspection
+            contents.append(numbers.setdefault(digest, len(numbers)))
+            found["modes"][mode] += 1
+    return found | {"fingerprint": fingerprint.hexdigest()[:16]}
 
 
 def _keep(path: Path, write: Callable[[BinaryIO], object]) -> None:

@@ -1,7 +1,6 @@
 """Fetch Imagenette, fast.ai's ten-class subset of ImageNet, into the user's cache."""
 
 import logging
-import shutil
 import tarfile
 import tempfile
 from pathlib import Path
@@ -35,9 +34,9 @@ def fetch_imagenette(url: str = URL, md5: str = MD5, timeout: float = 30) -> Pat
                 log.info("Fetching Imagenette (99 MB) into %s. This happens once.", folder)
                 pooch.get_logger().setLevel(logging.WARNING)
                 downloader = pooch.HTTPDownloader(timeout=timeout)
-                pooch.retrieve(url, f"md5:{md5}", archive.name, archive.parent, downloader=downloader)
-                with tempfile.TemporaryDirectory(dir=folder.parent) as staging, tarfile.open(archive) as tar:
-                    _unpack(tar, Path(staging).resolve())
+                with tempfile.TemporaryDirectory(dir=folder.parent) as staging:  # so no half-unpacked folder is used
+                    unpack = pooch.Untar(extract_dir=Path(staging).name)  # only once the MD5 has been checked
+                    pooch.retrieve(url, f"md5:{md5}", archive.name, archive.parent, unpack, downloader)
                     (Path(staging) / NAME).rename(folder)
     except (OSError, ValueError, tarfile.TarError) as error:  # pooch's ValueError is a wrong hash
         cause = f"its MD5 is not {md5}" if "hash of downloaded file" in str(error) else error
@@ -46,15 +45,3 @@ def fetch_imagenette(url: str = URL, md5: str = MD5, timeout: float = 30) -> Pat
             f"{archive}, or unpack it anywhere and pass the folder as --data."
         ) from None
     return folder
-
-
-def _unpack(tar: tarfile.TarFile, folder: Path) -> None:
-    """Only plain files, and only inside the folder. tarfile's own filter for that needs Python 3.11.4."""
-    for member in tar:
-        target = (folder / member.name).resolve()
-        if not target.is_relative_to(folder) or not (member.isfile() or member.isdir()):
-            raise tarfile.TarError(f"its member {member.name!r} is not a plain file or folder inside the archive")
-        if content := tar.extractfile(member):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with target.open("wb") as file:
-                shutil.copyfileobj(content, file)

@@ -1,148 +1,204 @@
 """Label images from CSV files that list their names and classes."""
 
 import logging
-import unicodedata
-from collections.abc import Iterator
-from itertools import islice
-from pathlib import Path, PurePosixPath
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
-from bnrepro.data.delimited import LABEL_TITLES, find_column, fitted, read_rows
-from bnrepro.data.names import VALIDATION_NAMES, composed, split_named_in
-from bnrepro.data.photos.folders import IMAGE_SUFFIXES, first_few
+from bnrepro.data.names import LABEL_TITLES, TABLE_SUFFIXES, composed, find_column, split_named_in
+from bnrepro.data.photos.class_folders import Classes, shared_folders
+from bnrepro.data.photos.folders import IMAGE_SUFFIXES, Survey
+from bnrepro.delimited import Sheet, is_number, read_content
 from bnrepro.errors import BadInput
 
 log = logging.getLogger(__name__)
 
 MOST_BYTES = 200_000_000
+KAGGLE_LABELS = "LOC_val_solution.csv"  # of ImageNet
+_TINY_LABELS = "val_annotations.txt"
 _FILE_TITLES = ("filename", "file", "filepath", "path", "image", "imagename", "imagepath", "imageid", "img", "id")
 _SPLIT_TITLES = ("split", "set", "subset", "dataset")
+_BLANK = ("", "NA", "N/A", "#N/A", "nan", "NaN", "NULL", "null")
 
 
-class _Columns(NamedTuple):
-    titles: list[str]
-    file: int
-    label: int
-    split: int | None
-    first_row_is_header: bool = True
+class Entry(NamedTuple):
+    where: str  # for messages
+    image: str
+    label: str
+    split: str | None
 
 
-def why_unusable(table: Path) -> str | None:
-    """None for a list of file names and labels. For any other CSV, the cause and the remedy."""
-    try:
-        _find_columns(table)
-    except BadInput as fault:
-        return str(fault)
-    return None
+class ImageIndex:
+    """Finds the image that a table means. A table may leave out the suffix and outer folders, or add folders."""
+
+    def __init__(self, top: Path, images: list[str]) -> None:
+        self.top, self.paths = top, {composed(image): image for image in images}
+        self.by_name: dict[str, list[str]] = {}
+        for path in self.paths:
+            name = path.rpartition("/")[2].lower()
+            for key in {name, name.rpartition(".")[0] or name}:
+                self.by_name.setdefault(key, []).append(path)
+
+    def matches(self, file: str, near: str = "", split: str | None = None) -> list[str]:
+        """Among several, those in the folder `near` are preferred, and then those in the split's folder."""
+        file = composed(file).replace("\\", "/")
+        if near + file in self.paths:
+            return [self.paths[near + file]]
+        name, *folders = reversed([part for part in file.split("/") if part not in (".", "..")] or [""])
+        found = self.by_name.get(name.lower(), [])
+        found = [path for path in found if all(map(str.__eq__, folders, path.split("/")[-2::-1]))]
+        found = [path for path in found if path.startswith(near)] or found
+        found = [path for path in found if split_of_folders(path) == (split or "train")] or found
+        return [self.paths[path] for path in found]
 
 
-def lists_files(table: Path) -> bool:
-    return why_unusable(table) is None
+def split_of_folders(image: str) -> str | None:
+    return next(filter(None, map(split_named_in, image.split("/")[:-1])), None)
 
 
-def _find_columns(table: Path) -> _Columns:
-    rows = [[cell.strip() for cell in row] for _, row in islice(read_rows(table, MOST_BYTES), 2)]
-    header, first = (*rows, [], [])[:2]
-    filled = [place for place, title in enumerate(header) if title]
-    if len(filled) == 2 and _place_of_file_name(header) == 0:
-        return _Columns(header, 0, filled[1], None, first_row_is_header=False)
-    file, label = _place_of_file_name(first[: len(header)]), find_column(header, LABEL_TITLES)
-    if file is None and len(header) < 5:  # with more columns, an id is as likely to stand beside pixels
-        file = find_column(header, _FILE_TITLES)
-    if label is None and len(filled) == 2 and file in filled:
-        label = next(place for place in filled if place != file)
-    if file is None or label is None:
-        raise BadInput(
-            f"{table} must start with a header that has the columns filename and label, "
-            f"but its first row is {','.join(header)!r:.60}. Remove any title above the header, or rename the columns."
-        )
-    return _Columns(header, file, label, find_column(header, _SPLIT_TITLES))
+class LabelTable:
+    """A table beside images. `file` is None if it names none, and `labels` is empty if no column clearly has them."""
+
+    def __init__(self, path: Path, index: ImageIndex) -> None:
+        if path.suffix.lower() not in (*TABLE_SUFFIXES, ".txt"):
+            raise BadInput(f"{path} may hold the labels, but is no CSV file. Save it as CSV, and move it away.")
+        self.path, self.index, self.sheet = path, index, Sheet(path, read_content(path, MOST_BYTES))
+        self.header: list[str] = []
+        self.file: int | None = None
+        self.labels: list[int] = []
+        for line, cells in self.sheet.head:
+            self.first_line, self.file = line, self._file_column(cells)
+            if self.file is not None:
+                self.header = self.header if sum(map(bool, self.header)) > 1 else []  # a lone cell is a title
+                self.split = find_column(self.header, _SPLIT_TITLES)
+                self.labels = self._label_columns(cells)
+                break
+            if find_column(cells, _FILE_TITLES) is not None or find_column(self.header, _FILE_TITLES) is None:
+                self.header = cells
+
+    def _file_column(self, cells: list[str]) -> int | None:
+        titled = find_column(self.header, _FILE_TITLES)
+        places = [place for place, cell in enumerate(cells) if cell.lower().endswith(IMAGE_SUFFIXES)]
+        for place, cell in enumerate(cells):
+            if (place == titled or not is_number(cell)) and self.index.matches(cell):
+                places.append(place)
+        return titled if titled in places else next(iter(places), None)
+
+    def _label_columns(self, first_row: list[str]) -> list[int]:
+        """The one with a label's title, or the only other one, or several that hold 0 or 1 for a class each."""
+        if (titled := find_column(self.header, LABEL_TITLES)) is not None:
+            return [titled]
+        filled = [place for place, cell in enumerate(self.header or first_row) if cell]
+        others = [place for place in filled if place not in (self.file, self.split)]
+        if len(others) == 1 or self.path.name == _TINY_LABELS:
+            return others[:1]
+        marks = {cell for place in others for cell in first_row[place : place + 1]}
+        return others if self.header and all(re.fullmatch(r"[01]([.,]0*)?", mark) for mark in marks) else []
+
+    def gives_labels(self) -> bool:
+        """Raises BadInput if it may, but does not show where. A list of the classes is shorter than one of images."""
+        if self.labels:
+            return True
+        lists_images = self.file is not None or 2 * sum(1 for _ in self.sheet) > len(self.index.paths)
+        if lists_images and "test" not in (split_named_in(self.path.stem) or ""):
+            raise BadInput(
+                f"Cannot tell which columns of {self.path} name the images and their labels. Check the names, and "
+                "title the columns filename and label. To take the labels from the folders, move the file away."
+            )
+        log.warning("Ignoring %s, which labels no images.", self.path)
+        return False
+
+    def entries(self, split: str | None) -> Iterator[Entry]:
+        """`split` is for rows that name none. Raises BadInput, naming the line, for a wrong or ambiguous row."""
+        assert self.file is not None
+        inside = self.path.is_relative_to(self.index.top)
+        near = "".join(f"{part}/" for part in self.path.parent.relative_to(self.index.top).parts) if inside else ""
+        for line, cells in self.sheet.rows(self.first_line):
+            where = f"Line {line} of {self.path}"
+            if self.header and any(cells[len(self.header) :]):
+                raise BadInput(f"{where} has {len(cells)} cells for {len(self.header)} columns. Correct the line.")
+            cells += [""] * (2 + self.file + self.labels[-1] + len(self.header) - len(cells))
+            file, label = cells[self.file], self._label(cells, where)
+            if not file or label in _BLANK:
+                raise BadInput(f"{where} needs both a file's name and a label. Complete the line, or remove it.")
+            if self.split is not None and not (split := split_named_in(cells[self.split])):
+                raise BadInput(f"{where} must name its split as train, val or test. Correct it, or remove the column.")
+            if not (found := self.index.matches(file, near, split)):
+                raise BadInput(f"{where} lists {file}, which is missing or no image. Restore it, or remove the line.")
+            if len(found) > 1:
+                raise BadInput(f"{where} lists {file}, which could be {found[0]} or {found[1]}. Give its whole path.")
+            yield Entry(where, found[0], composed(label), split)
+
+    def _label(self, cells: list[str], where: str) -> str:
+        if len(self.labels) == 1:
+            cell = cells[self.labels[0]]  # Kaggle's ImageNet has boxes after the class
+            return cell.partition(" ")[0] if self.path.name == KAGGLE_LABELS else re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
+        marked = [place for place in self.labels if cells[place].strip("0.,")]
+        if len(marked) != 1 or cells[marked[0]].rstrip("0.,") != "1":
+            raise BadInput(f"{where} must have a 1 for exactly one class, and 0 for the rest. Correct the line.")
+        return self.header[marked[0]]
 
 
-def _place_of_file_name(row: list[str]) -> int | None:
-    return next((place for place, cell in enumerate(row) if cell.lower().endswith(IMAGE_SUFFIXES)), None)
-
-
-def labels_from_tables(tables: list[Path], images: list[str]) -> tuple[dict[str, str], dict[str, str]]:
-    """The class of each training image, and of each validation image if the tables name any.
-
-    `images` are the paths that exist. Raises BadInput, naming the line, for a row that is wrong or ambiguous.
-    """
-    if len(for_training := [table.name for table in tables if split_of(table) == "train"]) > 1:
-        raise BadInput(f"Several files list images and labels: {first_few(for_training)}. Point --data at one.")
-    by_name: dict[str, list[str]] = {}
-    for image in images:
-        path = PurePosixPath(composed(image))
-        for name in {path.name, path.stem}:
-            by_name.setdefault(name, []).append(image)
-
-    listed: dict[str, tuple[str, str]] = {}
+def labels_by_split(paths: list[Path], survey: Survey, class_folders: set[str]) -> dict[str | None, Classes]:
+    """A row's split is in its own cell, or else in its table's name, or else in its image's folders."""
+    index = ImageIndex(survey.top, survey.images if paths else [])
+    tables = [table for path in paths if (table := LabelTable(path, index)).gives_labels()]
+    start = len(shared_folders(survey.images))
+    entries, for_training = [], dict[Path, Path]()
     for table in tables:
-        for where, file, label, split in _entries(table, split_of(table) if len(tables) > 1 else "train"):
-            if listed.setdefault(_locate(file, split, by_name, where), (split, label)) != (split, label):
-                raise BadInput(f"{where} gives {file} a second class or split. Keep one.")
-
-    splits = {split for split, _ in listed.values()}
-    evaluated = next((name for name in VALIDATION_NAMES if name in splits), None)
-    train, validation = (
-        {image: listed[image][1] for image in images if image in listed and listed[image][0] == split}
-        for split in ("train", evaluated)
-    )
-    if unused := [image for image in images if image not in train and image not in validation]:
-        log.warning(
-            "Ignoring %s of the images, which have no label for training or validation: %s.",
-            f"{len(unused):,}",
-            first_few(unused),
-        )
-    _report_classes(sorted(set(train.values())))
-    return train, validation
+        log.info("Taking labels from %s.", table.path)
+        named = split_named_in(table.path.stem)
+        for entry in table.entries(None if named == "train" and len(tables) == 1 else named):
+            entries.append(entry._replace(split=entry.split or split_of_folders(entry.image[start:]) or "train"))
+            if entries[-1].split == "train" and for_training.setdefault(table.path.parent, table.path) != table.path:
+                raise BadInput(f"{table.path} is a second list of training images there. Point --data at one.")
+    splits = {entry.split for entry in entries}
+    names = _unify_spellings((entry.label for entry in entries), () if "train" in splits else class_folders)
+    listed: dict[str | None, Classes] = {}
+    seen: dict[str, tuple[str | None, str]] = {}
+    for where, image, label, split in entries:
+        if seen.setdefault(image, (split, names[label])) != (split, names[label]):
+            raise BadInput(f"{where} gives {image} a second class or split. Keep one.")
+        listed.setdefault(split if len(splits) > 1 or class_folders else "train", {})[image] = names[label]
+    return listed
 
 
-def _report_classes(classes: list[str]) -> None:
-    """A label typed in two ways makes two classes. That may be meant, as with the letters a and A, so it is kept."""
-    log.info("The labels name %s classes: %s.", f"{len(classes):,}", first_few([repr(name) for name in classes]))
-    spellings: dict[str, list[str]] = {}
-    for name in classes:
-        letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
-        spellings.setdefault(letters, []).append(repr(name))
-    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        log.warning("These labels are separate classes: %s. If they mean the same, spell them alike.", first_few(alike))
+def check_agreement(survey: Survey, classes: Classes) -> None:
+    """Raises BadInput if a table's labels cut across the class folders."""
+    index = ImageIndex(survey.top, survey.images if survey.tables else [])
+    for path in survey.tables:
+        entries: list[Entry] = []
+        with suppress(BadInput):  # the folders need no table, so one that cannot be read is no fault
+            if (table := LabelTable(path, index)).labels and find_column(table.header, LABEL_TITLES) is not None:
+                entries.extend(entry for entry in table.entries(None) if entry.image in classes)
+        label_of_folder: dict[str, object] = {}
+        for where, image, label, _ in entries:
+            if label_of_folder.setdefault(classes[image], _meaning(label)) != _meaning(label):
+                raise BadInput(
+                    f"{where} gives the folder {classes[image]} a second label, so either could give the classes. "
+                    "Give the table as --data to use its labels, or move it away to use the folders."
+                )
+        log.info("The folders give the labels, and not %s.", path)
 
 
-def split_of(table: Path) -> str:
-    return split_named_in(table.stem) or "train"
+def _unify_spellings(labels: Iterable[str], folders: Collection[str]) -> dict[str, str]:
+    """The class that each label means: a class folder's name, or else the commonest way in which it was typed."""
+    counts = Counter(labels)
+    meant: dict[object, str] = {}
+    for label in [*folders, *(label for label, _ in counts.most_common())]:
+        meant.setdefault(_meaning(label), label)
+    classes = {label: label if label in folders else meant[_meaning(label)] for label in counts}
+    for label, name in classes.items():
+        if label != name:
+            log.warning("Reading the label %r as %r.", label, name)
+    return classes
 
 
-def _entries(table: Path, default_split: str) -> Iterator[tuple[str, str, str, str]]:
-    """Each row's place for messages, its file, its label and its split."""
-    columns = _find_columns(table)
-    title = f"the column '{columns.titles[columns.label]}'" if columns.first_row_is_header else "the second column"
-    log.info("Taking the labels from %s of %s.", title, table)
-    for line, row in islice(read_rows(table, MOST_BYTES), int(columns.first_row_is_header), None):
-        where = f"Line {line} of {table}"
-        cells = [composed(cell.strip()) for cell in fitted(table, line, row, len(columns.titles))]
-        if not (cells[columns.file] and cells[columns.label]):
-            raise BadInput(f"{where} needs both a file's name and a label. Complete the line, or remove it.")
-        split = default_split if columns.split is None else split_named_in(cells[columns.split])
-        if split is None:
-            raise BadInput(f"{where} must name its split as train, val or test. Correct it, or remove that column.")
-        yield where, cells[columns.file].replace("\\", "/"), cells[columns.label], split
-
-
-def _locate(file: str, split: str, by_name: dict[str, list[str]], where: str) -> str:
-    """A list may leave out an image's suffix and its outer folders, or begin with folders of another computer."""
-    wanted = PurePosixPath(file)
-    matches = [image for image in by_name.get(wanted.name, []) if _end_alike(wanted, PurePosixPath(composed(image)))]
-    if file in matches:
-        return file
-    if len(matches) > 1:  # Kaggle numbers both train/ and test/ from 1
-        matches = [image for image in matches if split_named_in(image.partition("/")[0]) == split] or matches
-    if not matches:
-        raise BadInput(f"{where} lists {file}, which is missing or not an image. Restore it, or remove the line.")
-    if len(matches) > 1:
-        raise BadInput(f"{where} lists {file}, which could be {' or '.join(matches[:2])}. Give its whole path.")
-    return matches[0]
-
-
-def _end_alike(one: PurePosixPath, other: PurePosixPath) -> bool:
-    return all(a == b for a, b in zip(reversed(one.parent.parts), reversed(other.parent.parts), strict=False))
+def _meaning(label: str) -> object:
+    """The same for 1 and 01, and for 'Sea lion.' and 'sea_lion'. Letters such as a and A stay apart."""
+    if label.isdecimal():
+        return int(label)
+    return re.sub(r"[\s_]+", " ", label.casefold()).removesuffix(".") if len(label) > 2 else label
