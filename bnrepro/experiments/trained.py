@@ -34,7 +34,10 @@ class Trained:
         record, step, state = RunFolder(folder).read_trained()
         assert isinstance(record.settings, MnistSettings)
         digits = load_digits(data or (Path(record.data.path) if record.data.path else None))
-        if digits.fingerprint != record.data.fingerprint:
+        if (
+            digits.ordered_for(record.settings.train_size, record.settings.holdout).fingerprint
+            != record.data.fingerprint
+        ):
             raise BadInput(f"{folder} was trained on other images. Give its own, {record.data.name}, as --data.")
         return cls(
             record.settings,

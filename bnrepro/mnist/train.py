@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bnrepro.data.digits.loading import Digits, load_digits
+from bnrepro.data.splitting import report_copies
 from bnrepro.mnist.trainer import MnistTrainer, batch_order, choose_images
 from bnrepro.runs.cores import using_a_core
 from bnrepro.runs.folder import DEFAULT_RUNS
@@ -25,16 +26,14 @@ def check_mnist(settings: MnistSettings, digits: Digits) -> DataRecord:
     train, evaluated = choose_images(settings, digits)
     batch_order(settings, train)
     if (unseen := np.setdiff1d(evaluated.labels, train.labels)).size:
-        log.warning(
-            "--holdout and --train-size go by the order of %s, which leaves no image of the class %s to train on. "
-            "Shuffle the data.",
-            *(digits.name, unseen[0]),
-        )
+        log.warning("So few images of %s are trained on that the class %s has none.", digits.name, unseen[0])
+    if settings.holdout and digits.folder:
+        report_copies(train.contents(), evaluated.contents(), digits.folder)
     if settings.norm not in NORM_TITLES:
         from bnrepro.norms import check_norm
 
         check_norm(settings, (settings.batch_size, settings.width))
-    return DataRecord.of_digits(digits, len(train), len(evaluated))
+    return DataRecord.of_digits(digits.ordered_for(settings.train_size, settings.holdout), len(train), len(evaluated))
 
 
 def check_run(settings: MnistSettings, data: Path | None, opened: dict[Any, Any]) -> DataRecord:

@@ -50,6 +50,7 @@ class Engine(Protocol):
 
 def choose_images(settings: MnistSettings, digits: Digits) -> tuple[BinaryImages, BinaryImages]:
     """The images to train on, and those to evaluate on."""
+    digits = digits.ordered_for(settings.train_size, settings.holdout)
     available = len(digits.train) - settings.holdout
     if available < max(settings.train_size, 1):
         raise BadInput(

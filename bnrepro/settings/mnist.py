@@ -81,10 +81,8 @@ class MnistSettings(DigitSettings):
         le=100,
         description="The size of noise after BN, whose mean and variance change every step.",
     )
-    train_size: int = Field(default=0, ge=0, description="Train on the first N images only. 0 takes them all.")
-    holdout: int = Field(
-        default=0, ge=0, description="Keep the last N training images out, and evaluate on them instead."
-    )
+    train_size: int = Field(default=0, ge=0, description="Train on N images only. 0 takes them all.")
+    holdout: int = Field(default=0, ge=0, description="Keep N training images out, and evaluate on them instead.")
     depth: int = Field(default=HIDDEN_LAYERS, ge=1, le=DEEPEST, description="Hidden layers.")
     width: int = Field(default=HIDDEN_UNITS, ge=1, le=WIDEST, description="Units in each hidden layer.")
     activation: Literal["sigmoid", "tanh", "relu"] = Field(default="sigmoid", description="The nonlinearity.")
