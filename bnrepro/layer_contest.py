@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 DEFAULT_FOLDER = Path("results/check-layer")  # beside results/runs, so that no other figure takes these short runs
 RIVALS = ("none", "batch", "layer")
 DEPTHS = (3, 10)
-RATES_BY_BATCH = {60: (0.1, 0.3, 1.0, 3.0, 10.0), 2: (0.01, 0.03, 0.1, 0.3, 1.0)}
+RATES_BY_BATCH = {60: (0.03, 0.1, 0.3, 1.0), 2: (0.003, 0.01, 0.03, 0.1)}
 STEPS, HELD_OUT = 1000, 5000
 SEEDS = (1, 2, 3, 4, 5)  # the trials have seed 0, so that their luck does not count
 
@@ -42,7 +42,8 @@ class Contest(NamedTuple):
 def run_contest(norm: str, out: Path | None, jobs: int | None, progress: ProgressCallback) -> Contest | None:
     """None if the network cannot hold the layer. Runs that the folder already has are not trained again."""
     out = out or DEFAULT_FOLDER
-    shared = {"preset": "plain", "steps": STEPS, "eval_every": STEPS}
+    # With ten sigmoid layers, neither LayerNorm nor the plain network leaves chance in so few steps.
+    shared = {"preset": "plain", "activation": "relu", "steps": STEPS, "eval_every": STEPS}
     entrants = [
         MnistSettings.from_user(shared | {"depth": depth, "batch_size": batch_size, "norm": each})
         for depth, batch_size, each in itertools.product(DEPTHS, RATES_BY_BATCH, (*RIVALS, norm))
@@ -98,7 +99,7 @@ def _method() -> str:
         for batch_size, rates in RATES_BY_BATCH.items()
     )
     return (
-        f"Test accuracy of Figure 1's network on MNIST after {STEPS:,} steps, with the plain preset: the mean of "
+        f"Test accuracy on MNIST after {STEPS:,} steps, with ReLU and the plain preset: the mean of "
         f"{len(SEEDS)} seeds and its 95% interval. Each rate is the best on {HELD_OUT:,} held-out training images, "
         f"of {ranges}."
     )
