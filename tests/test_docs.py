@@ -68,7 +68,7 @@ def test_the_old_reference_stays_until_the_new_is_whole(monkeypatch):
 
 def test_the_worked_examples_run(own_module, no_workers, idx, monkeypatch):
     """Each block that starts with a file's name is saved. The commands get short runs on small data."""
-    text = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
+    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("your-layer.md", "extending.md"))
     for name, source in re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", text, re.DOTALL):
         Path(name).write_text(re.sub(r"steps = \d+", "steps = 4", source))
     monkeypatch.syspath_prepend(".")
@@ -77,5 +77,5 @@ def test_the_worked_examples_run(own_module, no_workers, idx, monkeypatch):
     printed = [
         paste(line + f" --data {idx}" * (" sweep " in line)) for line in re.findall(r"^bnrepro .*", text, re.MULTILINE)
     ]
-    assert "45 trained" in printed[0] and "On 5 seeds" in printed[2]
+    assert "45 trained" in printed[1] and "On 5 seeds" in printed[3]
     assert {path.stem for path in Path("results/figures").iterdir()} == {"norms", "losses"}
