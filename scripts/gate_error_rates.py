@@ -10,7 +10,9 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
+from statistics import mean
 
 import numpy as np
 import pandas as pd
@@ -24,6 +26,7 @@ from bnrepro.analysis.worsening import Night, Score
 from bnrepro.runs.folder import METRICS
 
 NIGHTS, SEEDS, TOLERANCE = 1000, 5, 1.0
+EARLY_STEP = 1000  # where accuracy still climbs steeply, and the seeds lie far apart
 
 Fault = Callable[[Run], "pd.Series | np.ndarray | float"]  # gives a run's accuracy at each of its rows
 FAULTS: dict[str, tuple[Fault, int]] = {  # and how many of a night's seeds have it
@@ -34,8 +37,12 @@ FAULTS: dict[str, tuple[Fault, int]] = {  # and how many of a night's seeds have
 
 
 def with_fault(run: Run, fault: Fault) -> Score:
+    return with_log(run, run.metrics.assign(accuracy=np.asarray(fault(run))))
+
+
+def with_log(run: Run, metrics: pd.DataFrame) -> Score:
     with tempfile.TemporaryDirectory() as folder:
-        run.metrics.assign(accuracy=np.asarray(fault(run))).to_csv(Path(folder) / METRICS)
+        metrics.to_csv(Path(folder) / METRICS)
         return Score.of(replace(run, folder=Path(folder)))
 
 
@@ -44,34 +51,44 @@ def fails(old: Night, new: Night, groups: int) -> bool:
     return change.failed
 
 
-def shares_failed(sweep: list[Group]) -> list[float]:
-    """Of unchanged nights, then of nights with each fault in one of the sweep's groups. Two nights share no seed."""
+def draw_nights(sweep: list[Group]) -> list[tuple[list[int], list[int]]]:
+    """The seeds of an old night and of a new one, which share none."""
+    seeds = sorted(set.intersection(*({run.settings.seed for run in group.runs} for group in sweep)))
+    draw = random.Random(0)
+    return [(drawn[:SEEDS], drawn[SEEDS:]) for drawn in (draw.sample(seeds, 2 * SEEDS) for _ in range(NIGHTS))]
+
+
+def false_alarms(sweep: list[Group], score: Callable[[Run], Score] = Score.of) -> float:
+    """The share of unchanged nights on which any group fails."""
+    groups = [{run.settings.seed: score(run) for run in group.runs} for group in sweep]
+    return mean(
+        any(fails(pick(scores, old), pick(scores, new), len(sweep)) for scores in groups)
+        for old, new in draw_nights(sweep)
+    )
+
+
+def caught(sweep: list[Group], fault: Fault, faulty_seeds: int) -> float:
+    """The share of nights on which the group with the fault fails. The groups take turns to have it."""
     clean = [{run.settings.seed: Score.of(run) for run in group.runs} for group in sweep]
-    faulty = [
-        [{run.settings.seed: with_fault(run, fault) for run in group.runs} for group in sweep]
-        for fault, _ in FAULTS.values()
-    ]
-    seeds, draw, failed = sorted(set.intersection(*map(set, clean))), random.Random(0), []
-    for _ in range(NIGHTS):
-        drawn, hit = draw.sample(seeds, 2 * SEEDS), draw.randrange(len(sweep))
-        old_seeds, new_seeds = drawn[:SEEDS], drawn[SEEDS:]
-        old = [{seed: scores[seed] for seed in old_seeds} for scores in clean]
-        new = [{seed: scores[seed] for seed in new_seeds} for scores in clean]
-        outcomes = [any(fails(*pair, len(sweep)) for pair in zip(old, new, strict=True))]
-        for scores, (_, count) in zip(faulty, FAULTS.values(), strict=True):
-            changed = {seed: scores[hit][seed] for seed in new_seeds[:count]}
-            outcomes.append(fails(old[hit], new[hit] | changed, len(sweep)))
-        failed.append(outcomes)
-    return np.mean(failed, axis=0).tolist()
+    faulty = [{run.settings.seed: with_fault(run, fault) for run in group.runs} for group in sweep]
+    return mean(
+        fails(pick(scores, old), pick(scores, new) | pick(spoiled, new[:faulty_seeds]), len(sweep))
+        for (old, new), (scores, spoiled) in zip(draw_nights(sweep), cycle(zip(clean, faulty, strict=True)))
+    )
+
+
+def pick(scores: Night, seeds: list[int]) -> dict[int, Score]:
+    return {seed: scores[seed] for seed in seeds}
 
 
 def main(folders: list[Path]) -> None:
     groups = group_runs(run for run in find(folders, reference=not folders).runs if not run.in_race)
-    print("Groups", "Preset", "Seeds to draw from", "Unchanged", *FAULTS, sep=" | ")
+    print("Groups", "Preset", "Seeds to draw from", "Unchanged", *FAULTS, "Unchanged, cut short", sep=" | ")
     for sweep in families([group for group in groups if len(group.runs) >= 2 * SEEDS], "bn"):
-        shares = [f"{share:.1%}" for share in shares_failed(sweep)]
+        shares = [false_alarms(sweep), *(caught(sweep, *fault) for fault in FAULTS.values())]
+        shares.append(false_alarms(sweep, lambda run: with_log(run, run.metrics.loc[:EARLY_STEP])))
         labels = ", ".join(group.label for group in sweep)
-        print(labels, sweep[0].settings.preset_name, len(sweep[0].runs), *shares, sep=" | ")
+        print(labels, sweep[0].settings.preset_name, len(sweep[0].runs), *map("{:.1%}".format, shares), sep=" | ")
 
 
 if __name__ == "__main__":

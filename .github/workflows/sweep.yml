@@ -11,6 +11,10 @@ on:
       require:
         description: The claims that must hold, separated by spaces
         default: mnist-faster mnist-higher mnist-stable
+      accept:
+        description: Make these runs the new baselines, after a change that you intended
+        type: boolean
+        default: false
 
 permissions:
   contents: read
@@ -63,22 +67,47 @@ jobs:
           read -ra claims <<< "$REQUIRE"
           bnrepro verify "${claims[@]/#/--require=}"
       - name: Fetch the last runs that passed
+        if: ${{ !inputs.accept }}
         uses: actions/cache/restore@v4
         with:
           path: passed
-          key: sweep-${{ env.SWEEP }}/${{ github.run_id }}
-          restore-keys: sweep-${{ env.SWEEP }}/
+          key: passed-${{ env.SWEEP }}/${{ github.run_id }}
+          restore-keys: passed-${{ env.SWEEP }}/
+      # Against the last night alone, accuracy could slide by almost the tolerance every night.
+      - name: Fetch the pinned runs
+        id: pinned
+        if: ${{ !inputs.accept }}
+        uses: actions/cache/restore@v4
+        with:
+          path: pinned
+          key: pinned-${{ env.SWEEP }}/${{ github.run_id }}
+          restore-keys: pinned-${{ env.SWEEP }}/
       - name: Gate on what got worse
         shell: bash
         run: |
-          if [ -d passed ]; then
-            bnrepro compare passed results/runs/sweep | tee -a "$GITHUB_STEP_SUMMARY"
-          else
-            echo "There are no earlier runs to compare with." | tee -a "$GITHUB_STEP_SUMMARY"
+          say() { tee -a "$GITHUB_STEP_SUMMARY"; }
+          worse=false
+          for baseline in passed pinned; do
+            printf '\n## Against the %s runs\n\n' "$baseline" | say
+            if [ -d "$baseline" ]; then
+              bnrepro compare "$baseline" results/runs/sweep | say || worse=true
+            else
+              echo "There are none to compare with, so tonight's runs take their place." | say
+            fi
+          done
+          if "$worse"; then
+            echo 'If you intended this change, start this workflow by hand and tick "accept".' | say
+            exit 1
           fi
           rm -rf passed
           cp -r results/runs/sweep passed
+          test -d pinned || cp -r results/runs/sweep pinned
       - uses: actions/cache/save@v4
         with:
           path: passed
-          key: sweep-${{ env.SWEEP }}/${{ github.run_id }}
+          key: passed-${{ env.SWEEP }}/${{ github.run_id }}
+      - uses: actions/cache/save@v4
+        if: ${{ !steps.pinned.outputs.cache-matched-key }}
+        with:
+          path: pinned
+          key: pinned-${{ env.SWEEP }}/${{ github.run_id }}

@@ -13,6 +13,7 @@ from bnrepro.analysis.curves import beats_guessing, chance, last_value, smoothed
 from bnrepro.analysis.drift import median_drift
 from bnrepro.analysis.run import Run
 
+FALSE_ALARMS = 0.05  # the share of unchanged nights that may fail, over all groups and measures
 TOLERATED_RATIO = math.sqrt(2)  # of steps and of drift: halfway to twice as much, on a scale of ratios
 # The targets lie this far under the old runs' best. One alone is crossed by luck, where the curve is nearly flat.
 TARGET_MARGINS = np.array([0.01, 0.02, 0.03, 0.04])
@@ -81,17 +82,17 @@ def count_collapsed(old: Night, new: Night, tolerance: float) -> int:
 
 def worsenings(old: Night, new: Night, tolerance: float, groups: int) -> dict[str, Worsening]:
     """By the outcome that each would give. A fall is in points, and the other two are logarithms of ratios."""
-    confidence = 1 - min(0.025, 0.05 / groups)  # one-sided; the more groups, the more chances of a false alarm
+    risk = FALSE_ALARMS / groups  # half of it goes to the fall, and a quarter to each of the others
     scores = [*old.values(), *new.values()]
-    found = {"fell": _of_the_mean(_errors(old), _errors(new), tolerance, confidence)}
+    found = {"fell": _of_the_mean(_errors(old), _errors(new), tolerance, risk / 2)}
     if all(score.curve is not None for score in scores):
         targets = median(curve.max() for curve in _curves(old).values()) - TARGET_MARGINS
         # A curve that ends lower also reaches the targets later, and that fall has been judged already.
         lowered = targets - max(0, found["fell"].size) / 100
         steps = _log_steps(old, targets), _log_steps(new, lowered)
-        found["slower"] = _of_the_mean(*steps, math.log(TOLERATED_RATIO), confidence)
+        found["slower"] = _of_the_mean(*steps, math.log(TOLERATED_RATIO), risk / 4)
     if all(score.drift for score in scores):
-        found["drifted"] = _of_the_mean(_log_drifts(old), _log_drifts(new), math.log(TOLERATED_RATIO), confidence)
+        found["drifted"] = _of_the_mean(_log_drifts(old), _log_drifts(new), math.log(TOLERATED_RATIO), risk / 4)
     return found
 
 
@@ -117,15 +118,15 @@ def _steps_to(curve: pd.Series, targets: np.ndarray) -> np.ndarray:
     return np.interp(targets - 1e-9, best_so_far, steps, right=2 * steps[-1]).clip(1)
 
 
-def _of_the_mean(old: dict[int, float], new: dict[int, float], tolerated: float, confidence: float) -> Worsening:
+def _of_the_mean(old: dict[int, float], new: dict[int, float], tolerated: float, risk: float) -> Worsening:
     """By Student's t on the old runs' spread, since new runs that go wrong would excuse themselves with theirs."""
     sample = list((old if len(old) > 1 else new).values())
-    spread = stdtrit(len(sample) - 1, confidence) * stdev(sample) if len(sample) > 1 else math.inf
+    spread = stdtrit(len(sample) - 1, 1 - risk) * stdev(sample) if len(sample) > 1 else math.inf
     tests = []
     if changes := [new[seed] - old[seed] for seed in new if seed in old]:
         explained = spread * math.sqrt(2) if len(sample) > 1 else 0  # a lone seed should repeat itself
         if len(changes) > 1:  # equal seeds mostly change alike, which shows smaller changes
-            explained = min(explained, stdtrit(len(changes) - 1, confidence) * stdev(changes))
+            explained = min(explained, stdtrit(len(changes) - 1, 1 - risk) * stdev(changes))
         tests.append(Worsening(mean(changes), tolerated, float(explained) / math.sqrt(len(changes))))
     if len(changes) < len(new):
         explained = spread * math.sqrt(1 / len(old) + 1 / len(new))

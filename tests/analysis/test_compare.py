@@ -1,5 +1,9 @@
 import json
 import math
+import re
+import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -14,7 +18,7 @@ from bnrepro.errors import BadInput
 from bnrepro.settings import MnistSettings
 from bnrepro.sweeps.sweep import run_sweep
 from scripts import gate_error_rates
-from tests.helpers import bnrepro, invoke, write_run, write_sweep
+from tests.helpers import COMMAND, ROOT, bnrepro, invoke, write_run, write_sweep
 
 OLD, NEW = Path("old"), Path("new")
 STEADY = [0.9, 0.901, 0.902]
@@ -143,8 +147,22 @@ def test_with_nothing_to_compare_with_it_refuses():
         compare(OLD, NEW)
 
 
+@pytest.mark.posix
+def test_the_workflow_passes_its_first_night_and_stops_a_slow_slide():
+    workflow = (ROOT / ".github" / "workflows" / "sweep.yml").read_text()
+    step = re.search(r"Gate on what got worse.*?run: \|\n(.*?)\n {6}- ", workflow, re.DOTALL)[1]
+    script = f'GITHUB_STEP_SUMMARY=summary.md; bnrepro() {{ {shlex.join(COMMAND)} "$@"; }}\n{step}'
+    statuses = []
+    for slide in (0, 0.009, 0.018):
+        shutil.rmtree("results", ignore_errors=True)
+        night(Path("results/runs/sweep"), [accuracy - slide for accuracy in STEADY])
+        statuses.append(subprocess.run(["bash", "-eo", "pipefail", "-c", script]).returncode)
+    assert statuses == [0, 0, 1] and Path("summary.md").read_text().count("FAILS") == 1
+
+
 def test_the_error_rates_on_the_seeds_of_figure_1(monkeypatch):
     monkeypatch.setattr(gate_error_rates, "NIGHTS", 40)
     runs = find(where=["bn=true", "preset=paper", "steps=50000"], reference=True).runs
-    unchanged, *faulty = gate_error_rates.shares_failed([max(group_runs(runs), key=lambda group: len(group.runs))])
-    assert unchanged <= 0.05 and min(faulty) >= 0.95
+    sweep = [max(group_runs(runs), key=lambda group: len(group.runs))]
+    assert gate_error_rates.false_alarms(sweep) <= 0.05
+    assert min(gate_error_rates.caught(sweep, *fault) for fault in gate_error_rates.FAULTS.values()) >= 0.95
