@@ -138,7 +138,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(save):
         (lambda text: text + "1.5" + ",0" * 16, "Line 68 .* '1.5'"),
         (lambda text: "1,200,x" + ",0" * 14 + text[text.index("\n") :], "Line 1 .* 'x'"),
         (lambda text: text.splitlines()[0], "no images"),
-        (lambda text: "", "has none"),
+        (lambda text: "", "no CSV file|has none"),
         (lambda text: "\udcff\udcfe" + text, "not UTF-8"),
     ],
 )
@@ -194,6 +194,12 @@ def test_arrays_read_the_same_under_other_names(names, shaped):
     for file, named in files.items():
         np.savez(file, **named) if file.endswith("z") else np.save(file, named[""])
     assert load_digits(Path()).fingerprint == load_digits(written(as_npz)).fingerprint
+
+
+def test_a_test_file_has_its_label_where_the_training_file_does():
+    for split, rows in (("train", 66), ("test", 1)):
+        frame(*SPLITS[split]).iloc[:rows, [*range(1, 17), 0]].to_csv(f"{split}.csv", index=False, header=False)
+    assert load_digits(Path()).test.labels.tolist() == SPLITS["test"][1][:1].tolist()
 
 
 def test_a_label_that_could_be_first_or_last_is_refused():

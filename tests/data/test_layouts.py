@@ -182,7 +182,10 @@ def test_images_that_a_csv_leaves_out_are_counted(photos, caplog):
 @pytest.mark.parametrize(
     ("typed", "classes"),
     [
-        ({"blue": ["blue", "blue", "Blue."], "green": ["sea green", "sea green", "Sea_Green"]}, ["blue", "sea green"]),
+        (
+            {"blue": ["blue", "blue", "Blue.", "\uff42lue\u200b"], "green": ["sea green", "sea green", "Sea_Green"]},
+            ["blue", "sea green"],
+        ),
         ({"blue": ["1", "1.0", "01"], "green": ["2.0"]}, ["1", "2"]),
         ({"blue": ["A"], "green": ["a"]}, ["A", "a"]),
     ],
@@ -241,6 +244,7 @@ def test_tables_that_say_nothing_against_the_folders_leave_them_the_labels(photo
     write_table(photos / "noisy.csv", "path,noisy_labels_0,noisy_labels_5,is_valid\n", "{file},{label},red,1\n", pairs)
     write_table(photos / "all.csv", "path,class\n", "{file},kind {label}\n", pairs)
     (photos / "train/names.csv").write_text("ClassId,Name\n0,blue\n1,green\n2,red\n")
+    (photos / "train/labels.json").write_text('["blue", "green", "red"]')
     assert (fingerprint(photos), fingerprint(photos / "train")) == expected
     write_table(photos / "all.csv", "path,class\n", "{file},{stem}\n", pairs)
     with pytest.raises(BadInput, match=r"all\.csv"):

@@ -25,12 +25,8 @@ _UNSIGNED_BYTES, _INTEGERS = b"\0\0\x08", b"\0\0\x0c"
 _PLACES = ("*", "raw/*", "*/raw/*")
 
 
-def holds_idx_files(folder: Path) -> bool:
-    return any(_NAME.fullmatch(path.name) for place in _PLACES for path in folder.glob(place))
-
-
 def find_idx_files(folder: Path) -> dict[tuple[str, str], Path]:
-    """The file for each (split, kind): in the folder, in torchvision's raw/, or in a folder of its own name."""
+    """The file for each (split, kind), if any: in the folder, in torchvision's raw/, or in a folder of its name."""
     sets: dict[tuple[Path, str], dict[tuple[str, str], Path]] = {}
     for place in _PLACES:
         for path in sorted(folder.glob(place)):  # so an unpacked file comes before its .gz
@@ -45,7 +41,7 @@ def find_idx_files(folder: Path) -> dict[tuple[str, str], Path]:
         found = ", ".join(f"{parent / prefix}*" for parent, prefix in sets)
         raise BadInput(f"{folder} holds several data sets: {found}. Point --data at a folder with just one.")
     files = next(iter(sets.values()), {})
-    if missing := [name for role, name in _STANDARD_NAMES.items() if role not in files]:
+    if files and (missing := [name for role, name in _STANDARD_NAMES.items() if role not in files]):
         raise BadInput(f"{folder} lacks {', '.join(missing)}. It needs all four IDX files, gzipped or not.")
     return files
 

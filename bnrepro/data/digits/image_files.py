@@ -1,19 +1,16 @@
 """Read digits from image files of one size, in any layout that `list_images` knows."""
 
-import logging
 import os
 from pathlib import Path
 
 import numpy as np
 
 from bnrepro.data.digits import images as digits
-from bnrepro.data.names import first_few, natural_order
+from bnrepro.data.names import natural_order
 from bnrepro.data.photos.decoding import BadImage, decode, load_image, read_file
 from bnrepro.data.photos.image_folder import Listing, Split, list_images
 from bnrepro.data.photos.image_set import check_images
 from bnrepro.errors import BadInput
-
-log = logging.getLogger(__name__)
 
 
 def read_digit_images(root: Path) -> digits.Digits:
@@ -32,10 +29,7 @@ def _labels_of_classes(classes: list[str], root: Path) -> np.ndarray:
     if len(classes) > digits.MOST_CLASSES:
         raise BadInput(f"{root} has {len(classes):,} classes, over the limit of {digits.MOST_CLASSES}. Keep fewer.")
     numbers = [int(name) for name in classes if name.isdecimal() and int(name) < digits.MOST_CLASSES]
-    if len(set(numbers)) == len(classes):
-        return np.array(numbers)
-    log.info("Numbering the classes from 0: %s.", first_few(classes))
-    return np.arange(len(classes))
+    return np.array(numbers) if len(set(numbers)) == len(classes) else np.arange(len(classes))
 
 
 def _check_limits(listing: Listing, root: Path) -> None:
@@ -47,9 +41,7 @@ def _check_limits(listing: Listing, root: Path) -> None:
             continue
         digits.check_pixel_count(width * height, root)
         if (total := width * height * (len(listing.train) + len(listing.validation))) > digits.MOST_BYTES:
-            raise BadInput(
-                f"{root} has {total:,} pixels in all, over the limit of {digits.MOST_BYTES:,}. Keep fewer images."
-            )
+            raise BadInput(f"{root} has {total:,} pixels, over the limit of {digits.MOST_BYTES:,}. Keep fewer images.")
         return
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bnrepro.data.digits.idx import find_idx_files, holds_idx_files, read_idx
+from bnrepro.data.digits.idx import find_idx_files, read_idx
 from bnrepro.data.digits.images import MOST_CLASSES, BinaryImages, Digits, as_digits, binarised, labelled_images
 from bnrepro.data.names import TABLE_SUFFIXES
 from bnrepro.errors import BadInput
@@ -24,7 +24,10 @@ def load_digits(folder: Path | None = None) -> Digits:
     if folder is None:
         return _bundled()
     try:
-        return _from_idx(folder) if holds_idx_files(folder) else _from_another_format(folder)
+        if not (files := find_idx_files(folder)):
+            return _from_another_format(folder)
+        train, test = (_read_split(files[split, "images"], files[split, "labels"]) for split in ("train", "test"))
+        return as_digits(folder, train, test)
     except OSError as error:
         raise BadInput(f"Cannot read {error.filename or folder}: {error.strerror}. Check --data.") from None
 
@@ -36,12 +39,6 @@ def _bundled() -> Digits:
             BinaryImages(arrays[f"{split}_bits"], arrays[f"{split}_labels"], 28 * 28) for split in ("train", "test")
         )
     return Digits(train, test)
-
-
-def _from_idx(folder: Path) -> Digits:
-    files = find_idx_files(folder)
-    train, test = (_read_split(files[split, "images"], files[split, "labels"]) for split in ("train", "test"))
-    return as_digits(folder, train, test)
 
 
 def _read_split(images: Path, labels: Path) -> BinaryImages:

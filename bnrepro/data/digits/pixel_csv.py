@@ -21,15 +21,13 @@ _FEWEST_PIXELS = 4
 
 
 def pixel_tables(paths: list[Path]) -> list[Sheet]:
-    """Those that have columns of pixels, and name no image file."""
     sheets = (Sheet(path, read_content(path, digits.MOST_BYTES)) for path in paths)
-    return [
-        sheet
-        for sheet in sheets
-        if sheet.head
-        and len(_pixel_columns(_find_header(sheet)[0])) >= _FEWEST_PIXELS
-        and not any(cell.lower().endswith(IMAGE_SUFFIXES) for cell in sheet.head[-1].cells)
-    ]
+    return [sheet for sheet in sheets if sheet.head and _has_pixels(sheet)]
+
+
+def _has_pixels(sheet: Sheet) -> bool:
+    names_a_file = any(cell.lower().endswith(IMAGE_SUFFIXES) for cell in sheet.head[-1].cells)
+    return not names_a_file and len(_pixel_columns(_find_header(sheet)[0])) >= _FEWEST_PIXELS
 
 
 def read_pixel_csv(source: Path, sheets: list[Sheet]) -> digits.Digits:
@@ -38,16 +36,21 @@ def read_pixel_csv(source: Path, sheets: list[Sheet]) -> digits.Digits:
     if len(training) > 1:
         names = first_few([sheet.path.name for sheet in training])
         raise BadInput(f"{source} holds several data sets: {names}. Point --data at one file.")
-    if (train := _read(training[0])) is None:
+    if (label := _label_column(training[0])) is None:
         raise BadInput(f"Cannot tell which column of {training[0].path} has the labels. Give it the title label.")
+    log.info("Taking the labels from column %s of %s.", label + 1, training[0].path)
     others = {split_named_in(sheet.path.stem): sheet for sheet in sheets if sheet not in training}
     test = None
     while test is None and (split := evaluated_split(others)):
-        if (test := _read(sheet := others.pop(split))) is None:
+        sheet = others.pop(split)
+        is_alike = _find_header(sheet)[0] == _find_header(training[0])[0]
+        if (column := label if is_alike else _label_column(sheet)) is None:
             log.warning("Ignoring %s, which has no labels.", sheet.path)
+        else:
+            test = _read(sheet, column)
     if others:
         log.warning("Ignoring %s.", first_few([str(sheet.path) for sheet in others.values()]))
-    return digits.as_digits(source, train, test)
+    return digits.as_digits(source, _read(training[0], label), test)
 
 
 def _find_header(sheet: Sheet) -> tuple[list[str], int]:
@@ -68,21 +71,13 @@ def _pixel_columns(titles: list[str]) -> list[int]:
     return [place for place, pattern in enumerate(patterns) if pattern == commonest]
 
 
-def _read(sheet: Sheet) -> digits.BinaryImages | None:
-    """None if no column is clearly the label's."""
+def _read(sheet: Sheet, label: int) -> digits.BinaryImages:
     titles, first_line = _find_header(sheet)
-    pixels = _pixel_columns(titles)
-    others = sorted({place for place, title in enumerate(titles) if title} - set(pixels))
-    if (label := find_column(titles, LABEL_TITLES)) is None:
-        # Only a square's pixels and one number more show that a column like the rest is the label's.
-        label = _label_by_content(sheet, first_line, [pixels[0], pixels[-1]] if _is_square(len(pixels) - 1) else others)
-    if label is None:
-        return None
-    pixels = sorted((place for place in pixels if place != label), key=lambda at: natural_order(titles[at].lower()))
+    pixels = sorted(set(_pixel_columns(titles)) - {label}, key=lambda at: (natural_order(titles[at].lower()), at))
     digits.check_pixel_count(len(pixels), sheet.path)
     if not _is_square(len(pixels)):
         log.warning("%s has %s pixel columns, which make no square. Is a column missing?", sheet.path, len(pixels))
-    if ignored := [titles[place] for place in others if place != label]:
+    if ignored := [titles[place] for place in sorted(set(range(len(titles))) - {label, *pixels}) if titles[place]]:
         log.warning("Ignoring columns of %s that are neither label nor pixel: %s.", sheet.path, first_few(ignored))
 
     bits, labels = [], list[float]()
@@ -104,18 +99,22 @@ def _read(sheet: Sheet) -> digits.BinaryImages | None:
     return digits.labelled_images(np.concatenate(bits), np.array(labels), len(pixels), sheet.path, sheet.path)
 
 
-def _label_by_content(sheet: Sheet, first_line: int, candidates: list[int]) -> int | None:
-    """Labels are small whole numbers that repeat, unlike a row's number, and vary, unlike a corner's pixel."""
-    columns = np.concatenate([values[:, candidates] for values, _ in sheet.numbers(first_line)]).T
+def _label_column(sheet: Sheet) -> int | None:
+    """By its title, or else by its content: small whole numbers that repeat, unlike ids, and vary, unlike corners."""
+    titles, first_line = _find_header(sheet)
+    if (titled := find_column(titles, LABEL_TITLES)) is not None:
+        return titled
+    pixels = _pixel_columns(titles)
+    others = sorted(set(range(len(titles))) - set(pixels))
+    # Only a square's pixels and one number more show that a column like the rest is the label's.
+    candidates = [pixels[0], pixels[-1]] if _is_square(len(pixels) - 1) else others
+    blocks = [values[:, candidates] for values, _ in sheet.numbers(first_line)]
     fitting = []
-    for place, column in zip(candidates, columns, strict=True):
+    for place, column in zip(candidates, np.concatenate(blocks).T if blocks else (), strict=False):
         values, counts = np.unique(column, return_counts=True)
         if np.isin(values, range(digits.MOST_CLASSES)).all() and 1 < counts.max() < 0.9 * len(column):
             fitting.append(place)
-    if len(fitting) != 1:
-        return None
-    log.info("Taking the labels from column %s of %s.", fitting[0] + 1, sheet.path)
-    return fitting[0]
+    return fitting[0] if len(fitting) == 1 else None
 
 
 def _is_square(pixels: int) -> bool:

@@ -40,6 +40,8 @@ class Survey:
         self._notes: list[str] = []
         self._empty: list[str] = []
         self.images = list(self._walk(top, ""))  # as paths relative to the top, in a fixed order
+        # A JSON file of a few bytes for each image is too short to label them.
+        self.tables = [t for t in self.tables if t.suffix != ".json" or t.stat().st_size > 8 * len(self.images)]
         self._report()
 
     def _walk(self, folder: Path, prefix: str) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from bnrepro.data.names import evaluated_split, first_few, natural_order
+from bnrepro.data.photos import label_csv
 from bnrepro.data.photos.class_folders import Classes, classes_by_folder, shared_folders
 from bnrepro.data.photos.decoding import prepare_pillow
 from bnrepro.data.photos.folders import Survey
-from bnrepro.data.photos.label_csv import KAGGLE_LABELS, check_agreement, labels_by_split, split_of_folders
 from bnrepro.data.splitting import set_aside_a_tenth
 from bnrepro.errors import BadInput
 
@@ -55,11 +56,11 @@ def list_images(root: Path) -> Listing:
     """The images in a folder, or in a CSV of file names and labels. Raises BadInput if their classes are uncertain."""
     prepare_pillow()
     try:
-        survey = _survey(root.parent if root.is_file() else root)
+        survey = _survey(label_csv.folder_of_table(root) if root.is_file() else root)
     except OSError as error:
         raise BadInput(f"Cannot read {error.filename}: {error.strerror}. Check --data.") from None
     train, validation = _by_table(survey, root) if root.is_file() else _by_folders_and_tables(survey)
-    classes = sorted(known := set(train.values()))
+    classes = sorted(known := Counter(train.values()))
     if len(classes) < 2:
         raise BadInput(
             f"{root} needs images of at least two classes, but has {first_few(classes) or 'none'}. Point --data "
@@ -71,6 +72,8 @@ def list_images(root: Path) -> Listing:
             "training lacks. Rename the class, remove it, or add training images for it."
         )
     log.info("%s has %s classes: %s.", root, f"{len(classes):,}", first_few(classes))
+    if lone := [repr(name) for name, count in known.items() if count == 1]:
+        log.warning("These classes have just one training image: %s. Is a label mistyped?", first_few(lone))
     if unused := [image for image in survey.images if image not in train and image not in validation]:
         log.warning("Ignoring %s images with no label, or in another split: %s.", f"{len(unused):,}", first_few(unused))
 
@@ -88,13 +91,13 @@ def list_images(root: Path) -> Listing:
 def _survey(root: Path) -> Survey:
     survey = Survey(root / _KAGGLE_IMAGES if (root / _KAGGLE_IMAGES).is_dir() else root)
     for folder in [survey.top, *survey.top.resolve().parents[: len(_KAGGLE_IMAGES.parts)]]:
-        if (folder / KAGGLE_LABELS).is_file():
-            survey.tables = [folder / KAGGLE_LABELS]
+        if (folder / label_csv.KAGGLE_LABELS).is_file():
+            survey.tables = [folder / label_csv.KAGGLE_LABELS]
     return survey
 
 
 def _by_table(survey: Survey, table: Path) -> tuple[Classes, Classes]:
-    listed = labels_by_split([table], survey, set())
+    listed = label_csv.labels_by_split([table], survey, set())
     return listed.get("train", {}), listed.get(evaluated_split(listed), {})
 
 
@@ -105,10 +108,10 @@ def _by_folders_and_tables(survey: Survey) -> tuple[Classes, Classes]:
     except BadInput as error:  # it is no fault if a table gives the labels
         train, validation, doubt = {}, {}, error
     if validation and all(train.values()) and all(validation.values()):
-        check_agreement(survey, train | validation)
+        label_csv.check_agreement(survey, train | validation)
         return train, validation
 
-    listed = labels_by_split(survey.tables, survey, class_folders := set(train.values()) - {""})
+    listed = label_csv.labels_by_split(survey.tables, survey, class_folders := set(train.values()) - {""})
     if "train" in listed:
         if len(class_folders) > 1 and 2 * sum(map(len, listed.values())) <= len(train):
             raise BadInput(f"The tables in {survey.top} leave out most images. Give one as --data, or move them away.")
@@ -118,7 +121,9 @@ def _by_folders_and_tables(survey: Survey) -> tuple[Classes, Classes]:
     if evaluated := evaluated_split(listed):
         is_the_same_split = "train" not in listed and not validation.keys().isdisjoint(listed[evaluated])
         validation = validation | listed[evaluated] if is_the_same_split else listed[evaluated]
-    elif not any(validation.values()) and all("test" in (split_of_folders(image) or "") for image in validation):
+    elif not any(validation.values()) and all(
+        "test" in (label_csv.split_of_folders(image) or "") for image in validation
+    ):
         validation = {}  # competitions keep the labels of test/ to themselves
     validation = {image: name for image, name in validation.items() if image not in train}
     if loose := [image for image, name in (train | validation).items() if not name]:

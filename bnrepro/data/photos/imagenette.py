@@ -34,10 +34,10 @@ def fetch_imagenette(url: str = URL, md5: str = MD5, timeout: float = 30) -> Pat
                 log.info("Fetching Imagenette (99 MB) into %s. This happens once.", folder)
                 pooch.get_logger().setLevel(logging.WARNING)
                 downloader = pooch.HTTPDownloader(timeout=timeout)
-                with tempfile.TemporaryDirectory(dir=folder.parent) as staging:  # so no half-unpacked folder is used
-                    unpack = pooch.Untar(extract_dir=Path(staging).name)  # only once the MD5 has been checked
+                with tempfile.TemporaryDirectory(dir=folder.parent.absolute()) as staging:
+                    unpack = pooch.Untar(extract_dir=f"{staging}/unpacked")  # only after the MD5 is checked
                     pooch.retrieve(url, f"md5:{md5}", archive.name, archive.parent, unpack, downloader)
-                    (Path(staging) / NAME).rename(folder)
+                    Path(staging, "unpacked", NAME).rename(folder)
     except (OSError, ValueError, tarfile.TarError) as error:  # pooch's ValueError is a wrong hash
         cause = f"its MD5 is not {md5}" if "hash of downloaded file" in str(error) else error
         raise BadInput(

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -53,6 +54,15 @@ class ImageIndex:
         found = [path for path in found if path.startswith(near)] or found
         found = [path for path in found if split_of_folders(path) == (split or "train")] or found
         return [self.paths[path] for path in found]
+
+
+def folder_of_table(path: Path) -> Path:
+    """Raises BadInput for a file that clearly lists no images, so that no time goes into searching its folder."""
+    rows = Sheet(path, read_content(path, MOST_BYTES)).head if path.suffix.lower() in TABLE_SUFFIXES else []
+    for cells in (row.cells for row in rows):
+        if find_column(cells, _FILE_TITLES) is not None or any(cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells):
+            return path.parent
+    raise BadInput(f"{path} is no CSV file with a column of images' names, or of pixels. Check --data.")
 
 
 def split_of_folders(image: str) -> str | None:
@@ -199,6 +209,7 @@ def _unify_spellings(labels: Iterable[str], folders: Collection[str]) -> dict[st
 
 def _meaning(label: str) -> object:
     """The same for 1 and 01, and for 'Sea lion.' and 'sea_lion'. Letters such as a and A stay apart."""
+    label = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", label)))
     if label.isdecimal():
         return int(label)
-    return re.sub(r"[\s_]+", " ", label.casefold()).removesuffix(".") if len(label) > 2 else label
+    return re.sub("[ _]", "", label.casefold()).removesuffix(".") if len(label) > 2 else label
