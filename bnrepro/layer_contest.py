@@ -48,6 +48,7 @@ def run_contest(norm: str, out: Path | None, jobs: int | None, progress: Progres
         MnistSettings.from_user(shared | {"depth": depth, "batch_size": batch_size, "norm": each})
         for depth, batch_size, each in itertools.product(DEPTHS, RATES_BY_BATCH, (*RIVALS, norm))
     ]
+    entrants = [each.replace(engine="torch") if each.beyond_the_fused_engine else each for each in entrants]
     try:
         for entrant in entrants:
             check_norm(entrant, (entrant.batch_size, entrant.width))
@@ -62,7 +63,7 @@ def run_contest(norm: str, out: Path | None, jobs: int | None, progress: Progres
 
     scores = list(map(_score, tuned, finals))
     table = drawing.table(scores, _method())
-    name = tuned[-1].folder_name().partition("_plain")[0].removeprefix("mnist-")
+    name = MnistSettings(norm=norm).folder_name().removesuffix("_seed-0")
     return Contest(scores, table, save(out / f"{name}.png", render(drawing.draw(scores, table), ".png")))
 
 

@@ -1,15 +1,18 @@
 """A user's own layer: import it, and take a digest of its source."""
 
 import ast
+import copy
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import site
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from bnrepro.errors import BadInput
@@ -46,11 +49,25 @@ def source_digest(norm: str) -> str:
         return ""
     own_layer(norm)
     layer = OwnLayer.parse(norm)
-    return _digest(layer.module, layer.name, getattr(sys.modules[layer.module], layer.name))
+    imported = getattr(sys.modules[layer.module], layer.name)
+    code = _used_source(layer.module, layer.name, imported) or _bytecode(imported)
+    return hashlib.sha256(code.encode()).hexdigest()[:12]
+
+
+def _bytecode(defined: object) -> str:
+    """For a layer without a source file, as in a notebook: its own methods, and those of its bases there."""
+    if inspect.isclass(defined):
+        bases = [base for base in defined.__mro__ if base.__module__ == defined.__module__]
+        return "".join(_bytecode(each) for base in bases for each in vars(base).values() if inspect.isfunction(each))
+    if inspect.isfunction(defined):
+        return _bytecode(defined.__code__) + "".join(map(_bytecode, defined.__defaults__ or ()))
+    if isinstance(defined, CodeType):
+        return repr([defined.co_code, defined.co_names, *map(_bytecode, defined.co_consts)])
+    return repr(defined) if isinstance(defined, int | float | str | tuple) else ""
 
 
 @cache
-def _digest(module: str, name: str, imported: object) -> str:
+def _used_source(module: str, name: str, imported: object) -> str:
     """Cached for what was `imported`, since that is the code which runs until Python imports the file again."""
     unused, used, names = {module: _statements(module)}, [], {name}
     while found := [(home, each) for home in unused for each in unused[home] if _is_needed(each, names)]:
@@ -64,7 +81,7 @@ def _digest(module: str, name: str, imported: object) -> str:
                     if other not in unused and _is_users(other):
                         unused[other] = _statements(other)
     used.sort(key=lambda each: (each[0], each[1].lineno, each[1].col_offset))
-    return hashlib.sha256("\n".join(ast.unparse(statement) for _, statement in used).encode()).hexdigest()[:12]
+    return "\n".join(ast.unparse(statement) for _, statement in used)
 
 
 def _statements(module: str) -> list[ast.stmt]:
@@ -77,7 +94,9 @@ def _statements(module: str) -> list[ast.stmt]:
     statements: list[ast.stmt] = []
     for statement in tree.body:
         if isinstance(statement, ast.Import | ast.ImportFrom):
-            statements += [type(statement)(**vars(statement) | {"names": [each]}) for each in statement.names]
+            for alias in statement.names:
+                statements.append(single := copy.copy(statement))
+                single.names = [alias]
         else:
             statements.append(statement)
     return statements

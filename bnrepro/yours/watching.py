@@ -137,7 +137,7 @@ class Watcher:
             if isinstance(owner, nn.Module) and owner in self._names:
                 modules.append(owner)
                 entry = frame
-            elif isinstance(owner, BackwardCFunction) and owner.next_functions:  # type: ignore[attr-defined]
+            elif isinstance(owner, BackwardCFunction) and owner.next_functions:
                 function = owner
         if not modules:
             return None

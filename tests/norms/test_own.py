@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -97,6 +98,16 @@ def test_the_digest_is_of_the_code_that_runs(save):
     before = source_digest("mine:Layer")
     Path("mine.py").write_text("Layer = None")  # which Python has not imported
     assert source_digest("mine:Layer") == before and source_digest("batch") == "" != source_digest("torch.nn:LayerNorm")
+
+
+def test_a_layer_from_a_notebook_has_a_digest_too(monkeypatch):
+    def digest(eps):
+        exec(f"class Layer:\n    def forward(self, x): return x / (x.std() + {eps})", vars(cell))
+        return source_digest("cell:Layer")
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setitem(sys.modules, "cell", cell := ModuleType("cell"))
+    assert digest(0.1) == digest(0.1) != digest(0.2)
 
 
 def test_arguments_reach_the_layer_and_every_spelling_finds_one_run(save, idx):
