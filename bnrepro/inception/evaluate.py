@@ -1,6 +1,5 @@
 """Top-1 and top-5 accuracy of a run, or of an ensemble, with one crop or many (section 4.2.3)."""
 
-import hashlib
 import itertools
 import logging
 import warnings
@@ -27,6 +26,7 @@ from bnrepro.inception.trainer import NETWORK_PREFIX, rank_of_label
 from bnrepro.runs.checkpoint import State
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.measurements import Finding, pack_outcomes, save_findings
+from bnrepro.runs.placing import Parent
 from bnrepro.runs.record import DataRecord, Member, ResultRecord, RunRecord
 from bnrepro.runs.trainer import Progress, ProgressCallback, no_progress
 from bnrepro.settings import Execution, InceptionSettings
@@ -81,13 +81,13 @@ def evaluate(
 
     if len(members) > 1:
         listed = [
-            Member(name=each.folder.resolve().name, steps_done=each.step, settings=each.settings.stable_dump())
+            Member(name=each.folder.resolve().name, steps_done=each.step, settings=each.settings.model_dump())
             for each in members
         ]
         listed.sort(key=lambda member: member.model_dump_json())
         record = ResultRecord(experiment="ensemble", data=data_record, members=listed)
         findings = _score(summed / len(members), labels, 0, condition)
-        folder = _save(out or members[0].folder.resolve().parent / _ensemble_name(record), findings, record)
+        folder = _save(out or Parent(members[0].folder.resolve().parent).ensemble_folder(record), findings, record)
     return {
         **{finding.quantity: finding.value for finding in findings},
         "images": len(sample),
@@ -179,11 +179,6 @@ def _score(probabilities: torch.Tensor, labels: torch.Tensor, step: int, conditi
         Finding(step, "evaluate", condition, "top1", float(np.mean(ranks < 1)), pack_outcomes(ranks < 1)),
         Finding(step, "evaluate", condition, "top5", float(np.mean(ranks < 5))),
     ]
-
-
-def _ensemble_name(record: ResultRecord) -> str:
-    described = record.data.fingerprint + "".join(member.model_dump_json() for member in record.members)
-    return f"ensemble-of-{len(record.members)}_{hashlib.sha256(described.encode()).hexdigest()[:8]}"
 
 
 def _save(folder: Path, findings: list[Finding], ensemble: ResultRecord | None = None) -> Path | None:

@@ -59,8 +59,7 @@ class RunFolder:
     def claim_for(self, result: ResultRecord) -> None:
         """Make this the result's folder, unless it holds something else."""
         earlier = ResultRecord.read(self.path / RESULT) if (self.path / RESULT).exists() else result
-        same = [(each.experiment, each.members, each.data.fingerprint) for each in (earlier, result)]
-        if same[0] != same[1] or (self.path / RECORD).exists():
+        if earlier.subject != result.subject or (self.path / RECORD).exists():
             raise BadInput(f"{self.path} holds something else. Choose another --out.")
         result.write(self.path / RESULT)
 

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from bnrepro.errors import BadInput
-from bnrepro.runs.folder import RECORD
-from bnrepro.runs.record import RunRecord
+from bnrepro.runs.folder import RECORD, RESULT
+from bnrepro.runs.record import ResultRecord, RunRecord
 from bnrepro.settings import Settings
 
 
@@ -46,3 +46,10 @@ class Parent:
             return named
         free = named.with_name(f"{named.name}_{digest[:6]}") if named in self._digests else named
         return self._folders.get(digest, free)
+
+    def ensemble_folder(self, ensemble: ResultRecord) -> Path:
+        for file in sorted(self.path.glob(f"ensemble-of-*/{RESULT}")):
+            if ResultRecord.read(file).subject == ensemble.subject:
+                return file.parent
+        digest = hashlib.sha256(repr(ensemble.subject).encode()).hexdigest()
+        return self.path / f"ensemble-of-{len(ensemble.members)}_{digest[:8]}"

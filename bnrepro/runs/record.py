@@ -14,7 +14,7 @@ from bnrepro.files import write_whole
 from bnrepro.kinds import KINDS, kind_of
 from bnrepro.machine import describe_hardware
 from bnrepro.runs.upgrade import stored_data, stored_settings
-from bnrepro.settings import Settings
+from bnrepro.settings import InceptionSettings, Settings
 from bnrepro.settings.base import explain
 
 if TYPE_CHECKING:
@@ -133,9 +133,19 @@ class Member(BaseModel):
     steps_done: int
     settings: dict[str, Any]
 
+    @field_validator("settings")
+    @classmethod
+    def _in_full(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        return InceptionSettings.model_validate(stored_settings(InceptionSettings.command, stored)).model_dump()
+
 
 class ResultRecord(Record):
     """result.json: measurements that belong to no single run, such as an ensemble's."""
 
     experiment: str
     members: list[Member] = []
+
+    @property
+    def subject(self) -> tuple[object, ...]:
+        """What was measured."""
+        return self.experiment, self.members, self.data.fingerprint

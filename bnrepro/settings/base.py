@@ -92,8 +92,6 @@ class Settings(Checked):
     numerics_version: ClassVar[int]
     # The settings that choose among the paper's networks; the rest have defaults that follow from them.
     variant_keys: ClassVar[tuple[str, ...]]
-    # The settings that the first release lacked. At their defaults they must change no folder's name.
-    added_keys: ClassVar[tuple[str, ...]] = ()
     # Settings that change what is logged, or how it is computed. Runs that differ only in these are one experiment.
     incidental_keys: ClassVar[tuple[str, ...]] = ()
     # Whether metrics.csv is sure to have an accuracy and a loss, at the steps that the one loop logs.
@@ -170,10 +168,6 @@ class Settings(Checked):
         changes = {key: value for key, value in values.items() if value != defaults[key]}
         changes.pop("norm" if values.get("norm") in ("none", "batch") else "bn", None)  # one spelling is enough
         return changes
-
-    def stable_dump(self) -> dict[str, Any]:
-        """The settings as every release that can train this run would list them."""
-        return self.model_dump(exclude=set(self.added_keys) - self.changes().keys())
 
     def folder_name(self, data_tag: str = "") -> str:
         """Readable, and different for different settings. It leaves out `steps`, so that a run can grow."""

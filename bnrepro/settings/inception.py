@@ -72,7 +72,6 @@ class InceptionSettings(NormalizedSettings):
     command: ClassVar[str] = "imagenet-variant"
     numerics_version: ClassVar[int] = 1
     variant_keys: ClassVar[tuple[str, ...]] = ("variant", "preset")
-    added_keys: ClassVar[tuple[str, ...]] = ("holdout", "decay_steps", "norm", "initial_beta", "layer_digest")
 
     variant: str = Field(description=f"One of: {', '.join(VARIANTS)}.")
     preset: Literal["small", "paper"] = Field(default="small", description="For a laptop, or at the paper's full size.")

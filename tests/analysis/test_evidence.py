@@ -115,10 +115,23 @@ def test_each_row_names_what_is_not_default():
     assert "lr=30" in Path(invoke("report").strip()).read_text().partition("<h2>The paper")[0]
 
 
-def test_fitted_settings_alone_decide_nothing():
-    pairs(preset="paper")
-    found = reading("mnist-higher")
-    assert found.verdict == "inconclusive" and found.estimate > 0.09 and "fitted" in found.notes[0]
+def test_default_runs_decide_and_plain_ones_are_their_control():
+    pairs(RUNS / "plain", preset="plain")
+    assert reading("mnist-higher").settings.startswith("preset=plain")
+    pairs(RUNS / "default")
+    (judgement,) = verify(find(), ["mnist-higher"])
+    assert (judgement.reading.verdict, judgement.reading.settings) == ("holds", "preset=paper steps=500")
+    assert judgement.controls[0].settings.startswith("preset=plain")
+
+
+def test_copies_from_another_cpu_may_differ_by_rounding():
+    pairs("a"), pairs("b")
+    metrics, record = Path("b/True1/metrics.csv"), Path("b/True1/run.json")
+    metrics.write_text(metrics.read_text().replace("0.901", "0.9011"))
+    with pytest.raises(BadInput, match="different logs"):
+        reading("mnist-higher", "a", "b")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"hardware": {"processor": "another"}}))
+    assert reading("mnist-higher", "a", "b").count == "3 seeds"
 
 
 def test_a_copy_with_an_edited_seed_counts_once(caplog):
@@ -132,7 +145,7 @@ def test_a_copy_with_an_edited_seed_counts_once(caplog):
 
 def test_there_is_no_speed_up_over_a_baseline_at_chance():
     for variant, curve in (("inception", {0: 0.1, 500: 0.1, 1000: 0.11, 1500: 0.12}), ("bn-x5", {0: 0.1, 500: 0.6})):
-        write_run(RUNS / variant, InceptionSettings(variant=variant), curve, data="photos")
+        write_run(RUNS / variant, InceptionSettings(variant=variant, eval_every=500), curve, data="photos")
     table = draw("fig3", find())
     assert [row[3] for row in table.rows] == [None, None] and "no better than chance" in table.caption
     assert reading("x5-faster").estimate is None
@@ -167,7 +180,7 @@ def test_the_command_for_the_other_half_of_a_pair_completes_it(caplog):
 
 def test_a_choice_of_where_can_be_pasted():
     for name in ("my photos", "Ann's; photos"):
-        write_run(RUNS / name, InceptionSettings(variant="inception"), {0: 0.1, 500: 0.5}, data=name)
+        write_run(RUNS / name, InceptionSettings(variant="inception", eval_every=500), {0: 0.1, 500: 0.5}, data=name)
     with pytest.raises(BadInput) as refusal:
         plot("fig2")
     for choice in str(refusal.value).splitlines()[1:]:
@@ -177,8 +190,8 @@ def test_a_choice_of_where_can_be_pasted():
 def test_a_claims_command_adds_to_the_folder_that_was_searched():
     Path("my runs").mkdir()
     assert reading("jacobian", "my runs").commands == [
-        f"bnrepro sweep fig1 --out '{Path('my runs/fig1')}'",
-        "bnrepro experiment jacobian 'my runs'/fig1",
+        f"bnrepro sweep fig1-plain --out '{Path('my runs/fig1-plain')}'",
+        "bnrepro experiment jacobian 'my runs'/fig1-plain",
     ]
 
 

@@ -48,11 +48,16 @@ def test_where():
     add("a"), add("b", seed=1, bn=True), add("c", seed=2, status="running")
     for where, names in (
         (["seed=0", "seed=2"], "ac"),
-        (["bn=True", "init-std=1e-1"], "b"),
+        (["bn=True", "init-std=5e-2"], "b"),
         (["status=interrupted"], "c"),
     ):
         assert "".join(run.name for run in find(where=where).runs) == names
-    for where, message in (("sed=1", "Did you mean 'seed'"), ("seed", "KEY=VALUE"), ("lr=high", "takes a number")):
+    for where, message in (
+        ("sed=1", "Did you mean 'seed'"),
+        ("seed", "KEY=VALUE"),
+        ("lr=high", "takes a number"),
+        ("preset=default", "preset=plain"),
+    ):
         with pytest.raises(BadInput, match=message):
             find(where=[where])
 

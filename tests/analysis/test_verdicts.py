@@ -173,7 +173,7 @@ def test_swapping_two_networks_logs_turns_the_verdict(sweep, first, second, clai
 @pytest.mark.parametrize("network", ["bn", "no-bn"])
 def test_one_network_against_itself_on_other_seeds_does_not_hold(network):
     for seed in range(5):
-        for sweep, source, bn in (("fig1", seed, False), ("fig1-more-seeds", seed + 5, True)):
+        for sweep, source, bn in (("fig1", seed, False), ("fig1", seed + 5, True)):
             folder = Path(
                 shutil.copytree(REFERENCE / "runs" / sweep / f"mnist-{network}_seed-{source}", RUNS / f"{bn}{seed}")
             )

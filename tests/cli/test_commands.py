@@ -44,7 +44,7 @@ def test_each_command_imports_only_what_it_needs():
         ("evaluate run --crops 5", "1, 10 or 144"),
         ("plot fig11", "Did you mean 'fig1'"),
         ("verify --require mnist-fast", "Did you mean 'mnist-faster'"),
-        ("sweep fig2", "Did you mean 'fig1'"),
+        ("sweep fig11", "Did you mean 'fig1'"),
         ("reproduce --suite everything", "Choose from"),
     ],
 )
@@ -141,9 +141,9 @@ def test_reproduce_trains_only_what_is_missing_and_says_how_long_that_takes(monk
 
 
 def test_finished_work_is_not_forecast():
-    sweeps = dict.fromkeys(reproduce.SUITES["all"])
+    sweeps = dict.fromkeys(reproduce.SUITES["mnist"])
     assert (
-        reproduce.forecast(sweeps, REFERENCE / "runs", 1) < 30 < 3600 < reproduce.forecast(sweeps, Path("nowhere"), 1)
+        reproduce.forecast(sweeps, REFERENCE / "runs", 1) < 30 < 1000 < reproduce.forecast(sweeps, Path("nowhere"), 1)
     )
 
 

@@ -16,7 +16,7 @@ from tests.helpers import paste
 
 @pytest.mark.parametrize("network", gradient_ratio.NETWORKS)
 def test_the_networks_are_trials_of_the_race(network):
-    trials = [job.settings.replace(holdout=0) for job in read_grid(SHIPPED[f"race-{network}"], None).jobs]
+    trials = [job.settings.replace(holdout=0, warmup=0) for job in read_grid(SHIPPED[f"race-{network}"], None).jobs]
     assert gradient_ratio.NETWORKS[network] in trials
 
 

@@ -68,16 +68,16 @@ def test_the_distance_to_the_paper_worked_out_on_paper():
     assert [papers_relative_drift(variant) for variant in ("no-bn", "bn")] == pytest.approx([0.66, 0.17], abs=0.01)
 
 
-def test_with_the_defaults_and_the_preset_figure_1_draws_one_pair_and_says_which(caplog):
-    mnist("a", 0.81), mnist("c", 0.83, preset="paper"), mnist("d", 0.84, preset="paper", bn=True)
-    assert numbers("fig1").query("x == 1000 and y < 1 and panel.str.startswith('1')")["y"].tolist() == [0.83, 0.84]
+def test_with_two_presets_figure_1_draws_the_fuller_pair_and_names_the_other(caplog):
+    def drawn(*where):
+        return draw("fig1", find(where=where)).axes[0].lines[0].get_ydata()[-1]
+
+    caplog.set_level("INFO")
+    mnist("a", 0.81), mnist("c", 0.83, preset="plain"), mnist("d", 0.84, preset="plain", bn=True)
+    assert drawn() == 0.83 and "--where preset=paper" in caplog.messages[-1]
     mnist("b", 0.82, bn=True)
-    for options, end, said in (({}, 0.81, "--where preset=paper"), ({"overlay": True}, 0.83, "--where preset=default")):
-        assert (
-            draw("fig1", find(), PlotOptions(**options)).axes[0].lines[0].get_ydata()[-1] == end
-            and said in caplog.messages[-1]
-        )
-    assert draw("fig1", find(where=["preset=paper"])).axes[0].lines[0].get_ydata()[-1] == 0.83
+    assert drawn() == 0.81 and "--where preset=plain" in caplog.messages[-1]
+    assert drawn("preset=plain") == 0.83
 
 
 def test_a_bands_numbers_are_its_mean_and_range():
@@ -130,7 +130,7 @@ def test_drift_against_where_the_window_starts():
     ("data", "options", "line"), [("\u7167\u7247", {}, "font lacks"), ("photos", {"size": "1x1"}, "too small")]
 )
 def test_matplotlibs_warnings_become_one_line(data, options, line, caplog):
-    write_run(RUNS / "a", InceptionSettings(variant="inception"), {0: 0.1, 500: 0.5}, data=data)
+    write_run(RUNS / "a", InceptionSettings(variant="inception", eval_every=500), {0: 0.1, 500: 0.5}, data=data)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         plot("curves", options=PlotOptions(**options))
@@ -141,7 +141,10 @@ def test_matplotlibs_warnings_become_one_line(data, options, line, caplog):
 def test_names_in_latin_1_are_drawn_and_reported(caplog):
     caplog.set_level("CRITICAL", "bnrepro")  # pytest-xdist cannot pass on a log that holds such a name
     folder = write_run(
-        RUNS / os.fsdecode(b"caf\xe9"), InceptionSettings(variant="inception"), {0: 0.1, 500: 0.5}, data="NAME"
+        RUNS / os.fsdecode(b"caf\xe9"),
+        InceptionSettings(variant="inception", eval_every=500),
+        {0: 0.1, 500: 0.5},
+        data="NAME",
     )
     (folder / "run.json").write_text((folder / "run.json").read_text().replace('"NAME"', '"caf\\udce9"'))
     assert plot("fig2")[0].exists() and "caf\\udce9" in write_report().page.read_text() and "caf" in invoke("runs")

@@ -22,7 +22,7 @@ def mnist(name, top=0.9, status="finished", data="MNIST", **values):
 
 
 def inception(variant, accuracy, status="finished", data="photos", **values):
-    write_run(RUNS / variant, InceptionSettings(variant=variant, **values), accuracy, status, data)
+    write_run(RUNS / variant, InceptionSettings(variant=variant, eval_every=500, **values), accuracy, status, data)
 
 
 def legend(axes):
@@ -36,7 +36,7 @@ def test_figure_1_averages_seeds_but_shows_the_lowest_seeds_typical_unit():
     assert accuracy.lines[0].get_ydata() == pytest.approx([0.1, 0.8, 0.85])
     assert [line.get_ydata()[-1] for line in plain.lines] == [1, 2, 3]
     caption = " ".join(figure.get_supxlabel().split())
-    assert "(b) seed 1, unit 2" in caption and "lr=0.1 init-std=0.1" in caption
+    assert "(b) seed 1, unit 2" in caption and "lr=0.12 init-std=0.05" in caption
 
 
 def test_half_a_pair_is_drawn_with_the_command_for_the_rest(caplog):
@@ -84,7 +84,7 @@ def test_figure_3_worked_out_on_paper():
     inception("bn-x30", {0: 0.1, 500: 0.65}, batch_size=64)
     inception("bn-x5-sigmoid", {0: 0.1, 500: 0.2, 1000: 0.3})
     inception("inception-x5", {0: 0.1}, "diverged")
-    rows = {row[0].split()[0]: row[2:] for row in draw("fig3", find()).text_rows()}
+    rows = {row[0].split()[0]: row[2:4] + row[6:] for row in draw("fig3", find()).text_rows()}
     assert rows["Inception"] == ["3,000", "1.0x", "60.0%", "3,000", "31,000,000", "1.0x", "72.2%"]
     assert rows["BN-x5"] == ["500", "6.0x", "70.0%", "1,000", "2,100,000", "14.8x", "73.0%"]
     assert rows["BN-x30"][:2] == ["1,000", "3.0x"]
@@ -94,6 +94,26 @@ def test_figure_3_worked_out_on_paper():
         line.get_xydata()[0].tolist() for line in draw("fig2", find()).axes[0].lines if line.get_marker() == "D"
     ]
     assert diamonds == [[3000, 0.6], [500, 0.6], [1000, 0.6]]
+
+
+def test_on_imagenette_the_target_is_the_papers_and_a_speed_up_has_an_interval():
+    for seed, arrives in enumerate((2000, 2500, 3000)):
+        for variant, step in (("inception", arrives), ("bn-x5", 500), ("bn-x30", 9000)):
+            settings = InceptionSettings(variant=variant, eval_every=500, seed=seed, steps=3000)
+            curve = {at: 0.73 if at >= step else 0.1 for at in range(0, 3001, 500)}
+            write_run(RUNS / f"{variant}{seed}", settings, curve, data="imagenette2")
+    table = draw("fig3", find())
+    # The mean curve arrives with the slowest seed drawn, and one draw in 27 has only the quickest.
+    assert table.titles[2] == "Steps to\n72.2%" and table.rows[1][2:6] == [500, 6, 4, 6]
+    assert table.rows[2][2] == "not within 3,000 steps"
+
+
+def test_a_figure_never_takes_the_place_of_a_runs_file():
+    folder = mnist("a")
+    for write in (lambda: plot("curves", out=folder / "metrics.csv"), lambda: write_report(out=folder / "run.json")):
+        with pytest.raises(BadInput, match="another --out"):
+            write()
+    assert find().runs[0].status == "finished"
 
 
 def test_the_published_table_needs_no_runs():
@@ -120,7 +140,9 @@ def test_a_sweep_plot_finds_its_axes_and_never_averages_a_third_setting():
 
 @pytest.mark.posix
 def test_users_text_stays_text_everywhere():
-    write_run(RUNS / "<script>", InceptionSettings(variant="inception"), {0: 0.1, 500: 0.5}, data=HOSTILE)
+    write_run(
+        RUNS / "<script>", InceptionSettings(variant="inception", eval_every=500), {0: 0.1, 500: 0.5}, data=HOSTILE
+    )
     saved = {suffix: plot("fig3", out=Path(f"table.{suffix}"))[0].read_text() for suffix in ("csv", "md", "tex")}
     assert next(csv.DictReader(saved["csv"].splitlines()))["data"].startswith("'=<script>")
     assert r"=\<script\>\$x\_{\$\[red\]\|\&%\\input" in saved["md"]
@@ -131,16 +153,14 @@ def test_users_text_stays_text_everywhere():
 
 
 def test_a_logarithmic_axis_is_labelled_in_plain_numbers():
-    figure = draw("jacobian", find([REFERENCE / "runs" / "fig1"]))
+    figure = draw("jacobian", find([REFERENCE / "runs" / "fig1-plain"]))
     assert {"0.01", "1"} <= {label.get_text() for label in figure.axes[0].get_yticklabels()}
 
 
 def test_the_reference_report_has_every_figure_and_needs_no_network():
     report = write_report([REFERENCE], figures=Path("figures"))
     without_runs = set() if find([REFERENCE]).races else {"race"}
-    assert {path.stem for path in report.figures} == FIGURES.keys() - {"curves", "sweep", *without_runs} | {
-        "fig1-defaults"
-    }
+    assert {path.stem for path in report.figures} == FIGURES.keys() - {"curves", "sweep", *without_runs}
     page = report.page.read_text()
     assert (
         page.count("<section") == len(CLAIMS)

@@ -94,7 +94,7 @@ def test_percentiles_of_a_diverged_unit_are_nan(bad, place):
 @pytest.mark.parametrize("depth", [1, 7])
 def test_engines_agree_at_any_depth(idx, activation, bn, depth):
     settings = MnistSettings(
-        bn=bn, depth=depth, activation=activation, steps=20, all_layers=True, gradients=True, lr=0.02
+        bn=bn, depth=depth, activation=activation, steps=20, all_layers=True, gradients=True, lr=0.02, preset="plain"
     )
     fused, plain = (train_mnist(settings.replace(engine=engine), idx) for engine in ("fused", "torch"))
     assert_agree(fused, plain)
@@ -135,7 +135,7 @@ def test_pooled_percentiles_are_numpys_over_the_same_batches(idx, engine):
         inputs.append(F.linear(images, state["linear1.weight"], state["linear1.bias"]))
         loss = F.cross_entropy(F.linear(inputs[-1].sigmoid(), state["linear2.weight"], state["linear2.bias"]), labels)
         for tensor, gradient in zip(state.values(), torch.autograd.grad(loss, list(state.values())), strict=True):
-            tensor.data -= 0.1 * gradient
+            tensor.data -= settings.lr * gradient
     logged = pd.read_csv(train_mnist(settings, idx) / "activations.csv").set_index("step")[["p15", "p50", "p85"]]
     for step, batches in {0: slice(0, 1), 100: slice(50, 100), 760: slice(260, 760)}.items():  # the last 500 of 560
         expected = np.percentile(torch.cat(inputs[batches]).detach(), [15, 50, 85], axis=0).T

@@ -16,7 +16,7 @@ from bnrepro.mnist.trainer import choose_images
 from bnrepro.runs.folder import RunFolder
 from bnrepro.settings import MnistSettings
 from bnrepro.settings.mnist import PRESETS
-from tests.helpers import invoke, logs, rows
+from tests.helpers import logs, rows
 
 
 @pytest.mark.parametrize(
@@ -105,16 +105,24 @@ def test_dropout_keeps_the_mean_and_noise_has_its_stated_range():
         assert (drawn.min(), drawn.max()) == pytest.approx((-0.5, 0.5), abs=0.01)
 
 
-def test_the_preset_fills_in_settings_and_is_not_itself_one():
-    assert MnistSettings(preset="paper") == MnistSettings(**PRESETS["paper"])
-    assert MnistSettings(preset="paper", lr=1).lr == 1 and "preset" not in MnistSettings(preset="paper").model_dump()
+def test_a_preset_fills_in_settings_and_is_not_itself_one():
+    assert MnistSettings() == MnistSettings(preset="plain", **PRESETS["paper"])
+    assert MnistSettings(lr=1).lr == 1 and "preset" not in MnistSettings().model_dump()
+    assert [MnistSettings(preset=name).lr for name in PRESETS] == [0.12, 0.1, 3]
+    assert {MnistSettings(preset=name, optimizer="adam").lr for name in PRESETS} == {0.001}
 
 
-def test_only_a_run_at_the_defaults_mentions_the_preset(idx, caplog):
-    caplog.set_level("INFO")
-    for flags in ([], ["--preset", "paper"], ["--lr", 1]):
-        invoke("train-mnist", "--steps", 1, "--data", idx, *flags)
-    assert caplog.text.count("--preset paper") == 1
+def test_a_large_batch_or_width_pools_fewer_batches():
+    pools = [MnistSettings(**values).pooled_batches for values in ({}, {"batch_size": 1024}, {"width": 2048})]
+    assert pools == [500, 50_000_000 // (1024 * 100), 50_000_000 // (60 * 2048)]
+
+
+@pytest.mark.parametrize("stop", [500, 630])
+def test_the_pool_outlasts_a_checkpoint_which_is_small_at_a_row(idx, stop):
+    checkpoint = train_mnist(MnistSettings(steps=stop), idx, Path("stopped")) / "checkpoint.safetensors"
+    assert (checkpoint.stat().st_size < 10**6) == (stop == 500)
+    stopped, whole = (train_mnist(MnistSettings(steps=1000), idx, Path(name)) for name in ("stopped", "whole"))
+    assert logs(stopped) == logs(whole)
 
 
 def test_another_unit_is_shown_from_the_logs_that_are_there(idx):

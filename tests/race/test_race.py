@@ -96,9 +96,7 @@ def lengths(record):
 def test_a_trial_stops_when_it_is_hopeless_at_the_target_or_beaten(photos, trained):
     record = run(photos, target=0.5)
     steps = lengths(record)
-    assert {steps[entry.run] for entry in record.trials if entry.hopeless} <= {100} and any(
-        e.hopeless for e in record.trials
-    )
+    assert {steps[entry.run] for entry in record.trials if entry.hopeless} == {100}
     # At 1/200 a step it is at 0.5 by step 80, and the running median needs one evaluation more.
     assert steps["trials/no-bn_lr-0.015_decay-400_dropout-0.2"] == 90
     later = [entry.run for entry in record.trials[12:] if entry.entrant == "no-bn"]
@@ -263,7 +261,7 @@ def test_a_miss_stays_in_the_result(photos, trained):
 
 
 def test_a_shard_stops_after_its_part_of_a_round(photos, trained):
-    assert race(RaceSettings(steps=400), photos, OUT, shard="1/3") == (OUT, False) and len(trained) == 4
+    assert race(RaceSettings(steps=400), photos, OUT, shard="1/3") == (OUT, False) and len(trained) == 2
 
 
 def test_the_command_end_to_end(photos, no_workers):

@@ -130,7 +130,7 @@ def test_divergence_is_a_result_that_is_not_tried_again():
 def test_another_run_in_the_folder_is_refused_and_force_replaces_only_its_files():
     train()
     (RUN / "notes.txt").write_text("mine")
-    with pytest.raises(BadInput, match=r"lr is 0\.1 there and 0\.5 here"):
+    with pytest.raises(BadInput, match=r"lr is 0\.12 there and 0\.5 here"):
         train(lr=0.5)
     with pytest.raises(BadInput, match="the data is toy"):
         train(data=DATA.model_copy(update={"fingerprint": "bbbb"}))
@@ -142,7 +142,7 @@ def test_another_run_in_the_folder_is_refused_and_force_replaces_only_its_files(
     ("damage", "message"),
     [
         (lambda: edit_record(format_version=2), "format_version 2"),
-        (lambda: edit_record(numerics_version=0), "numerics_version 0"),
+        (lambda: edit_record(numerics_version=0), "numerics_version is 0"),
         (lambda: (RUN / "run.json").write_text("{"), "Cannot read"),
         (lambda: (RUN / "run.json").unlink(), "no run.json"),
         (lambda: (RUN / "checkpoint.safetensors").unlink(), "no checkpoint"),
@@ -162,10 +162,20 @@ def test_a_run_that_cannot_go_on_is_refused_and_loses_nothing(damage, message):
     assert logs(RUN) == before
 
 
-def test_a_setting_that_an_older_run_lacks_takes_its_default():
-    train()
+def test_a_setting_that_an_older_run_lacks_takes_the_value_of_its_release():
+    train(preset="plain")
     edit_record(settings={"steps": 1100})
-    assert train(steps=1200).settings == MnistSettings(steps=1200)
+    assert train(steps=1200, preset="plain").settings == MnistSettings(
+        steps=1200, lr=0.1, init_std=0.1, percentiles="test"
+    )
+
+
+def test_force_leaves_another_tools_files_alone():
+    RUN.mkdir()
+    (RUN / "metrics.csv").write_text("theirs")
+    with pytest.raises(BadInput, match=r"no run\.json"):
+        train(force=True)
+    assert (RUN / "metrics.csv").read_text() == "theirs"
 
 
 def test_the_lock_keeps_two_processes_apart():

@@ -46,7 +46,9 @@ def test_bad_values_are_named(values, message):
 
 
 def test_bn_x5_is_bn_baseline_with_exactly_the_seven_changes():
-    baseline, x5 = (InceptionSettings(variant=name, steps=1).model_dump() for name in ("bn-baseline", "bn-x5"))
+    baseline, x5 = (
+        InceptionSettings(variant=name, steps=1, eval_every=1).model_dump() for name in ("bn-baseline", "bn-x5")
+    )
     changed = {key for key in baseline if baseline[key] != x5[key]} - {"variant"}
     assert changed == {"lr", "dropout", "weight_decay", "fast_decay", "lrn", "thorough_shuffle", "distortion"}
     assert (x5["lr"] / baseline["lr"], baseline["weight_decay"] / x5["weight_decay"]) == pytest.approx((5, 5))
@@ -54,9 +56,10 @@ def test_bn_x5_is_bn_baseline_with_exactly_the_seven_changes():
 
 def test_the_rate_follows_examples_seen():
     slow, fast = InceptionSettings(variant="inception"), InceptionSettings(variant="bn-x5")
-    assert slow.learning_rate(30_000, 1) == pytest.approx(0.00015)
-    assert fast.learning_rate(5_000, 1) == pytest.approx(0.00075)
-    assert fast.replace(processes=4).learning_rate(100, 1) == fast.learning_rate(400, 1)
+    assert slow.learning_rate(30_000, 1) == pytest.approx(0.0015)
+    assert fast.learning_rate(5_000, 1) == pytest.approx(0.0075)
+    assert fast.replace(processes=4).learning_rate(300, 1) == fast.learning_rate(1200, 1)
+    assert fast.learning_rate(149, 1) == pytest.approx(fast.replace(warmup=0).learning_rate(149, 1) / 2)
     full = InceptionSettings(variant="inception", preset="paper")
     assert [full.learning_rate(step, 320) for step in (79, 80)] == pytest.approx([0.0015, 0.0015 * 0.96])
 

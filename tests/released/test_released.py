@@ -1,0 +1,96 @@
+"""Each folder here was written by the release that it is named after. `continued` has the logs as that went on."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import bnrepro
+from bnrepro.analysis.discovery import find
+from bnrepro.analysis.evaluations import best_comparison
+from bnrepro.inception import train_inception
+from bnrepro.inception.evaluate import evaluate
+from bnrepro.mnist import train_mnist
+from bnrepro.settings import Execution, InceptionSettings, MnistSettings
+from bnrepro.sweeps.sweep import run_sweep
+from tests.helpers import logs, write_photos, write_sweep
+
+RUNS = Path("results/runs")
+IN_FP32 = Execution(device="cpu", threads=1, precision="fp32")
+FORMER_BN_X5 = {"init": "xavier", "warmup": 0, "lr": 0.0075}
+
+
+def copy(release):
+    shutil.copytree(Path(__file__).with_name(release) / "runs", RUNS)
+
+
+@pytest.fixture
+def photos():
+    return write_photos(Path("photos"), suffix="bmp")  # a PNG's bytes, and so the fingerprint, depend on zlib
+
+
+def assert_went_on_as_released(release, folder):
+    expected = pd.read_csv(Path(__file__).with_name(release) / "continued" / f"{folder.name}.csv")
+    pd.testing.assert_frame_equal(pd.read_csv(folder / "metrics.csv"), expected, atol=1e-3, rtol=0)
+    assert pd.read_csv(folder / "timing.csv")["step"].iloc[-1] == expected["step"].iloc[-1]
+
+
+@pytest.mark.parametrize(
+    ("release", "values"),
+    [
+        ("0.1.0", {"preset": "plain", "eval_every": 60, "bn": True}),
+        ("0.1.0", {"preset": "plain", "eval_every": 60, "engine": "torch", "lr": 0.5}),
+        ("0.2.0", {"preset": "plain", "bn": True, "depth": 1}),
+        ("0.2.0", {"bn": True, "depth": 1, "batch_size": 4, "eval_every": 20}),
+    ],
+)
+def test_mnist_runs_continue(idx, release, values, caplog):
+    copy(release)
+    caplog.set_level("INFO")
+    assert_went_on_as_released(release, train_mnist(MnistSettings(steps=130, **values), idx))
+    assert "Resuming" in caplog.text
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_an_inception_run_continues(photos, release, caplog):
+    copy(release)
+    caplog.set_level("INFO")
+    tiny = {"width": 0.01, "image_size": 32, "batch_size": 4, "activation": "sigmoid"}
+    settings = InceptionSettings(variant="bn-x5", steps=6, eval_every=2, **tiny, **FORMER_BN_X5)
+    assert_went_on_as_released(release, train_inception(settings, photos, None, IN_FP32))
+    assert "Resuming" in caplog.text
+
+
+def test_an_ensemble_opens_and_keeps_its_folder(photos):
+    copy("0.1.0")
+    assert best_comparison(find()).ensemble[1].top1 == pytest.approx(4 / 15)
+    result = evaluate(sorted(RUNS.glob("bn-x5*")), data=photos, execution=IN_FP32)
+    assert (Path(result["saved_in"]).name, result["top1"]) == ("ensemble-of-2_4e6bcea8", pytest.approx(4 / 15))
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_todays_defaults_train_beside_a_run_that_has_their_name(idx, force):
+    copy("0.2.0")
+    before = logs(RUNS)
+    for _ in range(2):
+        bnrepro.train_mnist(bn=True, depth=1, steps=5, data=idx, force=force)
+        bnrepro.train_lstm(bn=True, width=4, steps=3, data=idx, force=force)
+    after = logs(RUNS)
+    assert before.items() <= after.items() and len({path.parent for path in after.keys() - before.keys()}) == 2
+
+
+def test_a_sweep_goes_on_with_the_plain_preset_and_trains_beside_without_it(idx, no_workers):
+    copy("0.2.0")
+    grid = "[settings]\n{}steps = 1\ndepth = 1\nwidth = 4\n[grid]\nbn = [false, true]"
+    assert run_sweep(write_sweep(grid.format('preset = "plain"\n')), data=idx).trained == 0
+    assert run_sweep(write_sweep(grid.format("")), data=idx, force=True).trained == 2
+    assert sorted(run.settings.preset for run in find([RUNS / "grid"]).runs) == ["paper"] * 2 + ["plain"] * 2
+
+
+def test_every_kind_of_folder_opens_and_keeps_its_figures():
+    copy("0.2.0")
+    assert {run.status for run in find().runs} == {"finished"} and len(find().runs) == 13
+    assert "bnrepro 0.2" in " ".join(bnrepro.plot("fig2").get_supxlabel().split())
+    assert "no warm-up" in " ".join(bnrepro.plot("race").get_supxlabel().split())
+    assert bnrepro.plot("activations", RUNS / "tracked").axes[0].lines
