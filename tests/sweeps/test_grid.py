@@ -66,7 +66,7 @@ def test_a_file_saved_on_windows_reads_the_same():
 
 def test_shards_share_out_the_grid_exactly():
     parts = [job for index in (1, 2, 3) for job in preview("fig1", f"{index}/3")]
-    assert len(parts) == 10 and set(parts) == set(preview("fig1"))
+    assert len(parts) == len(preview("fig1")) > 3 and set(parts) == set(preview("fig1"))
     for shard in ("0/3", "4/3", "1", ""):
         with pytest.raises(BadInput, match="I/N"):
             preview("fig1", shard)
