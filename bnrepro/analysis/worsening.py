@@ -62,22 +62,19 @@ class Worsening(NamedTuple):
 
 
 def count_collapsed(old: Night, new: Night, tolerance: float) -> int:
-    """The new runs that lost most of what every old run had learned, at their end or along their whole curve."""
+    """The new runs that end with under half of what every old run learned, or whose curve never shows a tenth of it."""
     guess = next(iter(old.values())).guess
 
-    def collapsed(before: list[float], after: dict[int, float]) -> set[int]:
-        worst = min(before, default=0)
+    def under(share: float, before: dict[int, float], after: dict[int, float]) -> set[int]:
+        worst = min(before.values(), default=0)
         if worst < (1 + guess) / 2:  # this early in training, healthy seeds lie far apart
             return set()
-        return {
-            seed for seed, accuracy in after.items() if accuracy < min((worst + guess) / 2, worst - tolerance / 100)
-        }
+        limit = min(guess + share * (worst - guess), worst - tolerance / 100)
+        return {seed for seed, accuracy in after.items() if accuracy < limit}
 
-    at_the_end = collapsed([score.accuracy for score in old.values()], {seed: new[seed].accuracy for seed in new})
-    throughout = collapsed(
-        [curve.max() for curve in _curves(old).values()], {seed: curve.max() for seed, curve in _curves(new).items()}
-    )
-    return len(at_the_end | throughout)
+    ends = ({seed: score.accuracy for seed, score in night.items()} for night in (old, new))
+    peaks = ({seed: curve.max() for seed, curve in _curves(night).items()} for night in (old, new))
+    return len(under(0.5, *ends) | under(0.1, *peaks))
 
 
 def worsenings(old: Night, new: Night, tolerance: float, groups: int) -> dict[str, Worsening]:
