@@ -10,7 +10,7 @@ from pathlib import Path
 import platformdirs
 
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_BYTES_A_JOB = 2**30  # a worker with torch and a small data set needs most of this
+_BYTES_A_JOB = 1_200_000_000  # a small Inception's peak on Imagenette; MNIST needs less
 
 
 def usable_cores() -> int:

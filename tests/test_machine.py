@@ -14,13 +14,13 @@ VERSION_1 = "4:memory:/job\n2:cpu,cpuacct:/job\n0::/\n"
     [
         ("0::/\n", {"cpu.max": "max 100000", "memory.max": "max"}, 64, 64),
         ("0::/\n", {"cpu.max": "150000 100000"}, 2, 2),
-        ("0::/\n", {"memory.max": 3 * GIB}, 64, 3),
+        ("0::/\n", {"memory.max": 3 * GIB}, 64, 2),
         ("0::/\n", {"memory.max": GIB // 2}, 64, 1),
         ("0::/pod/box\n", {"pod/cpu.max": "400000 100000", "pod/box/cpu.max": "800000 100000"}, 4, 4),
         (VERSION_1, {"cpu/job/cpu.cfs_quota_us": -1, "cpu/job/cpu.cfs_period_us": 100000}, 64, 64),
         # In a container, its own cgroup is mounted at the top.
         (VERSION_1, {"cpu/cpu.cfs_quota_us": 200000, "cpu/cpu.cfs_period_us": 100000}, 2, 2),
-        (VERSION_1, {"memory/job/memory.limit_in_bytes": 5 * GIB}, 64, 5),
+        (VERSION_1, {"memory/job/memory.limit_in_bytes": 5 * GIB}, 64, 4),
     ],
 )
 def test_the_default_jobs_respect_a_containers_quotas(monkeypatch, cgroups, files, cores, jobs):
