@@ -110,7 +110,11 @@ class Survey:
     @property
     def mixing(self) -> dict[str, float]:
         """The layers where the batches' means vary more than chance allows, and how many times more."""
-        return {name: ratio for name, spread in self._spreads() if self._examples_are_known and (ratio := spread.mixing)}
+        if not self._examples_are_known:
+            return {}
+        # After a BN, a rarely active feature moves all the examples of its batch alike, so only the average counts.
+        spreads = enumerate(self._spreads())
+        return {name: ratio for depth, (name, spread) in spreads if (ratio := spread.mixing(worst_feature=not depth))}
 
     @property
     def is_biased(self) -> bool:

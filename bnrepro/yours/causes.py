@@ -1,4 +1,4 @@
-"""From an examination to its causes. A cause is named only if it costs the model something beyond noise."""
+"""From an examination to its causes."""
 
 import math
 from typing import NamedTuple
@@ -9,8 +9,9 @@ from bnrepro.batchnorm.survey import SMALL_BATCH
 from bnrepro.yours.examination import ADAPTED, AGAIN, STORED, TRAINING_MODE, Examination
 
 # Distances between two sets of statistics, in standard deviations.
-_DIFFERENT_DATA, _DIFFERENT_PLACES = 0.25, 0.25
-_DROPOUT_EXPLAINS = 0.75  # the stored statistics are this much nearer to those with dropout on, or more
+_DIFFERENT_DATA, _DIFFERENT_PLACES, _BEYOND_NOISE = 0.25, 0.25, 0.5
+_CLEARLY_NEARER = 0.75  # the ratio of two distances
+_FEW_VALUES = 4  # of a feature, in one batch
 
 
 class Cause(NamedTuple):
@@ -22,15 +23,18 @@ class Cause(NamedTuple):
 
 def find_causes(exam: Examination) -> list[Cause]:
     """The likeliest first."""
-    causes = [*_not_finite(exam), *_leaning(exam)]
-    of_statistics = [] if _not_finite(exam) or not exam.helps(AGAIN) else [_stale_or_dropout(exam)]
-    if exam.best == ADAPTED and not any(cause.id == "mixed-batches" for cause in causes):
-        if _first_layer_is_shifted(exam) or not (causes or _small_batch(exam)):
-            stored, again, adapted = (exam.cures.mean(each) for each in (STORED, AGAIN, ADAPTED))
-            of_statistics.insert(1 if again - stored > adapted - again else 0, _shifted(exam))
-        elif not causes:  # the same data gives better statistics in larger batches
-            causes = _small_batch(exam)
-    return causes + of_statistics
+    broken, of_training = _not_finite(exam), _leaning(exam)
+    if any(cause.id == "mixed-batches" for cause in of_training):  # which accounts for whatever either cure gains
+        return broken + of_training
+    of_statistics = [_stale_or_dropout(exam)] if exam.helps(AGAIN) and not broken else []
+    if exam.best == ADAPTED and (_first_layer_is_shifted(exam) or not (of_training or _small_batch(exam))):
+        stored, again, adapted = (exam.cures.mean(each) for each in (STORED, AGAIN, ADAPTED))
+        of_statistics.insert(1 if again - stored > adapted - again else 0, _shifted(exam))
+    if not of_training and _is_noisy(exam):
+        # Noisy moving averages are the batch size's doing, unless they are far off.
+        far = any(cause.id != "stale" for cause in of_statistics) or _staleness(exam) > _BEYOND_NOISE
+        return broken + (of_statistics + _small_batch(exam) if far else _small_batch(exam) + of_statistics)
+    return broken + of_training + of_statistics
 
 
 def _leaning(exam: Examination) -> list[Cause]:
@@ -39,7 +43,29 @@ def _leaning(exam: Examination) -> list[Cause]:
     suspects = [*_shared_layer(exam), *_mixed_batches(exam), *_small_batch(exam)]
     if suspects and scores.beats(TRAINING_MODE, STORED) and exam.still_fails_when_estimated_again():
         return suspects
-    return []
+    return _mixed_batches(exam) if _was_trained_on_biased_batches(exam) else []
+
+
+def _was_trained_on_biased_batches(exam: Examination) -> bool:
+    """Then the stored variances are those within the batches. Such a model may be poor in both modes alike."""
+    shuffled = exam.statistics[AGAIN] or {}
+    stored = {name: (mean, exam.stored[name][1]) for name, (mean, _) in shuffled.items()}
+    within = {name: (shuffled[name][0], var) for name, (_, var) in exam.train.statistics().items() if name in shuffled}
+    return _is_nearer(exam.distances(stored, within), exam.distances(stored, shuffled))
+
+
+def _is_noisy(exam: Examination) -> bool:
+    """Whether a BN has so few values that it spoils both modes alike, or larger batches of the same data help."""
+    values = [each.spread.values / each.spread.batches for each in exam.train.populations.values()]
+    return min(values, default=math.inf) <= _FEW_VALUES or (exam.best == ADAPTED and not _first_layer_is_shifted(exam))
+
+
+def _staleness(exam: Examination) -> float:
+    return max(exam.distances(exam.stored, exam.statistics[AGAIN] or {}).values(), default=0)
+
+
+def _is_nearer(these: dict[str, float], those: dict[str, float]) -> bool:
+    return bool(these) and math.hypot(*these.values()) < _CLEARLY_NEARER * math.hypot(*those.values())
 
 
 def _not_finite(exam: Examination) -> list[Cause]:
@@ -52,13 +78,12 @@ def _not_finite(exam: Examination) -> list[Cause]:
 
 def _stale_or_dropout(exam: Examination) -> Cause:
     without = exam.distances(exam.stored, exam.statistics[AGAIN] or {})
-    with_dropout = exam.distances(exam.stored, exam.statistics_with_dropout())
-    if with_dropout and math.hypot(*with_dropout.values()) < _DROPOUT_EXPLAINS * math.hypot(*without.values()):
+    if _is_nearer(exam.distances(exam.stored, exam.statistics_with_dropout()), without):
         explanation = "dropout before a BN raises its variance in training, so the stored variance is wrong without it."
-        return Cause("dropout-before", _first(without), explanation, "Or move the dropout after the last BN.")
+        return Cause("dropout-before", _first(without), explanation, "Next time, put the dropout after the last BN.")
     explanation = (
         "its stored statistics do not fit the training batches. "
-        f"They are up to {max(without.values()):.2g} standard deviations off."
+        f"They are up to {_staleness(exam):.2g} standard deviations off."
     )
     advice = "Moving averages lag behind if training is short, their momentum is low, or the weights are averaged."
     return Cause("stale", _first(without), explanation, advice)

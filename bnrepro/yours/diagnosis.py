@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _CURES = {
-    AGAIN: "Estimating the statistics again from the training batches",
-    ADAPTED: "Estimating them from the evaluation inputs",
+    AGAIN: "Estimating the statistics again",
+    ADAPTED: "Estimating the statistics from the evaluation inputs",
 }
 
 
@@ -79,32 +79,31 @@ def _layers(exam: Examination) -> pd.DataFrame:
 
 def _story(exam: Examination, causes: list[Cause]) -> list[str]:
     if not causes:
-        fails = any(scores.beats(TRAINING_MODE, STORED) for scores in (exam.on_train, exam.on_eval))
-        verdict = "None of the known causes explains that" if fails else "No problem found"
-        return [_symptom(exam), f"{verdict}, and new statistics do not clearly help."]
+        verdict = "No known cause explains that" if exam.on_eval.beats(TRAINING_MODE, STORED) else "No problem found"
+        return [_symptom(exam, on_train=False), f"{verdict}, and new statistics do not clearly help."]
     first, *others = causes
+    on_train = exam.on_train.beats(TRAINING_MODE, STORED) and not exam.on_eval.beats(TRAINING_MODE, STORED)
     return [
-        f"{_symptom(exam)} The first layer affected is {first.layer or 'the model itself'}.",
+        f"{_symptom(exam, on_train)} The first layer affected is {first.layer or 'the model itself'}.",
         f"Cause: {first.explanation}",
         *(f"Also: {cause.explanation}" for cause in others),
-        " ".join(_trial(exam, cure) for cure in _CURES if cure in exam.models),
+        *(_trial(exam, cure) for cure in _CURES if cure in exam.models),
         first.advice,
     ]
 
 
-def _symptom(exam: Examination) -> str:
-    """Training mode is compared where it shows the fault, and never on evaluation batches that are merely sorted."""
+def _symptom(exam: Examination, on_train: bool) -> str:
+    scores = exam.on_train if on_train else exam.on_eval
+    training, stored = (_shown(exam, scores.mean(mode)) for mode in (TRAINING_MODE, STORED))
     in_eval = _shown(exam, exam.cures.mean(STORED))
-    if exam.on_eval.beats(TRAINING_MODE, STORED) or not exam.on_train.beats(TRAINING_MODE, STORED):
-        if not exam.on_eval or (exam.eval.is_biased and not exam.on_eval.beats(TRAINING_MODE, STORED)):
-            return f"In eval() this model scores {in_eval}."
-        in_training = _shown(exam, exam.on_eval.mean(TRAINING_MODE))
-        return f"In training mode this model scores {in_training}, and in eval() {in_eval}."
-    in_training, stored = (_shown(exam, exam.on_train.mean(mode)) for mode in (TRAINING_MODE, STORED))
-    return (
-        f"On its training batches this model scores {in_training} in training mode, and {stored} in eval(). "
-        f"On the evaluation data it scores {in_eval}."
-    )
+    if on_train:
+        return (
+            f"On its training batches this model scores {training} in training mode, and {stored} in eval(). "
+            f"On the evaluation data it scores {in_eval}."
+        )
+    if not scores or (exam.eval.is_biased and not scores.beats(TRAINING_MODE, STORED)):
+        return f"In eval() this model scores {in_eval}."  # training mode means nothing on sorted or tiny batches
+    return f"In training mode this model scores {training}, and in eval() {in_eval}."
 
 
 def _trial(exam: Examination, cure: str) -> str:

@@ -18,6 +18,7 @@ Metric = Callable[[Any, Any], Any]  # (output, batch) -> a number, where higher 
 
 _LEVEL = 0.005  # of the one-sided paired t-test
 _LEAST_STANDARD_ERRORS = 2
+_LEAST_GAIN = 0.01  # of the old score
 _LEAST_PIECE = 16
 
 
@@ -56,7 +57,7 @@ class Scores:
         return float(np.average(self._values[name], weights=self._weights)) if self and name in self._values else math.nan
 
     def beats(self, new: str, old: str) -> bool:
-        """Whether the gain passes a paired t-test, and is larger than the uncertainty of the score itself."""
+        """Whether the gain passes a paired t-test, is beyond the uncertainty of the score itself, and is worth having."""
         from scipy.special import stdtrit
 
         if not math.isfinite(self.mean(new)) or not math.isfinite(self.mean(old)):
@@ -64,7 +65,7 @@ class Scores:
         gains = np.subtract(self._values[new], self._values[old])
         paired = stdtrit(len(gains) - 1, 1 - _LEVEL) * self._error(gains)
         alone = _LEAST_STANDARD_ERRORS * min(self._error(self._values[name]) for name in (new, old))
-        return self.mean(new) - self.mean(old) > max(paired, alone, 1e-4 * abs(self.mean(old)))
+        return self.mean(new) - self.mean(old) > max(paired, alone, _LEAST_GAIN * abs(self.mean(old)))
 
     def falls_short(self, name: str, level: float) -> bool:
         return not self.mean(name) + _LEAST_STANDARD_ERRORS * self._error(self._values[name]) >= level

@@ -37,11 +37,11 @@ class Spread:
         """The unbiased variance of all the values together, whichever batch they came in."""
         return (self._within + self.values * self._between) / (self.values - 1)
 
-    @property
-    def mixing(self) -> float:
-        """How many times more than chance the means vary in the worst feature, or 0 if chance can explain it."""
+    def mixing(self, worst_feature: bool) -> float:
+        """How many times more than chance the means vary, or 0 if chance can explain it."""
         ratios, least = self._f_test(self._within_examples, self.examples)
-        return float(ratios.max()) if ratios.max() > max(least, _LEAST_RATIO, _LEAST_SHARE * self.batch_size) else 0.0
+        ratio = float(ratios.max() if worst_feature else ratios.mean())
+        return ratio if ratio > max(least, _LEAST_RATIO, _LEAST_SHARE * self.batch_size) else 0.0
 
     @property
     def hides_variance(self) -> bool:
