@@ -1,6 +1,6 @@
 """How often does `diagnose` raise a false alarm, and how often does it name the right cause first?
 
-Trains small models on MNIST: healthy ones of five shapes, and one with each fault, for each seed. The tests use them too.
+It trains small models on MNIST. Each seed has healthy ones of five shapes, and one with each fault.
 """
 
 import argparse
@@ -33,13 +33,12 @@ def _digits() -> tuple[Tensor, Tensor]:
     return F.adaptive_avg_pool2d(images, _SIDE), torch.tensor(digits.labels).long()
 
 
-def _batches(size: int = 32, by_class: bool = False) -> tuple[Batches, Batches]:
+def _batches(size: int = 32) -> tuple[Batches, Batches]:
     """Training and evaluation batches, from a random split."""
     images, labels = _digits()
     train, held_out = torch.randperm(len(labels))[: _TRAIN + _EVAL].split(_TRAIN)
-    parts = (train[labels[train].argsort()] if by_class else train).split(size)
     return (
-        [(images[parts[each]], labels[parts[each]]) for each in torch.randperm(len(parts))],
+        [(images[each], labels[each]) for each in train.split(size)],
         [(images[each], labels[each]) for each in held_out.split(100)],
     )
 
@@ -118,15 +117,16 @@ def _shared_layer() -> Case:
 
 
 def _small_batch() -> Case:
-    train, held_out = _batches(2)
+    """Each image is a batch, so BN takes away its contrast in training, and not in eval()."""
+    train, held_out = _batches(1)
     return _trained(_convolutional(8, 24), train[:500], held_out, steps=1000, rate=0.03)
 
 
 def _dropout_before() -> Case:
-    model = _dense(128, 128, 128)
-    for place in (7, 4, 1):
-        model.insert(place, nn.Dropout(0.6))
-    return _trained(model, *_batches(), steps=400)
+    model = nn.Sequential(nn.Flatten())
+    for inputs in (_SIDE**2, 64):
+        model.extend([nn.Linear(inputs, 64), nn.Sigmoid(), nn.Dropout(0.3), nn.BatchNorm1d(64)])
+    return _trained(model.append(nn.Linear(64, 10)), *_batches(), steps=300)
 
 
 FAULTY: dict[str, Callable[[], Case]] = {

@@ -54,7 +54,9 @@ class Scores:
                 self._values[name].append(value)
 
     def mean(self, name: str) -> float:
-        return float(np.average(self._values[name], weights=self._weights)) if self and name in self._values else math.nan
+        return (
+            float(np.average(self._values[name], weights=self._weights)) if self and name in self._values else math.nan
+        )
 
     def beats(self, new: str, old: str) -> bool:
         """Whether the gain passes a paired t-test, is beyond the uncertainty of the score itself, and is worth having."""
