@@ -102,5 +102,5 @@ def _method() -> str:
     return (
         f"Test accuracy on MNIST after {STEPS:,} steps, with ReLU and the plain preset: the mean of "
         f"{len(SEEDS)} seeds and its 95% interval. Each rate is the best on {HELD_OUT:,} held-out training images, "
-        f"of {ranges}."
+        f"of {ranges}. Where it is the first or the last of those, one beyond them may do better."
     )

@@ -57,7 +57,7 @@ def draw(scores: Sequence[Score], numbers: Table) -> Figure:
     """A panel for each depth and batch size."""
     depths, batches = (list(dict.fromkeys(getattr(s, key) for s in scores)) for key in ("depth", "batch_size"))
     figure = style.new_figure(_OPTIONS, 10, 5.2)
-    grid = figure.subplots(len(depths), len(batches), sharex=True, sharey=True, squeeze=False)
+    grid = figure.subplots(len(depths), len(batches), sharex="col", sharey=True, squeeze=False)
     for score in scores:
         axes = grid[depths.index(score.depth), batches.index(score.batch_size)]
         title, variant = _title_and_variant(score)
@@ -67,8 +67,8 @@ def draw(scores: Sequence[Score], numbers: Table) -> Figure:
         label = f"{score.accuracy:.1%}"
         axes.annotate(label, (score.accuracy, title), xytext=(0, 6), textcoords="offset points", ha="center")
         axes.set_title(f"{score.depth} hidden layers, batch of {score.batch_size}")
-    grid[0, 0].set(xlim=(0, 1.03), ylim=(len(_RIVALS) + 0.5, -0.8))
-    grid[0, 0].xaxis.set_major_formatter(PercentFormatter(1))
+    grid[0, 0].set_ylim(len(_RIVALS) + 0.5, -0.8)
     for axes in grid[-1]:
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.set_xlabel("Test accuracy")
     return style.add_caption(figure, _OPTIONS, numbers.caption)
