@@ -6,19 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from bnrepro.batchnorm.exceptions import BadArgument, Notices
-from bnrepro.batchnorm.graph.copies import Model, copy_of
+from bnrepro.batchnorm.graph.copies import Model, copy_of, finish_lazy_layers, require_values
+from bnrepro.batchnorm.graph.custom_layers import Parts, take_apart
 from bnrepro.batchnorm.graph.example import ExampleRun
 from bnrepro.batchnorm.graph.kinds import computes_as, has_hooks, has_statistics, is_batch_norm
-from bnrepro.batchnorm.graph.lookalikes import measure_affine
-from bnrepro.batchnorm.graph.pairs import CannotFold, accepted_ranks, layers_before
-from bnrepro.batchnorm.graph.wiring import Wiring, nearest
-from bnrepro.batchnorm.layers import Affine, AnyBatchNorm, BatchNorm, TransposedConvolution, Weighted
-from bnrepro.batchnorm.population import require_statistics, with_population_statistics
-
-__all__ = ["as_affine", "fold_batch_norm", "with_population_statistics"]
+from bnrepro.batchnorm.graph.pairs import CannotFold, accepted_ranks, layers_before, rank_to_insist_on
+from bnrepro.batchnorm.graph.wiring import Wiring
+from bnrepro.batchnorm.layers import Affine, AnyBatchNorm, BatchNorm, RankCheck, TransposedConvolution, Weighted
+from bnrepro.batchnorm.population import require_statistics
 
 Replacements = dict[nn.Module, nn.Module]
-_INSPECTED = "Left alone, since a forward looks at its class or its attributes"
+_INSPECTED = "Left alone, since the model looks at its class or its attributes"
+_BROKEN = "its stored statistics are not finite, or a variance is negative"
 
 
 @torch.no_grad()
@@ -28,9 +27,12 @@ def as_affine(bn: AnyBatchNorm) -> Affine:
     Takes a BN layer and returns its `Affine`. Raises ValueError if it stores no statistics, or does more than BN.
     """
     require_statistics([bn])
+    require_values(bn)
+    if has_statistics(bn) and _is_broken(bn):
+        raise BadArgument(f"No affine map can stand for {bn}, since {_BROKEN}.")
     if not _is_plain(bn):
-        if measured := measure_affine(copy_of(bn).eval()):
-            return measured.affine
+        if (parts := take_apart(bn)) and parts.rest is None:
+            return parts.affine
         raise BadArgument(f"{type(bn).__name__} may do more than BN, so no affine map can stand for it.")
     assert bn.running_mean is not None and bn.running_var is not None
     mean, var = _widened(bn.running_mean), _widened(bn.running_var)
@@ -44,7 +46,7 @@ def _folded(layer: Weighted, affine: Affine) -> Weighted:
     """scale * (Wu + b) + shift is one layer, with weights scale * W and bias scale * b + shift."""
     scale: Tensor = affine.scale
     if isinstance(layer, TransposedConvolution):  # its weight is [input, output within the input's group, ...]
-        scale = scale.view(layer.groups, -1).repeat_interleave(layer.in_channels // layer.groups, dim=0)
+        scale = scale.view(layer.groups, -1).repeat_interleave(len(layer.weight) // layer.groups, dim=0)
     folded = copy_of(layer)  # its weights may be tied to another layer's
     folded.weight.mul_(scale.view(*scale.shape, *[1] * (layer.weight.dim() - scale.dim())))
     bias = affine.shift + (0 if layer.bias is None else affine.scale * layer.bias)
@@ -57,15 +59,18 @@ def _folded(layer: Weighted, affine: Affine) -> Weighted:
 def fold_batch_norm(model: Model, example: Any = None) -> Model:
     """A copy of the model, of its class and in eval mode, that predicts the same with its BN layers folded away.
 
-    A BN that alone reads a linear layer or a convolution goes into that layer's weights, and leaves an nn.Identity.
-    Any other plain BN becomes an `Affine`, and a layer that does more than BN stays. One warning names both kinds.
+    A BN that alone reads a linear layer or a convolution, on every path through every public method, goes into that
+    layer's weights. It leaves an nn.Identity, or the activation that it had built in. Any other BN becomes an `Affine`,
+    or stays if no affine map can stand for it. One warning names both kinds.
 
-    `example` is a batch of input, or a tuple of the forward's arguments. It settles whether a linear layer's features
-    are those of the nn.BatchNorm1d after it, and the copy is checked on it.
+    `example` is a batch of input, or a tuple of the forward's arguments. It settles whether a layer's features are
+    those of the nn.BatchNorm1d after it, and the copy is checked on it.
 
     Raises ValueError if no BN stores statistics, if the model cannot run on the example, or if that check fails.
     """
     model = copy_of(model)
+    require_values(model)
+    finish_lazy_layers(model)
     model.eval()
     notices = Notices(model)
     layers = [layer for layer in model.modules() if is_batch_norm(layer)]
@@ -74,11 +79,18 @@ def fold_batch_norm(model: Model, example: Any = None) -> Model:
         run = None if example is None else ExampleRun(model, example)
         if layers:
             wiring, dtypes = Wiring(model), {parameter.dtype for parameter in model.parameters()}
-            plans = {bn: _plan(bn, wiring, run.ranks.get(bn) if run else None, dtypes) for bn in layers}
-            model = _carry_out(model, plans, wiring)
-            for bn, (_, shortfall) in plans.items():
+            replacements: Replacements = {}
+            for bn in layers:
+                planned, shortfall = _plan(bn, wiring, run.ranks.get(bn) if run else None, dtypes)
+                if planned and wiring.tells_apart(bn, planned[bn]):
+                    planned, shortfall = {}, _INSPECTED
+                replacements |= planned
                 if shortfall:
                     notices.about(bn, shortfall)
+            if wiring.hidden.intersection(layers):
+                wiring.name_the_unreadable(notices)
+            model = copy_of(model, replacements)
+            model.eval()
         if run and run.outputs:
             run.check(model)
         elif run:
@@ -88,42 +100,43 @@ def fold_batch_norm(model: Model, example: Any = None) -> Model:
 
 
 def _plan(
-    bn: nn.Module, wiring: Wiring, ranks: set[int] | None, dtypes: set[torch.dtype]
+    bn: nn.Module, wiring: Wiring, seen: set[int] | None, dtypes: set[torch.dtype]
 ) -> tuple[Replacements, str | None]:
     """The layers to replace for this BN and, unless that folds it, what to tell the caller."""
     if not has_statistics(bn):
         return {}, "Left alone, since it has no running_mean and running_var"
+    if _is_broken(bn):
+        return {}, f"Left alone, since {_BROKEN}"
     if has_hooks(bn):
         return {}, "Left alone, since it has hooks"
-    if bn in wiring.read or any(call.kwargs for call in wiring.calls.get(bn, [])):
+    if bn in wiring.read or any(call.keywords for call in wiring.calls.get(bn, [])):
         return {}, _INSPECTED
     if isinstance(bn, AnyBatchNorm) and _is_plain(bn):
-        affine, ranks = as_affine(bn), ranks or accepted_ranks(bn)
+        parts: Parts | None = Parts(as_affine(bn), accepted_ranks(bn))
     elif any(dtype != bn.running_mean.dtype for dtype in dtypes):
         return {}, "Left alone, since it may do more than BN, such as change the precision"
-    # On [batch, feature] alone, a layer that normalizes the last dimension cannot be told from a BN.
-    elif (measured := measure_affine(bn)) and (ranks <= measured.ranks if ranks else measured.ranks != {2}):
-        affine, ranks = measured.affine, ranks or measured.ranks
     else:
-        return {}, "Left alone, since it may do more than BN"
+        parts = take_apart(bn)
+        # On [batch, feature] alone, a layer that normalizes the last dimension cannot be told from a BN.
+        if parts is None or not (seen <= parts.ranks if seen else parts.ranks != {2}):
+            return {}, "Left alone, since it may do more than BN"
+    assert parts is not None
+    affine, accepted, rest = parts
     try:
-        before = layers_before(bn, affine.scale.shape, ranks, wiring)
-        return {bn: nn.Identity()} | {layer: _folded(layer, affine) for layer in before}, None
+        before = layers_before(bn, affine.scale.shape, wiring)
+        rank = rank_to_insist_on(bn, before, accepted, seen, wiring)
+        stand_in = _in_turn(RankCheck(rank) if rank else None, rest)
+        return {bn: stand_in} | {layer: _folded(layer, affine) for layer in before}, None
     except CannotFold as reason:
-        return {bn: affine}, f"Not folded but made an Affine layer, since {reason}"
+        return {bn: _in_turn(affine, rest)}, f"Not folded but made an Affine layer, since {reason}"
 
 
-def _carry_out(model: Model, plans: dict[nn.Module, tuple[Replacements, str | None]], wiring: Wiring) -> Model:
-    """Make the replacements, less those that some forward notices, as with isinstance(layer, nn.BatchNorm1d)."""
-    while True:
-        replacements = {old: new for planned, _ in plans.values() for old, new in planned.items()}
-        result = copy_of(model, replacements)
-        result.eval()
-        changed = wiring.forwards_that_differ(result) if replacements else []
-        if not changed:
-            return result
-        for bn in nearest(model, changed, [bn for bn, (planned, _) in plans.items() if planned]):
-            plans[bn] = {}, _INSPECTED
+def _in_turn(first: nn.Module | None, second: nn.Module | None) -> nn.Module:
+    return nn.Sequential(first, second) if first and second else first or second or nn.Identity()
+
+
+def _is_broken(bn: Any) -> bool:
+    return not (bn.running_mean.isfinite().all() and bn.running_var.isfinite().all() and bn.running_var.min() >= 0)
 
 
 def _is_plain(bn: nn.Module) -> bool:

@@ -7,12 +7,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from bnrepro.batchnorm.exceptions import BatchNormWarning, Notices
-from bnrepro.batchnorm.graph.copies import Model, copy_of
-from bnrepro.batchnorm.graph.kinds import NONLINEARITIES, output_features
+from bnrepro.batchnorm.graph.copies import Model, copy_of, finish_lazy_layers
+from bnrepro.batchnorm.graph.kinds import output_features
 from bnrepro.batchnorm.graph.sites import Sites
 from bnrepro.batchnorm.layers import BatchNorm, ConvBatchNorm, LinearBatchNorm, Weighted
-
-__all__ = ["NONLINEARITIES", "Normalized", "insert_batch_norm"]
 
 
 class Normalized(nn.Module):
@@ -37,11 +35,12 @@ def insert_batch_norm(model: Model, eps: float = 1e-5, momentum: float = 0.1) ->
     That is wherever a nonlinearity, as a layer or a function, follows a linear layer or a convolution. The bias
     goes, since beta does its work. In an nn.Sequential the BN takes the name of the layer before it, with "_bn"
     added, and layers that are named by position are numbered anew. Elsewhere the layer becomes a `Normalized`.
-    One warning names the layers that lead to a nonlinearity and got no BN.
+    An output sigmoid or tanh gets no BN. One warning names the layers that lead to a nonlinearity and got none.
 
     `eps` and `momentum` are the new layers'. Raises ValueError if the model cannot be copied.
     """
     model = copy_of(model)
+    finish_lazy_layers(model)
     notices, sites = Notices(model), Sites(model)
 
     def bn_after(layer: Weighted) -> BatchNorm:
@@ -49,7 +48,7 @@ def insert_batch_norm(model: Model, eps: float = 1e-5, momentum: float = 0.1) ->
         bn = (LinearBatchNorm if linear else ConvBatchNorm)(output_features(layer), eps, momentum, features_last=linear)
         return bn.to(weight.device, weight.dtype).train(layer.training)
 
-    wrappers = sites.unnoticed({layer: Normalized(layer, bn_after(layer)) for layer in sites.in_graphs})
+    wrappers: dict[nn.Module, nn.Module] = {layer: Normalized(layer, bn_after(layer)) for layer in sites.in_graphs}
     for layer in (*wrappers, *sites.only_in_sequences):
         if "bias" in layer._parameters:
             layer.register_parameter("bias", None)
@@ -58,6 +57,8 @@ def insert_batch_norm(model: Model, eps: float = 1e-5, momentum: float = 0.1) ->
 
     for layer, reason in sites.passed_over.items():
         notices.about(layer, f"No BN, since {reason}")
+    if sites.passed_over:
+        sites.wiring.name_the_unreadable(notices)
     if not (wrappers or sites.in_sequences):
         notices.add("No BN was inserted: that takes a linear layer or a convolution, and then a nonlinearity.")
     notices.warn()

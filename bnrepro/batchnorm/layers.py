@@ -164,6 +164,18 @@ def _scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor, features_last: boo
     return torch.batch_norm(x, scale, shift, zeros, zeros, False, 0.0, 1.0, True)
 
 
+class RankCheck(nn.Identity):
+    """Stands where a BN was folded that is right only for inputs with this many dimensions."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self.rank = rank
+
+    def forward(self, x: Tensor) -> Tensor:
+        torch._assert(x.dim() == self.rank, "A BN was folded for inputs with another number of dimensions.")
+        return x
+
+
 TorchBatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 AnyBatchNorm = BatchNorm | TorchBatchNorm
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d

@@ -26,9 +26,6 @@ TORCHVISION = {
 }
 TIMM = [
     "resnet10t",
-    "mobilenetv3_small_050",
-    "test_efficientnet",
-    "regnetx_002",
     "ghostnet_050",
     "test_byobnet",
     "dla46_c",
@@ -56,7 +53,17 @@ def test_folding_keeps_the_outputs_and_does_all_that_fuse_does(name):
     fused = called(torch.fx.symbolic_trace(model)) - called(fuse(model))
     gone = set(names_of(folded, nn.Identity))
     assert fused <= gone
-    assert all(bn in gone or bn in said for bn in names_of(model, nn.BatchNorm2d))
+    assert all(bn in said for bn in names_of(folded, nn.BatchNorm2d))
+
+
+@pytest.mark.parametrize("name", ["efficientnet_b0", "mobilenetv3_small_050", "regnety_002"])
+@torch.no_grad()
+def test_timms_bn_with_an_activation_all_folds(name):
+    x = torch.randn(8, 3, 64, 64)
+    model, _ = with_warning(with_population_statistics, as_if_trained(timm.create_model(name)), [x])
+    (folded, said), expected = with_warning(fold_batch_norm, model, example=x[:2]), model(x[:2])
+    assert not said and not any(hasattr(layer, "running_mean") for layer in folded.modules())
+    assert (folded(x[:2]) - expected).abs().max() < 1e-3 * (expected[0] - expected[1]).abs().max()
 
 
 def test_insertion_into_squeezenet_and_a_vision_transformer():

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from bnrepro import BadInput
 from bnrepro.batchnorm import fold_batch_norm
 from bnrepro.batchnorm.graph.copies import copy_of
-from tests.batchnorm.helpers import module_with
+from tests.batchnorm.helpers import module_with, with_warning
 
 X = 2 + torch.randn(8, 3, 4, 4, generator=torch.Generator().manual_seed(0))
 
@@ -48,7 +48,7 @@ def test_a_wrapped_forward_runs_the_copy_and_not_the_original(wrapper):
     before, copied = copy.deepcopy(model.state_dict()), copy_of(model)
     assert_close(copied(X), plain(X))
     assert_close(copied.state_dict(), plain.state_dict())
-    folded = fold_batch_norm(copied, example=X)
+    folded, _ = with_warning(fold_batch_norm, copied, example=X)
     assert_close(folded(X), plain.eval()(X))
     assert_close(model.state_dict(), before)
 

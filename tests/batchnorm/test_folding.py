@@ -1,16 +1,18 @@
 import copy
 import pickle
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import timm.layers
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torchvision.ops import FrozenBatchNorm2d
 
+from bnrepro import BadInput
 from bnrepro.batchnorm import Affine, BatchNormWarning, as_affine, fold_batch_norm, with_population_statistics
 from bnrepro.inception.network import build_network
 from bnrepro.norms import make_norm
@@ -40,6 +42,16 @@ class Activates(nn.BatchNorm2d):
 class ClipsRarely(nn.BatchNorm2d):
     def forward(self, x):
         return super().forward(x).clamp(max=1e6)
+
+
+class ActivatesFirst(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x.clamp(max=1e6))
+
+
+class Bypasses(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x).maximum(x)
 
 
 class Squares(nn.BatchNorm2d):
@@ -73,11 +85,35 @@ class ByHand(nn.Module):
         return (x - self.running_mean) / (self.running_var + 0.1).sqrt()
 
 
-@pytest.mark.parametrize("kind", [Activates, ClipsRarely, Squares, ChannelsLast, ByHand])
+@pytest.mark.parametrize("kind", [ActivatesFirst, Bypasses, Squares, ChannelsLast, ByHand])
 def test_a_layer_that_does_more_than_bn_is_left_alone_and_named(kind):
     folded, said = fold_and_compare(nn.Sequential(conv(), kind(4), nn.ReLU(), nn.BatchNorm2d(4)), X)
     assert type(folded[1]) is kind and type(folded[3]) is Affine
     assert "more than BN: 1." in said and "convolution: 3." in said
+
+
+@pytest.mark.parametrize(
+    "kind", [Activates, ClipsRarely, timm.layers.BatchNormAct2d, timm.layers.norm_act.FrozenBatchNormAct2d]
+)
+def test_a_bn_with_a_built_in_activation_leaves_only_that(kind):
+    layers = [kind(4), kind(4)]
+    for layer in layers:
+        layer.drop, layer.act = nn.Dropout(), nn.SiLU(inplace=True)
+    model = nn.Sequential(conv(), *layers)
+    folded, said = fold_and_compare(model, X)
+    assert not any(hasattr(layer, "running_mean") for layer in folded.modules())
+    assert names_of(folded, Affine) == ["2.0"] and said.endswith(": 2.")
+    assert_close(pickle.loads(pickle.dumps(folded))(X * 1e8), model(X * 1e8), rtol=1e-3, atol=100)
+
+
+@pytest.mark.parametrize(("name", "value"), [("running_mean", "nan"), ("running_var", "inf"), ("running_var", "-1e-9")])
+def test_broken_statistics_stay_and_are_named(name, value):
+    model = nn.Sequential(pair(), pair())
+    getattr(model[0][1], name)[2] = float(value)
+    folded, said = with_warning(fold_batch_norm, model, example=X)
+    assert names_of(folded, nn.BatchNorm2d) == ["0.1"] and "not finite" in said and said.endswith(": 0.1.")
+    with pytest.raises(BadInput, match="not finite"):
+        as_affine(model[0][1])
 
 
 def test_a_relative_of_bn_with_other_statistics_is_named():
@@ -92,7 +128,7 @@ def test_as_affine_refuses_a_layer_that_does_more():
 @pytest.mark.parametrize("kind", [FrozenBatchNorm2d, OnlyRenamed, InFloat32, nn.SyncBatchNorm])
 def test_bn_in_all_but_class_is_folded(kind):
     folded, said = fold_and_compare(nn.Sequential(conv(), kind(4)), X)
-    assert type(folded[1]) is nn.Identity and not said
+    assert isinstance(folded[1], nn.Identity) and not said
 
 
 def test_an_example_shows_that_a_hand_written_layer_is_bn():
@@ -132,11 +168,17 @@ def test_hooks_survive_and_never_see_a_proxy():
     assert seen == [torch.Tensor] * 2
 
 
-@pytest.mark.parametrize(("shape", "becomes"), [((5, 6), nn.Identity), ((5, 8, 6), Affine)])
-def test_the_example_settles_whether_a_linear_layer_folds(shape, becomes):
-    model, x = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8)), torch.randn(shape)
-    assert "example=" in fold_and_compare(model, x)[1]
-    assert type(fold_and_compare(model, x, example=x)[0][1]) is becomes
+@pytest.mark.parametrize(
+    ("layer", "right", "wrong"), [(nn.Linear(4, 4), X[0, 0], X[0]), (nn.Conv1d(4, 4, 1), X[0], X[0, 0])]
+)
+def test_the_example_settles_which_dimension_holds_the_features(layer, right, wrong):
+    model = nn.Sequential(layer, nn.BatchNorm1d(4))
+    assert "example=" in fold_and_compare(model, right, wrong)[1]
+    assert type(fold_and_compare(model, right, wrong, example=wrong)[0][1]) is Affine
+    folded, said = fold_and_compare(model, right, example=right)
+    assert isinstance(folded[1], nn.Identity) and not said
+    with pytest.raises(AssertionError, match="dimensions"):
+        folded(wrong)
 
 
 def test_a_flattened_input_needs_no_example():
@@ -153,7 +195,8 @@ def test_a_convolution_without_a_batch_is_not_folded_into():
 @pytest.mark.parametrize("sides", [1, 2, 3])
 def test_every_convolution_folds(kind, sides, groups):
     model = nn.Sequential(getattr(nn, f"{kind}{sides}d")(4, 6, 2, groups=groups), getattr(nn, f"BatchNorm{sides}d")(6))
-    assert not fold_and_compare(model, torch.randn(2, 4, *[3] * sides))[1]
+    x = torch.randn(2, 4, *[3] * sides)
+    assert not fold_and_compare(model, x, example=x if sides == 1 else None)[1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -197,12 +240,87 @@ def branches_on_data(self, x):
     return self.bn(y) if x.sum() > 0 else y
 
 
+def branches_on_a_type(self, x):
+    return self.conv(x) if isinstance(x, torch.Tensor) else self.bn(self.conv(x[0]))
+
+
+def collects_in_a_list(self, x):
+    outputs = []
+    for layer in (self.conv, self.bn):
+        x = layer(x)
+        outputs.append(x)
+    return sum(outputs)
+
+
+def comes_round_again(self, x):
+    y = x
+    while len(x) > 1:
+        x, y = self.bn(self.conv(x))[1:] + y[1:], self.conv(x)[1:]
+    return x + y
+
+
+def picks_by_name(self, x):
+    return self.bn(self.conv(x)) + getattr(self, "conv" if x.sum() > 0 else "bn")(x)
+
+
+def in_a_helper(self, x):
+    def helper(layers):
+        return torch.cat([each(x) for each in layers])
+
+    return helper([self.conv]) + self.bn(self.conv(x))
+
+
 @pytest.mark.parametrize(
-    "forward", [skips_around, calls_twice, shares_the_bn, reads_the_weight, keeps_the_output, branches_on_data]
+    "forward",
+    [
+        *(skips_around, calls_twice, shares_the_bn, reads_the_weight, keeps_the_output, branches_on_data),
+        *(branches_on_a_type, collects_in_a_list, comes_round_again, picks_by_name, in_a_helper),
+    ],
 )
 def test_a_layer_that_is_also_used_without_its_bn_is_not_folded_into(forward):
     folded, said = fold_and_compare(with_a_pair(forward), X, -X)
     assert type(folded.bn) is Affine and said.endswith(": bn.")
+
+
+@pytest.mark.parametrize(("usual", "other"), [(False, True), (None, "features"), ("logits", "features")])
+def test_an_attribute_that_chooses_the_path_may_be_changed_afterwards(usual, other):
+    def forward(self, x):
+        y = self.conv(x)
+        return y if self.mode in (True, "features") else self.bn(y)
+
+    model = with_a_pair(forward)
+    model.mode = usual
+    folded, said = fold_and_compare(model, X, example=X)
+    model.mode = folded.mode = other
+    assert_close(folded(X), model(X))
+    assert said.endswith(": bn.")
+
+
+class Embedder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = pair(), pair(), pair()
+
+    def forward(self, x):
+        return self.third(self.second(self.first(x)))
+
+    def embed(self, x):
+        return self._up_to_the_last_bn(x) + F.conv2d(x, self.second[0].weight)
+
+    def _up_to_the_last_bn(self, x):
+        return self.third[0](self.second(self.first(x)))
+
+    def init_weights(self):
+        for layer in self.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                nn.init.ones_(layer.weight)
+
+
+def test_other_methods_give_what_they_gave():
+    model = nn.Sequential(Embedder())
+    folded, said = fold_and_compare(model, X, example=X)
+    assert_close(folded[0].embed(X), model[0].embed(X))
+    assert names_of(folded, nn.Identity) == ["0.first.1"] and said.endswith(": 0.second.1, 0.third.1.")
 
 
 @pytest.mark.parametrize("required", [False, True])
@@ -226,7 +344,28 @@ def repeats_the_pair(self, x):
     return self.bn(self.conv(self.bn(self.conv(x.to(self.conv.weight.dtype)))))
 
 
-@pytest.mark.parametrize("forward", [checks_its_input, repeats_the_pair])
+def takes_any_keywords(self, x, **keywords):
+    x = self.conv(x.to(next(self.parameters()).dtype))
+    if self.bn is not None:
+        x = self.bn(x, **keywords) if self.training else self.bn(x)
+    return x
+
+
+def counts_its_layers(self, x):
+    for place, layer in enumerate([self.conv, self.bn]):
+        x = layer(x)
+        if place == 1:
+            x = x.relu()
+    return x
+
+
+def saves_memory(self, x):
+    return self.bn(checkpoint(lambda x: self.conv(x), x, use_reentrant=False) if len(x) > 1 else self.conv(x))
+
+
+@pytest.mark.parametrize(
+    "forward", [checks_its_input, repeats_the_pair, takes_any_keywords, counts_its_layers, saves_memory]
+)
 def test_a_pair_that_holds_on_every_path_is_folded(forward):
     assert not fold_and_compare(with_a_pair(forward), X, -X)[1]
 
@@ -257,38 +396,71 @@ def test_a_bn_that_a_forward_looks_at_is_left_alone(forward):
     assert names_of(folded, nn.Identity) == ["block.1"] and said.endswith("attributes: bn.")
 
 
-def test_a_model_that_cannot_be_traced_gets_all_that_is_safe():
+def test_lists_of_layers_that_are_counted_through():
     def forward(self, x):
-        for _ in range(len(x)):
-            x = self.whole(self.bn(self.conv(x)))
+        for n in range(self.depth):
+            x = self.bns[n](getattr(self, f"conv{n + 1}")(x))
+        return x
+
+    bns = nn.ModuleList([nn.BatchNorm2d(4), nn.BatchNorm2d(4)])
+    assert not fold_and_compare(module_with(forward, depth=2, conv1=conv(), conv2=conv(), bns=bns), X)[1]
+
+
+def typed_at_the_prompt(source):
+    exec(source, variables := {"F": F})
+    return variables["forward"]
+
+
+def test_code_without_source_folds_if_it_has_one_path():
+    forward = typed_at_the_prompt("def forward(self, x): return F.relu(self.bn(self.conv(x))).view(x.size(0), -1)")
+    assert not fold_and_compare(with_a_pair(forward), X)[1]
+
+
+def test_other_code_without_source_gets_all_that_is_safe():
+    forward = typed_at_the_prompt("""def forward(self, x):
+        x = self.whole(self.bn(self.conv(x)) if x.sum() > 0 else self.conv(x))
         for block in self.blocks:
             x = block(x)
         for layer in self.one_by_one:
             x = x + layer(x)
-        return x + self.nested[0][0](x) + self.nested(x)
-
+        return x + self.nested[0][0](x) + self.nested(x)""")
     parts = {"whole": pair(), "blocks": nn.ModuleList([pair()]), "one_by_one": pair(), "nested": nn.Sequential(pair())}
     inner = module_with(forward, conv=conv(), bn=nn.BatchNorm2d(4), **parts)
-    folded, said = fold_and_compare(nn.Sequential(inner, conv(), nn.BatchNorm2d(4)), X)
+    folded, said = fold_and_compare(nn.Sequential(inner, conv(), nn.BatchNorm2d(4)), X, -X)
     assert names_of(folded, nn.Identity) == ["0.whole.1", "0.blocks.0.1", "2"]
-    assert said.endswith(": 0.bn, 0.one_by_one.1, 0.nested.0.1.")
+    assert all(name in said for name in ("follow forward", "0.bn", "0.one_by_one.1", "0.nested.0.1"))
 
 
-def test_the_example_catches_what_a_trace_cannot_see():
-    def forward(self, x):
-        return self.conv(x) if isinstance(x, torch.Tensor) else self.bn(self.conv(x[0]))
+def test_the_example_catches_what_the_code_does_not_show():
+    model = as_if_trained(pair())
+    model.register_forward_hook(lambda self, args, y: y + self[0](*args))
+    with pytest.raises(BadInput, match="moves the example's output"):
+        fold_batch_norm(model, example=X)
 
-    with pytest.raises(ValueError, match="moves the example's output"):
-        fold_batch_norm(as_if_trained(with_a_pair(forward)), example=X)
+
+@pytest.mark.parametrize("example", [None, X])
+def test_lazy_layers_fold_once_they_have_values(example):
+    trained, model = (nn.Sequential(nn.LazyConvTranspose2d(4, 1), nn.LazyBatchNorm2d()) for _ in range(2))
+    with pytest.raises(BadInput, match="lazy"):
+        fold_batch_norm(model, example)
+    trained(X)
+    model.load_state_dict(trained.state_dict())
+    folded = fold_batch_norm(model, example)
+    assert type(folded[1]) is nn.Identity
+    assert_close(folded(X), trained.eval()(X))
 
 
 def test_what_cannot_be_used_is_refused():
-    with pytest.raises(ValueError, match=r"cannot run on a batch of shape \(2, 3\)"):
+    with pytest.raises(BadInput, match=r"cannot run on a batch of shape \(2, 3\)"):
         fold_batch_norm(pair(), example=torch.zeros(2, 3))
-    with pytest.raises(ValueError, match=r"must be a torch\.nn\.Module"):
-        fold_batch_norm(pair().state_dict())
-    with pytest.raises(ValueError, match="cannot be copied"):
-        fold_batch_norm(module_with(None, lock=threading.Lock()))
+    with pytest.raises(BadInput, match="meta"):
+        fold_batch_norm(pair().to("meta"))
+
+
+def test_an_affine_layer_makes_one_pass_over_its_input_as_bn_does():
+    with torch.profiler.profile() as profile:
+        as_affine(nn.BatchNorm2d(4)).forward(X)
+    assert "aten::native_batch_norm" in {event.name for event in profile.events()}
 
 
 def test_a_bn_without_statistics_does_not_stop_the_rest():
@@ -311,7 +483,8 @@ def test_the_callers_model_and_random_numbers_are_untouched():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_folded_model_can_be_traced_scripted_and_pickled():
-    folded, _ = fold_and_compare(nn.Sequential(nn.BatchNorm2d(4), pair()), X)
+    layers = nn.BatchNorm2d(4), pair(), conv(), Activates(4), conv(), nn.SyncBatchNorm(4)
+    folded, _ = fold_and_compare(nn.Sequential(*layers), X)
     for again in (torch.fx.symbolic_trace(folded), torch.jit.script(folded), pickle.loads(pickle.dumps(folded))):
         assert_close(again(X), folded(X))
 
@@ -329,12 +502,17 @@ def test_wrapped_models():
 def test_another_thread_can_run_its_model_during_a_trace():
     other, outputs = as_if_trained(pair()), []
 
-    def forward(self, x):
+    def meanwhile():
         with ThreadPoolExecutor(1) as pool:
             outputs.append(pool.submit(other, X).result())
-        return self.bn(self.conv(x))
 
-    assert type(fold_batch_norm(with_a_pair(forward)).bn) is nn.Identity
+    class Slow(nn.BatchNorm2d):
+        def forward(self, x):
+            Slow.meanwhile()
+            return super().forward(x)
+
+    Slow.meanwhile = meanwhile
+    assert type(fold_batch_norm(nn.Sequential(conv(), Slow(4)))[1]) is nn.Identity
     assert_close(outputs[0], other(X))
 
 

@@ -45,9 +45,9 @@ def test_after_a_transposed_convolution():
 
 
 def test_a_linear_layer_on_a_sequence_is_normalized_over_batch_and_time():
-    model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh()), torch.randn(5, 4, 3)
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.ReLU()), torch.randn(5, 4, 3)
     inserted = insert_batch_norm(model)
-    assert_close(inserted(x), normalized(model[0](x).mT).mT.tanh())
+    assert_close(inserted(x), normalized(model[0](x).mT).mT.relu())
     assert not fold_and_compare(inserted, x)[1]
 
 
@@ -64,15 +64,19 @@ def pooled(self, x):
     return F.max_pool1d(self.layer(x), 2).relu()
 
 
-def untraceable(self, x):
-    return self.layer(x).relu() * len(x)
+def unreadable(self, x):
+    return self.layer(x).relu() * (count := len(x)) / count
+
+
+def gives_probabilities(self, x):
+    return torch.sigmoid(self.layer(x)).squeeze(1)
 
 
 def asks_the_class(self, x):
     return self.layer(x).relu() if isinstance(self.layer, nn.Linear) else x
 
 
-@pytest.mark.parametrize("forward", [reused, recurrent, pooled, untraceable, asks_the_class])
+@pytest.mark.parametrize("forward", [reused, recurrent, pooled, unreadable, gives_probabilities, asks_the_class])
 def test_a_layer_that_gets_no_bn_is_named_and_keeps_its_bias(forward):
     model, x = module_with(forward, layer=nn.Linear(4, 4)), torch.randn(3, 4)
     inserted, said = with_warning(insert_batch_norm, model)
@@ -84,8 +88,10 @@ def by_position(self, x):
     return self.layers[2](self.layers[:2](x))
 
 
-def by_position_untraceably(self, x):
-    return self.layers[2](self.layers[:2](x[: len(x)]))
+def by_counting(self, x):
+    for place, layer in enumerate(self.layers):
+        x = layer(x) if place < 3 else x
+    return x
 
 
 def in_a_loop(self, x):
@@ -96,13 +102,31 @@ def in_a_loop(self, x):
 
 @pytest.mark.parametrize(
     ("forward", "name"),
-    [(by_position, "layers.0.bn"), (by_position_untraceably, "layers.0.bn"), (in_a_loop, "layers.1")],
+    [(by_position, "layers.0.bn"), (by_counting, "layers.0.bn"), (in_a_loop, "layers.1")],
 )
 def test_positions_that_a_forward_counts_on_do_not_shift(forward, name):
     model = module_with(forward, layers=nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2)))
     (inserted, _), x = with_warning(insert_batch_norm, model), torch.randn(5, 3)
     assert names_of(inserted, BatchNorm) == [name]
     assert_close(inserted(x), model.layers[2](normalized(model.layers[0](x)).relu()))
+
+
+@pytest.mark.parametrize("kind", [nn.Sigmoid, nn.Tanh])
+def test_the_output_stays_as_it_is(kind):
+    inserted, said = with_warning(insert_batch_norm, nn.Sequential(nn.Linear(3, 4), kind(), nn.Linear(4, 1), kind()))
+    assert names_of(inserted, BatchNorm) == ["1"] and inserted[3].bias is not None and said.endswith("output: 2.")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_lazy_meta_and_scripted_layers():
+    def block():
+        return nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+
+    model = nn.Sequential(nn.LazyLinear(4), nn.ReLU(), torch.jit.script(block()))
+    inserted, said = with_warning(insert_batch_norm, model)
+    assert names_of(inserted, BatchNorm) == ["1"] and said.endswith("TorchScript: 2.0.")
+    assert inserted(torch.randn(5, 3)).shape == (5, 4)
+    assert insert_batch_norm(block().to("meta"))[1].gamma.is_meta
 
 
 def test_a_shared_layer_keeps_the_bias_that_its_other_use_needs():

@@ -13,6 +13,7 @@ from types import CellType, CodeType, FrameType, FunctionType, MethodType, Modul
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedBuffer, is_lazy
 
 from bnrepro.batchnorm.exceptions import BadArgument
@@ -41,6 +42,15 @@ def copy_of(model: Model, replacements: Mapping[nn.Module, nn.Module] | None = N
     return copied
 
 
+def finish_lazy_layers(model: nn.Module) -> None:
+    """Make each lazy layer whose weights have been loaded the plain layer that its first call would make it."""
+    for layer in model.modules():
+        if isinstance(layer, LazyModuleMixin) and layer.cls_to_become and not layer.has_uninitialized_params():
+            for hook in ("_initialize_hook", "_load_hook"):
+                vars(layer).pop(hook).remove()
+            layer.__class__ = layer.cls_to_become
+
+
 def require_values(model: nn.Module) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if is_lazy(tensor):
@@ -51,7 +61,9 @@ def require_values(model: nn.Module) -> None:
 
 def outer_variables(function: FunctionType) -> dict[str, Any]:
     """The variables that the function takes from its module and from the functions around it."""
-    variables = {name: function.__globals__.get(name) for name in _global_names(function.__code__)}
+    variables = {
+        name: function.__globals__[name] for name in _global_names(function.__code__) & function.__globals__.keys()
+    }
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not yet assigned
             variables[name] = cell.cell_contents

@@ -13,7 +13,7 @@ from bnrepro.batchnorm.graph.copies import copy_of
 from bnrepro.batchnorm.graph.kinds import is_batch_norm
 
 _WAY_OUT = (
-    "Either its forward uses its layers in a way that a trace does not show, or it ranks values that tie to within "
+    "Either its forward uses its layers in a way that its code does not show, or it ranks values that tie to within "
     "rounding, as a detector may. Fold its parts, such as the backbone, one by one."
 )
 

@@ -7,7 +7,7 @@ from torch.nn.modules import module as every_module
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from bnrepro.batchnorm.layers import Weighted
+from bnrepro.batchnorm.layers import Affine, Weighted
 
 NONLINEARITIES: tuple[type[nn.Module], ...] = (
     *(nn.Sigmoid, nn.Tanh, nn.Hardtanh, nn.Hardsigmoid, nn.Hardswish, nn.Softplus, nn.Softsign),
@@ -17,12 +17,13 @@ _FUNCTION_NAMES = (
     *("sigmoid", "tanh", "hardtanh", "hardsigmoid", "hardswish", "softplus", "softsign"),
     *("relu", "relu6", "leaky_relu", "prelu", "elu", "celu", "selu", "gelu", "silu", "mish"),
 )
-# As a graph names them: methods by a string, and functions by themselves. A final "_" means in place.
+# As a graph names them: methods by a string, functions by themselves, and layers made on the spot by their class.
+# A final "_" means in place.
 NONLINEAR_FUNCTIONS = {
     target
     for name in (*_FUNCTION_NAMES, *(f"{name}_" for name in _FUNCTION_NAMES))
     for target in (name, getattr(F, name, name), getattr(torch, name, name))
-}
+} | set(NONLINEARITIES)
 
 
 def output_features(layer: Weighted) -> int:
@@ -40,6 +41,17 @@ def is_batch_norm(layer: nn.Module) -> bool:
     if any(isinstance(getattr(layer, name, None), Tensor) for name in ("running_mean", "moving_mean")):
         return not isinstance(layer, _InstanceNorm)
     return "batchnorm" in type(layer).__name__.lower() and not any(layer.children())
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether the module is one node of a graph, rather than the steps in its forward."""
+    return isinstance(module, (Weighted, Affine, torch.jit.ScriptModule, *NONLINEARITIES)) or is_batch_norm(module)
+
+
+def calls_its_children_whole(module: nn.Module) -> bool:
+    """Our Inception modules run several convolutions as one, which gives what calling each would."""
+    trusted = type(module).__module__.startswith(("torch.nn.", "torch.ao.nn.", "torch._dynamo.", "bnrepro.inception."))
+    return trusted and not isinstance(module, nn.Sequential)
 
 
 def has_hooks(layer: nn.Module) -> bool:

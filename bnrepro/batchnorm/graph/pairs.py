@@ -1,14 +1,15 @@
 """Decide whether a BN may be folded into the layers before it."""
 
 import torch
-from torch import fx, nn
+from torch import nn
 
 from bnrepro.batchnorm.graph.kinds import NONLINEAR_FUNCTIONS, NONLINEARITIES, computes_as, has_hooks, output_features
-from bnrepro.batchnorm.graph.tracing import layer_of
-from bnrepro.batchnorm.graph.wiring import Wiring, consumers, producer
+from bnrepro.batchnorm.graph.nodes import Node, consumers, producers
+from bnrepro.batchnorm.graph.wiring import Wiring
 from bnrepro.batchnorm.layers import BatchNorm, ConvBatchNorm, LinearBatchNorm, Weighted
 
 _KEEP_THE_RANK = (nn.Linear, BatchNorm, nn.BatchNorm1d, nn.Dropout, nn.AlphaDropout, *NONLINEARITIES)
+_OTHER_FEATURES = "its features are not those of the layer before it"
 
 
 class CannotFold(Exception):
@@ -23,23 +24,45 @@ def accepted_ranks(bn: nn.Module) -> set[int]:
     return next((ranks for kind, ranks in by_class.items() if isinstance(bn, kind)), {2, 3, 4, 5})
 
 
-def layers_before(bn: nn.Module, features: torch.Size, ranks: set[int], wiring: Wiring) -> list[Weighted]:
+def layers_before(bn: nn.Module, features: torch.Size, wiring: Wiring) -> list[Weighted]:
     """The layers that make all of this BN's input and nothing else. Raises CannotFold if there are none."""
     if bn in wiring.hidden or bn not in wiring.calls:
-        raise CannotFold("no traceable forward shows a layer before it")
-    layers: list[Weighted] = []
-    for call in wiring.calls[bn]:
-        layer = layer_of(source := producer(call))
-        if source is None or not isinstance(layer, Weighted):
-            raise CannotFold("its input is not straight from a linear layer or a convolution")
+        raise CannotFold("no code that could be followed shows a layer before it")
+    layers = list({source.target: None for call in wiring.calls[bn] for source in producers(call)})
+    for layer in layers:
+        if not isinstance(layer, Weighted):
+            raise CannotFold("its input is not always straight from a linear layer or a convolution")
         if not _has_plain_weights(layer):
             raise CannotFold("the layer before it has hooks, computed weights or a forward of its own")
-        destinations = {layer_of(user) for each in wiring.calls[layer] for user in consumers(each)}
+        destinations = {user.target for call in wiring.calls[layer] for user in consumers(call)}
         if destinations != {bn} or layer in wiring.hidden or layer in wiring.read:
-            raise CannotFold("the layer before it may also be used without it")
-        _check_features(layer, bn, features, {2} if _is_flat(source) else ranks)
-        layers.append(layer)
-    return list(dict.fromkeys(layers))
+            raise CannotFold("some method or path may also use the layer before it without it")
+        if features != (output_features(layer),):
+            raise CannotFold(_OTHER_FEATURES)
+    return layers
+
+
+def rank_to_insist_on(
+    bn: nn.Module, layers: list[Weighted], accepted: set[int], seen: set[int] | None, wiring: Wiring
+) -> int | None:
+    """A BN's features are dimension 1. The layer's are too only if its output has as many dimensions as its weight.
+
+    Returns that number, or None if no other can reach the BN. `seen` has those of the example.
+    """
+    if getattr(bn, "features_last", False):
+        if not all(isinstance(layer, nn.Linear) for layer in layers):
+            raise CannotFold(_OTHER_FEATURES)
+        return None
+    rank, *others = {layer.weight.dim() for layer in layers}
+    if others or rank not in accepted or (seen and seen != {rank}):
+        raise CannotFold(_OTHER_FEATURES)
+    # A linear layer keeps any dimensions before its features, and a convolution takes one example without a batch.
+    wrong = accepted - {2} if rank == 2 else accepted & {rank - 1}
+    if not wrong or all(map(_is_flat, wiring.calls[bn])):
+        return None
+    if not seen and 2 in {rank, *wrong}:
+        raise CannotFold("that depends on the number of dimensions of its input (give example= to settle it)")
+    return rank
 
 
 def _has_plain_weights(layer: Weighted) -> bool:
@@ -47,30 +70,17 @@ def _has_plain_weights(layer: Weighted) -> bool:
     return stored and computes_as(layer, *Weighted.__args__) and not has_hooks(layer)
 
 
-def _check_features(layer: Weighted, bn: nn.Module, features: torch.Size, ranks: set[int]) -> None:
-    """A BN's features are dimension 1, and a linear layer's are the last."""
-    if isinstance(bn, BatchNorm) and bn.features_last:
-        same_dimension = isinstance(layer, nn.Linear)
-    else:
-        same_dimension = layer.weight.dim() in ranks
-        if isinstance(layer, nn.Linear) and same_dimension and len(ranks) > 1:
-            raise CannotFold("a linear layer folds only on [batch, feature] input (give example= to settle that)")
-    if not same_dimension or features != (output_features(layer),):
-        raise CannotFold("its features are not those of the layer before it")
-
-
-def _is_flat(node: fx.Node | None) -> bool:
-    """Whether the graph alone shows that this value is [batch, feature]."""
-    if node is None:
+def _is_flat(node: Node) -> bool:
+    """Whether the code alone shows that this value is [batch, feature]."""
+    layer, arguments = node.target, node.args[1:]
+    if layer in (torch.flatten, "flatten"):
+        return arguments in [(1,), (("start_dim", 1),)]
+    if layer in ("view", "reshape"):
+        return len(arguments) == 2
+    if not isinstance(layer, nn.Module):
+        return layer in NONLINEAR_FUNCTIONS and all(map(_is_flat, producers(node)))
+    if has_hooks(layer):
         return False
-    if (layer := layer_of(node)) is not None:
-        if has_hooks(layer):
-            return False
-        if isinstance(layer, nn.Flatten) and computes_as(layer, nn.Flatten):
-            return (layer.start_dim, layer.end_dim) == (1, -1)
-        return computes_as(layer, *_KEEP_THE_RANK) and _is_flat(producer(node))
-    if node.target in (torch.flatten, "flatten"):
-        return (*node.args[1:], *node.kwargs.values()) == (1,) and "end_dim" not in node.kwargs
-    if node.op == "call_method" and node.target in ("view", "reshape"):
-        return len(node.args) == 3
-    return node.op != "placeholder" and node.target in NONLINEAR_FUNCTIONS and _is_flat(producer(node))
+    if computes_as(layer, nn.Flatten):
+        return (layer.start_dim, layer.end_dim) == (1, -1)
+    return computes_as(layer, *_KEEP_THE_RANK) and all(map(_is_flat, producers(node)))

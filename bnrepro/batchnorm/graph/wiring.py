@@ -1,121 +1,248 @@
-"""Where each layer of a model gets its input, and where its output goes."""
+"""Where each layer of a model gets its input, and where its output goes, as read from the model's code."""
 
+import inspect
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
 
-from torch import fx, nn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from bnrepro.batchnorm.graph.kinds import computes_as, has_hooks
-from bnrepro.batchnorm.graph.source import Use, uses_in_forward
-from bnrepro.batchnorm.graph.tracing import Tracer, is_leaf, is_transparent, layer_of, reads_only_metadata
+from bnrepro.batchnorm.exceptions import Notices
+from bnrepro.batchnorm.graph.copies import outer_variables
+from bnrepro.batchnorm.graph.kinds import NONLINEARITIES, calls_its_children_whole, computes_as, has_hooks, is_layer
+from bnrepro.batchnorm.graph.nodes import CONTAINERS, METADATA, Node, consumers, is_known, layers_in, members, structure
+from bnrepro.batchnorm.graph.paths import InnerFunction, Paths
+from bnrepro.batchnorm.graph.source import attributes_used, is_torchs, public_methods, tree_of
+from bnrepro.batchnorm.layers import Weighted
+
+_LIST_CHILDREN = ("children", "named_children", "values", "items", "keys")
+_LIST_ALL = ("modules", "named_modules", "get_submodule")
+_COUNT = (len, enumerate, zip, reversed)
+_DEEPEST_RECURSION = 2
 
 
 class Wiring:
-    """The graphs of as much of the model as can be traced, in training or eval mode, and what they may miss."""
+    """The calls of each layer on every path through every public method, in eval mode or in both modes."""
 
-    def __init__(self, model: nn.Module, training: bool = False) -> None:
-        self.training = training
-        self.calls: dict[nn.Module, list[fx.Node]] = defaultdict(list)
-        self.hidden: set[nn.Module] = set()  # also used by code that could not be traced
-        self.opened: set[nn.Module] = set()  # such code may call their children one by one
-        self.read: set[nn.Module] = set()  # some forward uses their attributes, and does not just call them
-        self._tracer = Tracer(model, training)
+    def __init__(self, model: nn.Module, also_training: bool = False) -> None:
+        self.calls: dict[nn.Module, list[Node]] = defaultdict(list)
+        self.hidden: set[nn.Module] = set()  # also called by code that is not followed
+        self.read: set[nn.Module] = set()  # used in other ways than by a call
+        self.indexed: set[nn.Module] = set()  # containers whose layers are picked by position
+        self._unreadable: set[str] = set()
+        self._weights: set[tuple[nn.Module, Node]] = set()
+        self._class_tests: set[tuple[nn.Module, Any]] = set()
+        self._also_training = also_training
+        self._reached: set[nn.Module] = set()
         self._entered: set[nn.Module] = set()
-        self._enter(model)
-        reached = self.hidden | set(self.calls)
-        self._enter_the_unreached(model)
-        self.unreached = set(model.modules()) - reached
-        self.steps = dict(self._tracer.steps)
-        del self._tracer
+        self._running: list[Any] = []
+        self._path: dict[object, object] = {}
 
-    def forwards_that_differ(self, edited: nn.Module) -> list[str]:
-        """The names of the innermost modules whose forward takes other steps in this edited copy of the model."""
-        steps = Wiring(edited, self.training).steps
-        differ = [name for name, before in self.steps.items() if not before <= steps.get(name, before)]
-        return [name for name in differ if not any(_is_inside(other, name) for other in differ)]
+        for module in model.modules():  # what the forward does not run, such as an auxiliary head, may run alone
+            if module is model or not (is_layer(module) or self._reached.intersection(module.modules())):
+                self._enter(module)
+        for module in model.modules():
+            is_public = module is model or not type(module).__name__.startswith("_")
+            if is_public and not (is_layer(module) or calls_its_children_whole(module)):
+                for method in public_methods(module):
+                    self._enter_method(method)
+        self.read |= {layer for layer, weight in self._weights if consumers(weight)}
+
+    def tells_apart(self, old: nn.Module, new: nn.Module) -> bool:
+        """Whether the model tests the class of this layer, and would get another answer for the new one."""
+        return any(isinstance(old, kind) != isinstance(new, kind) for layer, kind in self._class_tests if layer is old)
+
+    def name_the_unreadable(self, notices: Notices) -> None:
+        if names := ", ".join(sorted(self._unreadable)):
+            notices.add(f"Could not follow {names}. Python keeps the source only of code in a file or a notebook.")
 
     def _enter(self, module: nn.Module) -> None:
-        """Take in a module that is called whole, from code that we do not see."""
-        if is_leaf(module):
-            self.hidden.add(module)
-        self._look_inside(module)
+        """Take in a module that unseen code calls."""
+        if is_layer(module):
+            self.hidden.update(module.modules())
+        elif module not in self._entered:
+            self._entered.add(module)
+            with self.taking("entry", module):
+                Node("output", self.call(module, [Node()], {}))
 
-    def _look_inside(self, module: nn.Module) -> None:
-        if module in self._entered:
-            return
-        self._entered.add(module)
-        if is_leaf(module) and is_transparent(module):
+    def _enter_method(self, method: MethodType) -> None:
+        """Of a method that returns no data, such as init_weights, only its calls of layers count."""
+        findings: list[set[Any]] = [self.hidden, self.read, self._weights, self._class_tests, self._entered]
+        before = [set(each) for each in findings]
+        with self.taking("entry", method):
+            [output] = Node("output", self.call(method, [], {})).args
+        if isinstance(output, nn.Module | None) or getattr(output, "target", None) in CONTAINERS:
+            for each, earlier in zip(findings, before, strict=True):
+                each &= earlier
+
+    # `Paths` follows the statements, and asks these methods what each step does to the layers.
+
+    @contextmanager
+    def taking(self, fork: object, side: object) -> Iterator[None]:
+        before, self._path = self._path, self._path | {fork: side}
+        try:
+            yield
+        finally:
+            self._path = before
+
+    def hand_over(self, function: Any, *args: Any) -> Node:
+        """The result of code that is not followed, which may use the layers and the functions that it is given."""
+        for layer in layers_in(args):
+            self.indexed.add(layer)
+            for each in (layer, *(layer.children() if isinstance(layer, CONTAINERS) else ())):
+                self._enter(each)
+                self.read.add(each)
+        for each in args:
+            if isinstance(each, InnerFunction | MethodType | partial):
+                Node("output", self.call(each, [], {}))
+        return Node(function, *args)
+
+    def attribute(self, owner: Any, name: str, counting: bool = False) -> Any:
+        """A setting may be changed later, so it is unknown, unless it is `counting` the turns of a loop."""
+        if isinstance(owner, Node | tuple):
+            found = [self.attribute(layer, name) for layer in layers_in(owner)]
+            return Node() if name in METADATA else Node("part", owner, *found)
+        if isinstance(owner, nn.Module):
+            if name == "training":
+                return Node() if self._also_training else False
+            if isinstance(owner, Weighted) and name != "forward":
+                self._weights.add((owner, weight := Node()))
+                return Node() if isinstance(vars(owner).get(name), int | tuple | str) else weight
+            if is_layer(owner) and name != "forward":
+                return self.hand_over(None, owner)
+            if isinstance(getter := getattr(getattr(type(owner), name, None), "fget", None), FunctionType):
+                return self.call(getter, [owner], {})
+        value = getattr(owner, name, None)
+        return value if counting and type(value) is int else structure(value)
+
+    def item(self, container: Any, index: Any) -> Any:
+        layers = layers_in(container) if isinstance(container, Node | nn.Module) else set()
+        self.indexed |= layers
+        if members(container) is not None and isinstance(index, int | str | slice):
+            with suppress(LookupError):
+                return container[index]
+        if isinstance(index, Node) and index.target is slice:
+            return Node("part", container)
+        inside = [each for layer in layers if isinstance(layer, CONTAINERS) for each in layer.children()]
+        return Node("part", container, index, *inside)
+
+    def call_method(self, owner: Any, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
+        if not isinstance(owner, Node | tuple) or name in METADATA:
+            return self.call(self.attribute(owner, name), args, keywords)
+        for layer in layers_in(owner):
+            Node("output", self.call(self.attribute(layer, name), [], {}))
+        return self.hand_over(name, owner, *args, *keywords.items())
+
+    def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+        given = (*args, *keywords.values())
+        if "**" in keywords:
+            self.hand_over(None, keywords["**"])
+        match function:
+            case nn.Module():
+                return self._call_module(function, args, keywords)
+            case Node():
+                for layer in function.may_be:
+                    self._enter(layer)
+                Node("other", function)
+                return self.hand_over(function.target if function.target in NONLINEARITIES else None, *given)
+            case partial():
+                return self.call(function.func, [*map(structure, function.args), *args], keywords)
+            case object(__self__=nn.Module() | dict(), __name__=name) if name in _LIST_CHILDREN and not given:
+                return tuple(function())
+            case MethodType(__self__=nn.Module() as owner, __name__=name):
+                if is_layer(owner):
+                    return self._call_module(owner, args, keywords)
+                if name in _LIST_ALL:
+                    return Node("part", *owner.modules())
+                if function.__func__ is getattr(nn.Module, name, None):  # such as parameters()
+                    return self.hand_over(None, *given)
+                return self.call(function.__func__, [owner, *args], keywords)
+            case _ if function is checkpoint:
+                return self.call(args[0], args[1:], {})
+            case FunctionType(__wrapped__=wrapped) if not is_torchs(inspect.unwrap(function)):
+                return self._call_through_unseen_code(wrapped, args, keywords)
+            case FunctionType() if not is_torchs(function):
+                if layers_in(given) or function.__closure__ or any(map(callable, given)):
+                    return self._follow(function, args, keywords)
+            case InnerFunction():
+                return self._follow(function, args, keywords)
+        return self._call_builtin(function, *args, *keywords.items())
+
+    def _call_builtin(self, function: Any, *args: Any) -> Any:
+        if function is isinstance:
+            self._class_tests |= {(each, args[1] if is_known(args[1]) else type(each)) for each in layers_in(args[0])}
+            return isinstance(*args) if isinstance(args[0], nn.Module) and is_known(args) else Node()
+        if function in (getattr, hasattr) and isinstance(args[1], str):
+            found = self.attribute(args[0], args[1])
+            return found if function is getattr else isinstance(found, nn.Module) or Node("other", found)
+        if function is getattr and isinstance(args[0], nn.Module):
+            return Node("part", *args[0].children())
+        if function not in (*_COUNT, range, list, tuple, super, str):
+            return self.hand_over(function, *args)
+        if function in _COUNT:
+            self.indexed |= layers_in(args)
+        with suppress(TypeError):  # as it is for a Node
+            result = function(*args) if function is not str or is_known(args) else Node()
+            return result if function in (len, super, str) else tuple(result)
+        return Node() if function is len else Node("part", *args)
+
+    def _call_module(self, module: nn.Module, args: list[Any], keywords: dict[str, Any]) -> Any:
+        self._reached.add(module)
+        if computes_as(module, nn.Identity) and not has_hooks(module) and args:
+            return args[0]
+        if is_layer(module):
+            self.hidden.update(list(module.modules())[1:])
+        elif calls_its_children_whole(module):
             for child in module.children():
                 self._enter(child)
-        elif is_leaf(module):
-            self.hidden.update(list(module.modules())[1:])
-        elif graphs := self._tracer.graphs_of(module):
-            for graph in graphs:
-                self._add(graph)
-            while self._tracer.skipped:
-                self._look_inside(self._tracer.skipped.pop())
+        elif has_hooks(module) or type(module).__call__ is not nn.Module.__call__:
+            return self._call_through_unseen_code(module.forward, args, keywords)
         else:
-            self._read_source(module)
+            return self.call(module.forward, args, keywords)
+        call = Node(module, *args, *keywords.values())
+        call.keywords, call.path, call.may_be = keywords, self._path, set()
+        self.calls[module].append(call)
+        return call
 
-    def _add(self, graph: fx.Graph) -> None:
-        for node in graph.nodes:
-            if (layer := layer_of(node)) is not None:
-                self.calls[layer].append(node)
-            if node.meta.get("owners") and not (node.users and all(map(reads_only_metadata, node.users))):
-                self.read.update(node.meta["owners"])
+    def _call_through_unseen_code(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Node:
+        """A hook or a decorator may do anything with what goes in and what comes out."""
 
-    def _read_source(self, module: nn.Module) -> None:
-        for used, use in uses_in_forward(module):
-            if use is Use.CALLED:
-                self._enter(used)
-            elif use in (Use.ITERATED, Use.INDEXED):
-                self.opened.add(used)
-                for child in used.children():
-                    self._enter(child)
-            else:
-                self.hidden.update(used.modules())
-                self.opened.update(used.modules())
-                if use is Use.INSPECTED:
-                    self.read.update(used.modules())
+        def changed(value: Any) -> Any:
+            return value if isinstance(value, nn.Module) else Node("other", value)
 
-    def _enter_the_unreached(self, module: nn.Module) -> None:
-        """Parts that the forward does not run, such as an auxiliary head, may still be called on their own."""
-        for child in module.children():
-            if not any(each in self.calls or each in self.hidden for each in child.modules()):
-                self._enter(child)
-            self._enter_the_unreached(child)
+        keywords = {name: changed(value) for name, value in keywords.items()}
+        return Node("other", self.call(function, list(map(changed, args)), keywords))
 
+    def _follow(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+        self._running.append((function, layers_in(tuple(args))))
+        try:
+            if self._running.count(self._running[-1]) > _DEEPEST_RECURSION:
+                return Node("other", *args, *keywords.values())
+            if isinstance(function, InnerFunction):
+                return function(*args, **keywords)
+            tree, outer = tree_of(function)
+            return Paths(self, {name: structure(each) for name, each in outer.items()}).result(tree, args, keywords)
+        except Exception:  # Unreadable, or whatever other people's objects raise when they are looked at
+            if isinstance(function, InnerFunction):
+                raise
+            return self._assume_the_worst(function, *args, *keywords.values())
+        finally:
+            self._running.pop()
 
-def nearest(model: nn.Module, names: list[str], layers: Collection[nn.Module]) -> set[nn.Module]:
-    """Those of the layers that lie least deep in each named module, or all of them if it holds none."""
-    found: set[nn.Module] = set()
-    for name in names:
-        depths = {each: path.count(".") for path, each in model.get_submodule(name).named_modules() if each in layers}
-        found.update([each for each, depth in depths.items() if depth == min(depths.values())] or layers)
-    return found
-
-
-def consumers(node: fx.Node) -> list[fx.Node]:
-    """The nodes that use this one's values, looking through nn.Identity. A value kept on a module lists itself."""
-    found = [node] if node.meta.get("kept") else []
-    for user in node.users:
-        if _is_identity(user):
-            found += consumers(user)
-        elif not reads_only_metadata(user):
-            found.append(user)
-    return found
-
-
-def producer(node: fx.Node) -> fx.Node | None:
-    """The node that makes this one's first input, looking through nn.Identity."""
-    source = next(iter(node.all_input_nodes), None)
-    return producer(source) if source is not None and _is_identity(source) else source
-
-
-def _is_identity(node: fx.Node) -> bool:
-    layer = layer_of(node)
-    return layer is not None and computes_as(layer, nn.Identity) and not has_hooks(layer)
-
-
-def _is_inside(name: str, outer: str) -> bool:
-    return name != outer and (not outer or name.startswith(f"{outer}."))
+    def _assume_the_worst(self, function: FunctionType, *given: Any) -> Node:
+        """Unreadable code may do anything with the layers that it names, unless it only calls or loops over them."""
+        self._unreadable.add(function.__qualname__)
+        owners = self.hand_over(None, *given, *map(structure, outer_variables(function).values())).may_be
+        for name, use in attributes_used(function.__code__):
+            for value in [self.attribute(owner, name) for owner in owners if hasattr(owner, name)]:
+                if use == "call" and isinstance(value, nn.Module):
+                    self._enter(value)
+                elif use == "other":
+                    self.hand_over(None, value, *(each for layer in layers_in(value) for each in layer.modules()))
+                else:
+                    self.hand_over(None, self.call(value, [], {}) if use == "call" else value)
+        return Node()
