@@ -59,7 +59,7 @@ def _folded(layer: Weighted, affine: Affine) -> Weighted:
 def fold_batch_norm(model: Model, example: Any = None) -> Model:
     """A copy of the model, of its class and in eval mode, that predicts the same with its BN layers folded away.
 
-    A BN that alone reads a linear layer or a convolution, on every path through every public method, goes into that
+    A BN that alone reads a linear layer or a convolution, on every path through every method, goes into that
     layer's weights. It leaves an nn.Identity, or the activation that it had built in. Any other BN becomes an `Affine`,
     or stays if no affine map can stand for it. One warning names both kinds.
 
@@ -107,6 +107,8 @@ def _plan(
         return {}, "Left alone, since it has no running_mean and running_var"
     if _is_broken(bn):
         return {}, f"Left alone, since {_BROKEN}"
+    if isinstance(bn, torch.jit.ScriptModule):
+        return {}, "Left alone, since it is compiled by TorchScript"
     if has_hooks(bn):
         return {}, "Left alone, since it has hooks"
     if bn in wiring.read or any(call.keywords for call in wiring.calls.get(bn, [])):

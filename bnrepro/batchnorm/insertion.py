@@ -81,7 +81,7 @@ class FeaturesLastSyncBatchNorm(nn.SyncBatchNorm):
         return super().forward(x.flatten(0, -2)).reshape(x.shape)
 
 
-@register_module_module_registration_hook
+@register_module_module_registration_hook  # type: ignore[arg-type]
 def _keep_the_features(parent: nn.Module, name: str, new: nn.Module) -> nn.Module | None:
     """convert_sync_batchnorm takes the features to be dimension 1, and has no other way to learn that they are not."""
     old = parent._modules.get(name)

@@ -98,8 +98,8 @@ class BatchNorm(_BatchNorm):
     # The rest of the class is not in the paper. It lets the layer stand where torch's own would.
 
     __jit_unused_properties__ = ("weight", "bias")
-    weight = property(lambda self: self.gamma)  # type: ignore[assignment]
-    bias = property(lambda self: self.beta)  # type: ignore[assignment]
+    weight = property(lambda self: self.gamma)
+    bias = property(lambda self: self.beta)
 
     def _in_torchscript(self, x: Tensor) -> Tensor:
         """TorchScript cannot hold a backward pass written in Python, so it gets torch's kernel."""

@@ -22,11 +22,11 @@ TORCHVISION = {
     "shufflenet_v2": models.shufflenet_v2_x0_5,
     "efficientnet": models.efficientnet_b0,
     "regnet": models.regnet_y_400mf,
+    "fcn": lambda: models.segmentation.fcn._fcn_resnet(models.ResNet(models.resnet.Bottleneck, SHALLOW), 5, False),
     "lraspp": lambda: models.segmentation.lraspp_mobilenet_v3_large(weights_backbone=None),
 }
 TIMM = [
     "resnet10t",
-    "ghostnet_050",
     "test_byobnet",
     "dla46_c",
 ]

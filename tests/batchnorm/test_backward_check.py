@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,7 @@ def forward(x, gamma, beta, eps=1e-5, ddof=0):
 
 
 def chain_rule(through_mean=1, through_variance=1, use_gamma=True, power=-1.5, extra_eps=0):
-    """Section 3's six equations as printed, with room for slips."""
+    """Section 3's six equations as printed, with room for errors."""
 
     def backward(dy, cache):
         x, x_hat, mu, var, gamma = cache
@@ -32,7 +34,7 @@ def test_the_papers_chain_rule_passes():
 
 
 @pytest.mark.parametrize(
-    ("slip", "words"),
+    ("error", "words"),
     [
         ({"through_mean": 0}, "the mean as a constant"),
         ({"through_variance": 0}, "the variance as a constant"),
@@ -42,11 +44,11 @@ def test_the_papers_chain_rule_passes():
         ({"use_gamma": False}, "gamma is missing"),
         ({"power": -0.5}, "power -1/2"),
         ({"extra_eps": 1e-3}, "an eps that differs"),
-        ({"through_mean": 0.37}, "none of the usual slips"),
+        ({"through_mean": 0.37}, "none of the common errors"),
     ],
 )
-def test_slips_in_dx_are_recognised(slip, words):
-    result = check_backward(forward, chain_rule(**slip))
+def test_errors_in_dx_are_recognised(error, words):
+    result = check_backward(forward, chain_rule(**error))
     assert not result and list(result.wrong) == ["dx"] and words in str(result)
 
 
@@ -60,13 +62,44 @@ def test_slips_in_dx_are_recognised(slip, words):
         (lambda dy, x, dx, dgamma, dbeta: (None, dgamma[None], dbeta), ["dx"], "None"),
     ],
 )
-def test_other_slips_are_recognised(spoil, wrong, words):
+def test_other_errors_are_recognised(spoil, wrong, words):
     result = check_backward(forward, lambda dy, cache: spoil(dy, cache[0], *chain_rule()(dy, cache)))
     assert list(result.wrong) == wrong and words in str(result)
 
 
 def test_a_forward_that_is_not_bn_is_named():
     assert "m - 1" in check_backward(lambda *args: forward(*args, ddof=1), chain_rule()).wrong["forward"]
+
+
+def test_a_missing_or_misplaced_eps_is_named():
+    def outside_the_root(x, gamma, beta):
+        return gamma * (x - x.mean(0)) / (x.std(0) + 1e-8) + beta, forward(x, gamma, beta, 0)[1]
+
+    assert "no eps" in check_backward(lambda *args: forward(*args, eps=0), chain_rule()).wrong["forward"]
+    assert "square root" in check_backward(outside_the_root, chain_rule()).wrong["forward"]
+    assert all(check_backward(partial(forward, eps=eps), chain_rule()) for eps in (1e-12, 1e-8, 1e-3))
+
+
+def with_modes(keeps=0.9, spread=np.var, test_mode="test"):
+    def layer(x, gamma, beta, bn_param):
+        mean, var = bn_param.get("mean", 0), bn_param.get("var", 1)
+        if bn_param["mode"] == test_mode:
+            return gamma * (x - mean) / np.sqrt(var + 1e-5) + beta, None
+        bn_param.update(mean=keeps * mean + (1 - keeps) * x.mean(0), var=keeps * var + (1 - keeps) * spread(x, 0))
+        return forward(x, gamma, beta)
+
+    return layer
+
+
+@pytest.mark.parametrize("fault", [{"keeps": 1}, {"spread": np.std}, {"test_mode": None}])
+def test_a_wrong_test_mode_is_named(fault):
+    assert list(check_backward(with_modes(**fault), chain_rule()).wrong) == ["test mode"]
+
+
+def test_the_output_says_whether_the_test_mode_was_checked():
+    checked, unchecked = check_backward(with_modes(), chain_rule()), check_backward(forward, chain_rule())
+    assert checked and "Not checked" not in str(checked)
+    assert unchecked and "Not checked" in str(unchecked)
 
 
 def test_a_fourth_argument_and_overwritten_inputs():

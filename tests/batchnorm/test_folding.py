@@ -323,6 +323,33 @@ def test_other_methods_give_what_they_gave():
     assert names_of(folded, nn.Identity) == ["0.first.1"] and said.endswith(": 0.second.1, 0.third.1.")
 
 
+class Holder:
+    def __init__(self, layer):
+        self.layer = layer
+
+    def __call__(self, x):
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("name", ["_embed", "__call__", "embedding", "on_the_instance", "through_an_object"])
+def test_every_other_way_in_counts(name):
+    def embed(self, x=X):
+        return self.conv(x)
+
+    def through_an_object(self, x):
+        return self.holder(x)
+
+    model = with_a_pair(lambda self, x: self.bn(self.conv(x)))
+    model.holder = Holder(model.conv)
+    if name == "on_the_instance":
+        model.embed = lambda x: model.conv(x)
+    else:
+        setattr(
+            type(model), name, {"embedding": property(embed), "through_an_object": through_an_object}.get(name, embed)
+        )
+    assert with_warning(fold_batch_norm, model)[1].endswith(": bn.")
+
+
 @pytest.mark.parametrize("required", [False, True])
 def test_an_absent_argument_is_a_path_too(required):
     def forward(self, x, mask):
@@ -428,7 +455,7 @@ def test_other_code_without_source_gets_all_that_is_safe():
     inner = module_with(forward, conv=conv(), bn=nn.BatchNorm2d(4), **parts)
     folded, said = fold_and_compare(nn.Sequential(inner, conv(), nn.BatchNorm2d(4)), X, -X)
     assert names_of(folded, nn.Identity) == ["0.whole.1", "0.blocks.0.1", "2"]
-    assert all(name in said for name in ("follow forward", "0.bn", "0.one_by_one.1", "0.nested.0.1"))
+    assert all(name in said for name in ("yield: forward.", "0.bn", "0.one_by_one.1", "0.nested.0.1"))
 
 
 def test_the_example_catches_what_the_code_does_not_show():

@@ -81,7 +81,7 @@ def _deep_copy(model: Model, replacements: Mapping[nn.Module, nn.Module], leadin
     # deepcopy refuses unfilled buffers, and computed tensors such as the weight that pruning leaves on a layer.
     for value in _contents(model)[0].values():
         if isinstance(value, UninitializedBuffer):
-            memo[id(value)] = UninitializedBuffer(device=value.device, dtype=value.dtype)
+            memo[id(value)] = UninitializedBuffer(device=value.device, dtype=value.dtype)  # type: ignore[call-arg]
         elif isinstance(value, Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
     functions = [each for each in leading_back.values() if isinstance(each, FunctionType)]

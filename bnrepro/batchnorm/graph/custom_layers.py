@@ -83,7 +83,8 @@ def _halves(layer: nn.Module) -> tuple[nn.Module, nn.Module | None] | None:
         [x] = graph.find_nodes(op="placeholder")
     except Exception:  # other people's code, given proxies, may raise anything
         return None
-    start, rest = [x], []
+    start = [x]
+    rest: list[fx.Node] = []
     for node in graph.nodes:
         inputs = {*start, *rest}.intersection(node.all_input_nodes)
         if inputs and not _reads_metadata(node):

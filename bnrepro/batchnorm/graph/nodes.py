@@ -36,13 +36,16 @@ def _parts(value: Any) -> Iterator[Any]:
 
 def structure(value: Any) -> Any:
     """The value if it is a layer, code or a collection of those. For data and settings, a Node."""
-    if isinstance(value, ModuleType) or callable(value):
+    if isinstance(value, ModuleType | nn.Module | type):
+        return value
+    held = [each for each in tree_leaves([value, getattr(value, "__dict__", None)]) if isinstance(each, nn.Module)]
+    if callable(value) and not held:
         return value
     if isinstance(value, list | tuple) and any(map(callable, value)):
         return tuple(map(structure, value))
     if isinstance(value, dict) and any(map(callable, value.values())):
         return {key: structure(each) for key, each in value.items()}
-    return Node("part", *filter(callable, tree_leaves([value, getattr(value, "__dict__", None)])))
+    return Node("part", *held)
 
 
 def is_known(value: Any) -> bool:
@@ -53,6 +56,16 @@ def layers_in(value: Any) -> set[nn.Module]:
     parts = list(_parts(value))
     layers = {each for each in parts if isinstance(each, nn.Module)}
     return layers.union(*(each.may_be for each in parts if isinstance(each, Node)))
+
+
+def possible_texts(value: Any) -> set[str] | None:
+    """The strings that the value may be or hold, if they are all written in the code."""
+    if isinstance(value, Node) and value.target in ("either", "item"):
+        value = value.args if value.target == "either" else value.args[:1]
+    if not isinstance(value, tuple):
+        return {value} if isinstance(value, str) else None
+    found = [possible_texts(each) for each in value]
+    return set().union(*filter(None, found)) if all(found) else None
 
 
 def members(value: Any) -> Any:

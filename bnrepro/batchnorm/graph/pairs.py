@@ -26,7 +26,7 @@ def accepted_ranks(bn: nn.Module) -> set[int]:
 
 def layers_before(bn: nn.Module, features: torch.Size, wiring: Wiring) -> list[Weighted]:
     """The layers that make all of this BN's input and nothing else. Raises CannotFold if there are none."""
-    if bn in wiring.hidden or bn not in wiring.calls:
+    if bn in wiring.hidden or not wiring.calls[bn]:
         raise CannotFold("no code that could be followed shows a layer before it")
     layers = list({source.target: None for call in wiring.calls[bn] for source in producers(call)})
     for layer in layers:

@@ -38,6 +38,7 @@ class Paths:
         named = positional + [each.arg for each in signature.kwonlyargs]
         self.variables |= {name: keywords.get(name, Node()) for name in named}
         self.variables |= zip(positional, args, strict=False)
+        self._first_argument = next(iter(args), None)
         if signature.vararg:
             self.variables[signature.vararg.arg] = tuple(args[len(positional) :]) or Node()
         if signature.kwarg:
@@ -78,7 +79,7 @@ class Paths:
                 self._run([ast.Assign([each.optional_vars or ast.Name("_")], each.context_expr) for each in items])
                 self._run(body)
             case ast.Try(body, handlers, otherwise, []):
-                interrupted = [dict(self.variables)]
+                interrupted: list[Variables] = [dict(self.variables)]
                 for each in (*body, *otherwise):
                     self._run([each])
                     interrupted.append(self.variables and dict(self.variables))
@@ -142,7 +143,7 @@ class Paths:
             case ast.Subscript(container, index):
                 return self.wiring.item(self._value(container), self._value(index))
             case ast.Call(ast.Name("super"), []):
-                return super(self.variables["__class__"], self.variables.get("self", self.variables["__class__"]))
+                return super(self.variables["__class__"], self._first_argument)
             case ast.Call(ast.Attribute(owner, name)):
                 return self.wiring.call_method(self._value(owner), name, *self._arguments(expression))
             case ast.Call(function):
@@ -156,7 +157,7 @@ class Paths:
                 return self._choose(self._value(test), partial(self._value, first), partial(self._value, second))
             case ast.BoolOp(operation, [first, *rest]):
                 value = self._value(first)
-                sides = [partial(self._value, ast.BoolOp(operation, rest)), lambda: value]
+                sides: list[Any] = [partial(self._value, ast.BoolOp(operation, rest)), lambda: value]
                 return self._choose(value, *sides[:: 1 if isinstance(operation, ast.And) else -1]) if rest else value
             case ast.BinOp(left, operation, right) | ast.Compare(left, [operation], [right]):
                 return _computed(_OPERATORS.get(type(operation)), self._value(left), self._value(right))
@@ -215,14 +216,23 @@ class InnerFunction:
 
 _TRUE = ast.Constant(True)
 _OPERATORS: dict[type, Callable[..., Any]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.USub: operator.neg},
-    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not},
-    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Not: operator.not_},
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.USub: operator.neg,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.Gt: operator.gt,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.In: lambda item, collection: item in collection,
 }
 
 
 def _computed(operation: Callable[..., Any] | None, *operands: Any) -> Any:
-    if operation and all(isinstance(each, int | str | nn.Module | type | None) for each in operands):
+    if operation and all(isinstance(each, int | str | dict | nn.Module | type | None) for each in operands):
         with suppress(TypeError):
             return operation(*operands)
     return Node(operation, *operands)

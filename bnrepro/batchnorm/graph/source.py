@@ -23,17 +23,20 @@ def is_torchs(function: Any) -> bool:
     return (function.__module__ or "").startswith("torch.") and getattr(function, "__name__", "") != "forward"
 
 
-def public_methods(module: nn.Module) -> list[MethodType]:
-    """Less the forward, and those that name no layer and come from a framework's base class, which has no forward."""
-    methods = {}
+def other_methods(module: nn.Module) -> dict[str, Any]:
+    """All but the forward, and those that name no layer and come from a framework's base class without a forward."""
+    methods: dict[str, Any] = {}
     for kind in reversed(type(module).__mro__):
         has_a_forward = getattr(kind, "forward", nn.Module.forward) is not nn.Module.forward
-        for name, function in vars(kind).items():
-            if not isinstance(function, FunctionType) or name.startswith("_") or is_torchs(function):
+        for name, value in vars(kind).items():
+            function = value.fget if isinstance(value, property) else value
+            if not isinstance(function, FunctionType) or is_torchs(function):
                 continue
             if has_a_forward or module._modules.keys() & inspect.unwrap(function).__code__.co_names:
                 methods[name] = MethodType(function, module)
-    return [method for name, method in methods.items() if name != "forward"]
+    methods |= {name: value for name, value in vars(module).items() if isinstance(value, FunctionType | MethodType)}
+    methods.pop("forward", None)
+    return {name: method for name, method in methods.items() if name == "__call__" or not name.startswith("__")}
 
 
 def attributes_used(code: CodeType) -> Iterator[tuple[str, str]]:

@@ -14,19 +14,30 @@ from torch.utils.checkpoint import checkpoint
 from bnrepro.batchnorm.exceptions import Notices
 from bnrepro.batchnorm.graph.copies import outer_variables
 from bnrepro.batchnorm.graph.kinds import NONLINEARITIES, calls_its_children_whole, computes_as, has_hooks, is_layer
-from bnrepro.batchnorm.graph.nodes import CONTAINERS, METADATA, Node, consumers, is_known, layers_in, members, structure
+from bnrepro.batchnorm.graph.nodes import (
+    CONTAINERS,
+    METADATA,
+    Node,
+    consumers,
+    is_known,
+    layers_in,
+    members,
+    possible_texts,
+    structure,
+)
 from bnrepro.batchnorm.graph.paths import InnerFunction, Paths
-from bnrepro.batchnorm.graph.source import attributes_used, is_torchs, public_methods, tree_of
+from bnrepro.batchnorm.graph.source import attributes_used, is_torchs, other_methods, tree_of
 from bnrepro.batchnorm.layers import Weighted
 
 _LIST_CHILDREN = ("children", "named_children", "values", "items", "keys")
 _LIST_ALL = ("modules", "named_modules", "get_submodule")
 _COUNT = (len, enumerate, zip, reversed)
 _DEEPEST_RECURSION = 2
+_FIXED_SETTING = ("IntermediateLayerGetter", "return_layers")
 
 
 class Wiring:
-    """The calls of each layer on every path through every public method, in eval mode or in both modes."""
+    """The calls of each layer on every path through every method, in eval mode or in both modes."""
 
     def __init__(self, model: nn.Module, also_training: bool = False) -> None:
         self.calls: dict[nn.Module, list[Node]] = defaultdict(list)
@@ -39,6 +50,7 @@ class Wiring:
         self._also_training = also_training
         self._reached: set[nn.Module] = set()
         self._entered: set[nn.Module] = set()
+        self._followed: set[Any] = set()
         self._running: list[Any] = []
         self._path: dict[object, object] = {}
 
@@ -48,8 +60,10 @@ class Wiring:
         for module in model.modules():
             is_public = module is model or not type(module).__name__.startswith("_")
             if is_public and not (is_layer(module) or calls_its_children_whole(module)):
-                for method in public_methods(module):
-                    self._enter_method(method)
+                for name, method in sorted(other_methods(module).items(), reverse=True):  # private names come last
+                    is_a_helper = name.startswith("_") and getattr(method, "__func__", method) in self._followed
+                    if not is_a_helper:
+                        self._enter_method(method)
         self.read |= {layer for layer, weight in self._weights if consumers(weight)}
 
     def tells_apart(self, old: nn.Module, new: nn.Module) -> bool:
@@ -58,7 +72,7 @@ class Wiring:
 
     def name_the_unreadable(self, notices: Notices) -> None:
         if names := ", ".join(sorted(self._unreadable)):
-            notices.add(f"Could not follow {names}. Python keeps the source only of code in a file or a notebook.")
+            notices.add(f"Could not follow code that was typed at a prompt, or uses syntax such as yield: {names}.")
 
     def _enter(self, module: nn.Module) -> None:
         """Take in a module that unseen code calls."""
@@ -70,12 +84,16 @@ class Wiring:
                 Node("output", self.call(module, [Node()], {}))
 
     def _enter_method(self, method: MethodType) -> None:
-        """Of a method that returns no data, such as init_weights, only its calls of layers count."""
+        """Of a method that needs no input or returns no data, such as init_weights, only its calls of layers count."""
         findings: list[set[Any]] = [self.hidden, self.read, self._weights, self._class_tests, self._entered]
         before = [set(each) for each in findings]
         with self.taking("entry", method):
-            [output] = Node("output", self.call(method, [], {})).args
-        if isinstance(output, nn.Module | None) or getattr(output, "target", None) in CONTAINERS:
+            Node("output", output := self.call(method, [], {}))
+        needs_input = any(each.default is each.empty for each in inspect.signature(method).parameters.values())
+        if not needs_input or isinstance(output, nn.Module | None):
+            handed_over = self._entered - before[-1]
+            for calls in self.calls.values() if handed_over else ():
+                calls[:] = [call for call in calls if call.path["entry"] not in handed_over]
             for each, earlier in zip(findings, before, strict=True):
                 each &= earlier
 
@@ -117,7 +135,9 @@ class Wiring:
             if isinstance(getter := getattr(getattr(type(owner), name, None), "fget", None), FunctionType):
                 return self.call(getter, [owner], {})
         value = getattr(owner, name, None)
-        return value if counting and type(value) is int else structure(value)
+        # torchvision's IntermediateLayerGetter drops the layers after the last that it names, so the names are fixed.
+        is_fixed = (counting and type(value) is int) or (type(owner).__name__, name) == _FIXED_SETTING
+        return value if is_fixed else structure(value)
 
     def item(self, container: Any, index: Any) -> Any:
         layers = layers_in(container) if isinstance(container, Node | nn.Module) else set()
@@ -126,9 +146,9 @@ class Wiring:
             with suppress(LookupError):
                 return container[index]
         if isinstance(index, Node) and index.target is slice:
-            return Node("part", container)
+            return Node("item", container)
         inside = [each for layer in layers if isinstance(layer, CONTAINERS) for each in layer.children()]
-        return Node("part", container, index, *inside)
+        return Node("item", container, index, *inside)
 
     def call_method(self, owner: Any, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
         if not isinstance(owner, Node | tuple) or name in METADATA:
@@ -151,7 +171,7 @@ class Wiring:
                 return self.hand_over(function.target if function.target in NONLINEARITIES else None, *given)
             case partial():
                 return self.call(function.func, [*map(structure, function.args), *args], keywords)
-            case object(__self__=nn.Module() | dict(), __name__=name) if name in _LIST_CHILDREN and not given:
+            case _ if _lists_children(function) and not given:
                 return tuple(function())
             case MethodType(__self__=nn.Module() as owner, __name__=name):
                 if is_layer(owner):
@@ -163,8 +183,8 @@ class Wiring:
                 return self.call(function.__func__, [owner, *args], keywords)
             case _ if function is checkpoint:
                 return self.call(args[0], args[1:], {})
-            case FunctionType(__wrapped__=wrapped) if not is_torchs(inspect.unwrap(function)):
-                return self._call_through_unseen_code(wrapped, args, keywords)
+            case FunctionType() if "__wrapped__" in vars(function) and not is_torchs(inspect.unwrap(function)):
+                return self._call_through_unseen_code(vars(function)["__wrapped__"], args, keywords)
             case FunctionType() if not is_torchs(function):
                 if layers_in(given) or function.__closure__ or any(map(callable, given)):
                     return self._follow(function, args, keywords)
@@ -180,13 +200,14 @@ class Wiring:
             found = self.attribute(args[0], args[1])
             return found if function is getattr else isinstance(found, nn.Module) or Node("other", found)
         if function is getattr and isinstance(args[0], nn.Module):
-            return Node("part", *args[0].children())
+            names = possible_texts(args[1]) or args[0]._modules
+            return Node("part", *(self.attribute(args[0], name) for name in names))
         if function not in (*_COUNT, range, list, tuple, super, str):
             return self.hand_over(function, *args)
         if function in _COUNT:
             self.indexed |= layers_in(args)
         with suppress(TypeError):  # as it is for a Node
-            result = function(*args) if function is not str or is_known(args) else Node()
+            result: Any = function(*args) if function is not str or is_known(args) else Node()
             return result if function in (len, super, str) else tuple(result)
         return Node() if function is len else Node("part", *args)
 
@@ -218,6 +239,7 @@ class Wiring:
         return Node("other", self.call(function, list(map(changed, args)), keywords))
 
     def _follow(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+        self._followed.add(function)
         self._running.append((function, layers_in(tuple(args))))
         try:
             if self._running.count(self._running[-1]) > _DEEPEST_RECURSION:
@@ -246,3 +268,7 @@ class Wiring:
                 else:
                     self.hand_over(None, self.call(value, [], {}) if use == "call" else value)
         return Node()
+
+
+def _lists_children(method: Any) -> bool:
+    return isinstance(getattr(method, "__self__", None), nn.Module | dict) and method.__name__ in _LIST_CHILDREN

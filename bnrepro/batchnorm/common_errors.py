@@ -1,4 +1,4 @@
-"""The usual slips in a hand-written BN, each recognised by the values that it gives."""
+"""The common errors in a hand-written BN, each recognised by the values that it gives."""
 
 from typing import NamedTuple
 
@@ -22,13 +22,13 @@ def relative_error(given: ndarray, right: ndarray) -> float:
     return float(np.abs(given - right).max() / max(np.abs(right).max(), 1e-8))
 
 
-def forward_slip(problem: Problem) -> str | None:
+def forward_error(problem: Problem) -> str | None:
     """Why y is not Algorithm 1's, or None if it is."""
     x, gamma, beta, y, _ = problem
     centred = x - x.mean(0)
     if relative_error(y, gamma * centred / x.std(0) + beta) < _ALIKE:
         return None
-    slips = {
+    errors = {
         "it divides the variance by m - 1, where Algorithm 1 has m": centred / x.std(0, ddof=1),
         "it divides by the variance, not by its square root": centred / x.var(0),
         "it does not subtract the mean": x / x.std(0),
@@ -36,27 +36,27 @@ def forward_slip(problem: Problem) -> str | None:
         "it takes statistics over the whole array, not each feature's (axis 0)": (x - x.mean()) / x.std(),
     }
     unknown = "y should be gamma * (x - mean) / sqrt(variance + eps) + beta, with statistics over axis 0"
-    return _first_alike((y - beta) / gamma, slips) or unknown
+    return _first_alike((y - beta) / gamma, errors) or unknown
 
 
-def diagnose(name: str, given: ndarray, right: ndarray, problem: Problem) -> str:
+def gradient_error(name: str, given: ndarray, right: ndarray, problem: Problem) -> str:
     """Why this gradient, "dx", "dgamma" or "dbeta", differs from the right one."""
     if not np.isfinite(given).all():
         return "it is None, NaN or infinite"
     if given.shape != right.shape:
         advice = "" if name == "dx" else "; sum over the batch (axis 0)"
         return f"its shape is {given.shape}, not {right.shape}{advice}"
-    slips = {
+    errors = {
         "it is very nearly right; look for an eps that differs from the forward pass's, or a cast to float32": right,
         "its sign is flipped": -right,
         "it is m times too small; sum over the batch, and do not average": right / len(problem.x),
         "it is m times too large; a factor 1 / m is missing": right * len(problem.x),
-        **(_slips_in_dx(right, problem) if name == "dx" else _slips_in_parameters(name, problem)),
+        **(_errors_in_dx(right, problem) if name == "dx" else _errors_in_parameters(name, problem)),
     }
-    return _first_alike(given, slips) or "this is none of the usual slips; compare each step with section 3"
+    return _first_alike(given, errors) or "this is none of the common errors; compare each step with section 3"
 
 
-def _slips_in_dx(right: ndarray, problem: Problem) -> dict[str, ndarray]:
+def _errors_in_dx(right: ndarray, problem: Problem) -> dict[str, ndarray]:
     x, gamma, beta, y, dy = problem
     m, x_hat = len(x), (y - beta) / gamma
     std = x.std(0) / np.maximum(x_hat.std(0), 1e-8)
@@ -81,7 +81,7 @@ def _slips_in_dx(right: ndarray, problem: Problem) -> dict[str, ndarray]:
     }
 
 
-def _slips_in_parameters(name: str, problem: Problem) -> dict[str, ndarray]:
+def _errors_in_parameters(name: str, problem: Problem) -> dict[str, ndarray]:
     x, gamma, beta, y, dy = problem
     x_hat, swapped = (y - beta) / gamma, "return (dx, dgamma, dbeta) in that order"
     if name == "dbeta":
@@ -95,5 +95,5 @@ def _slips_in_parameters(name: str, problem: Problem) -> dict[str, ndarray]:
     }
 
 
-def _first_alike(given: ndarray, slips: dict[str, ndarray]) -> str | None:
-    return next((slip for slip, values in slips.items() if relative_error(given, values) < _ALIKE), None)
+def _first_alike(given: ndarray, errors: dict[str, ndarray]) -> str | None:
+    return next((error for error, values in errors.items() if relative_error(given, values) < _ALIKE), None)
