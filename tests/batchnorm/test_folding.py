@@ -342,7 +342,7 @@ def test_every_other_way_in_counts(name):
     model = with_a_pair(lambda self, x: self.bn(self.conv(x)))
     model.holder = Holder(model.conv)
     if name == "on_the_instance":
-        model.embed = lambda x: model.conv(x)
+        model.embed = lambda x, conv=model.conv: conv(x)
     else:
         setattr(
             type(model), name, {"embedding": property(embed), "through_an_object": through_an_object}.get(name, embed)

@@ -94,7 +94,7 @@ def _halves(layer: nn.Module) -> tuple[nn.Module, nn.Module | None] | None:
     if handed_on != {start[-1]} or start == [x] or any(isinstance(each, fx.Proxy) for each in vars(layer).values()):
         return None
     output = graph.output_node().args[0]
-    idle = [node for node in rest if node.op == "call_module" and type(layer.get_submodule(node.target)) is nn.Identity]
+    idle = [node for node in rest if type(layer._modules.get(str(node.target))) is nn.Identity]
     after = None if len(rest) == len(idle) + 1 else _part(layer, start, rest[:-1], output)
     return _part(layer, [x], start[1:], start[-1]), after
 

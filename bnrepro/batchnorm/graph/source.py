@@ -81,7 +81,8 @@ def _traced(function: FunctionType) -> tuple[ast.FunctionDef, dict[str, Any]]:
         raise Unreadable
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)
-    arguments = [fx.Proxy(graph.placeholder(f"given{n}"), tracer) for n in range(function.__code__.co_argcount)]
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    arguments = [fx.Proxy(graph.placeholder(name), tracer) for name in names]
     try:
         graph.output(tracer.create_arg(function(*arguments)))
     except Exception as error:  # other people's code, given proxies, may raise anything

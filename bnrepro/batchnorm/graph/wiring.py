@@ -186,8 +186,11 @@ class Wiring:
             case FunctionType() if "__wrapped__" in vars(function) and not is_torchs(inspect.unwrap(function)):
                 return self._call_through_unseen_code(vars(function)["__wrapped__"], args, keywords)
             case FunctionType() if not is_torchs(function):
-                if layers_in(given) or function.__closure__ or any(map(callable, given)):
-                    return self._follow(function, args, keywords)
+                defaults = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+                bound = {name: each for name, each in defaults.items() if isinstance(each, nn.Module | MethodType)}
+                outer = tuple(outer_variables(function).values())
+                if bound or layers_in((given, outer)) or function.__closure__ or any(map(callable, given)):
+                    return self._follow(function, args, bound | keywords)
             case InnerFunction():
                 return self._follow(function, args, keywords)
         return self._call_builtin(function, *args, *keywords.items())
