@@ -117,16 +117,17 @@ def _shared_layer() -> Case:
 
 
 def _small_batch() -> Case:
-    """Each image is a batch, so BN takes away its contrast in training, and not in eval()."""
-    train, held_out = _batches(1)
-    return _trained(_convolutional(8, 24), train[:500], held_out, steps=1000, rate=0.03)
+    """Each image is a batch, so BN evens out their brightness in training, and not in eval()."""
+    train, held_out = (
+        [(images + torch.randn(len(images), 1, 1, 1), labels) for images, labels in batches] for batches in _batches(1)
+    )
+    return _trained(_convolutional(8, 24), train[:300], held_out, steps=600, rate=0.03)
 
 
 def _dropout_before() -> Case:
-    model = nn.Sequential(nn.Flatten())
-    for inputs in (_SIDE**2, 64):
-        model.extend([nn.Linear(inputs, 64), nn.Sigmoid(), nn.Dropout(0.3), nn.BatchNorm1d(64)])
-    return _trained(model.append(nn.Linear(64, 10)), *_batches(), steps=300)
+    """The further its inputs lie from 0, the more variance dropout adds."""
+    train, held_out = ([(images + 1.5, labels) for images, labels in batches] for batches in _batches())
+    return _trained(_dense(64, 64).insert(1, nn.Dropout(0.3)), train, held_out, steps=300)
 
 
 FAULTY: dict[str, Callable[[], Case]] = {

@@ -1,5 +1,7 @@
 import copy
+import re
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -145,3 +147,10 @@ def test_a_model_without_bn_has_no_cause():
 def test_bad_input_is_named(train, held_out, metric, cause):
     with pytest.raises(BadInput, match=cause):
         diagnose(nn.BatchNorm1d(4), train, held_out, metric)
+
+
+@pytest.mark.filterwarnings("error::bnrepro.batchnorm.BatchNormWarning")
+def test_the_examples_in_the_docs_run_and_their_own_assertions_hold(capsys):
+    page = (Path(__file__).parents[2] / "docs" / "diagnose.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert "worst_variance_ratio" in capsys.readouterr().out

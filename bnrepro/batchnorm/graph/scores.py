@@ -59,7 +59,7 @@ class Scores:
         )
 
     def beats(self, new: str, old: str) -> bool:
-        """Whether the gain passes a paired t-test, is beyond the uncertainty of the score itself, and is worth having."""
+        """Whether the gain passes a paired t-test, is beyond the uncertainty of the score, and is worth having."""
         from scipy.special import stdtrit
 
         if not math.isfinite(self.mean(new)) or not math.isfinite(self.mean(old)):
