@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from bnrepro.batchnorm.graph.batches import Forward, run, uncompiled
 from bnrepro.batchnorm.graph.kinds import has_statistics
 from bnrepro.batchnorm.graph.observing import BatchObserver, BatchStatistics, TooFewValues
 from bnrepro.batchnorm.graph.reshuffling import Sample, tensors_in
-from bnrepro.batchnorm.graph.scores import has_labels
-from bnrepro.batchnorm.graph.spread import Spread
+from bnrepro.batchnorm.graph.scores import labels_in
+from bnrepro.batchnorm.graph.spread import ClassSpread, Spread
 
 Statistics = tuple[Tensor, Tensor]  # a mean and a variance for each feature
 
@@ -66,6 +67,7 @@ class Survey:
         self.model, self._forward = model, forward
         self._names = {model.get_submodule(name): name for name in layers}
         self._examples_are_known = True
+        self._classes = ClassSpread()
         observer = BatchObserver([bn for bn in self._names if has_statistics(bn)])
         with torch.no_grad(), uncompiled(model), observer:
             for batch in batches:
@@ -73,7 +75,6 @@ class Survey:
 
     def _observe(self, observer: BatchObserver, batch: Any, on_output: Callable[[Any, Any], None]) -> None:
         self.count += 1
-        self.is_labelled = has_labels(batch)
         outputs = []
         try:
             seen = observer.observe(lambda *given: outputs.append(run(*given, self._forward)), self.model, batch)
@@ -86,6 +87,10 @@ class Survey:
             return
         on_output(outputs[0], batch)
         self.sample.add(batch)
+        if (labels := labels_in(batch)) is not None:
+            self.is_labelled = True
+            if labels.numel() == len(labels):
+                self._classes.add(labels.flatten().tolist())
         sizes = [len(tensor) for tensor in tensors_in(batch)]
         self._examples_are_known &= bool(sizes)
         for bn, calls in seen.items():
@@ -107,14 +112,16 @@ class Survey:
         # After a BN, the few examples of a small batch depend on each other, and the tests do not hold.
         return spreads[:1] if 1 < self.batch_size <= SMALL_BATCH else spreads
 
-    @property
+    @cached_property
     def mixing(self) -> dict[str, float]:
-        """The layers where the batches' means vary more than chance allows, and how many times more."""
-        if not self._examples_are_known:
-            return {}
-        # After a BN, a rarely active feature moves all the examples of its batch alike, so only the average counts.
-        spreads = enumerate(self._spreads())
-        return {name: ratio for depth, (name, spread) in spreads if (ratio := spread.mixing(worst_feature=not depth))}
+        """The layers where the batches differ more than chance allows, and how many times more."""
+        ratios: dict[str, float] = {}
+        for name, spread in self._spreads() if self._examples_are_known else []:
+            if ratios:  # after a BN, a rarely active feature moves its whole batch alike, so only the average counts
+                ratios[name] = max(ratios.get(name, 0.0), spread.mixing(worst_feature=False))
+            else:
+                ratios[name] = spread.mixing(worst_feature=True) or self._classes.mixing()
+        return {name: ratio for name, ratio in ratios.items() if ratio}
 
     @property
     def is_biased(self) -> bool:
@@ -161,7 +168,7 @@ class Survey:
     def tell_of_bias(self, notices: Notices, remedy: str) -> None:
         if ratio := max(self.mixing.values(), default=0):
             notices.add(
-                f"The batches' means vary up to {ratio:.0f} times more than chance allows, so they are sorted, "
+                f"The batches differ up to {ratio:.0f} times more than chance allows, so they are sorted, "
                 f"or come from several domains, which no one set of statistics may suit. {remedy}"
             )
         elif self.is_biased:

@@ -110,7 +110,7 @@ def _mixed_batches(exam: Examination) -> list[Cause]:
         return []
     explanation = (
         "its batches come from different populations. "
-        f"Their means vary up to {max(mixing.values()):.0f} times more than chance allows."
+        f"They differ up to {max(mixing.values()):.0f} times more than chance allows."
     )
     advice = "Train on shuffled batches that mix all classes and domains, or give each domain its own BN."
     return [Cause("mixed-batches", next(iter(mixing)), explanation, advice)]

@@ -13,7 +13,7 @@ from bnrepro.batchnorm.graph.copies import copy_of
 from bnrepro.batchnorm.graph.frozen import batch_norms, frozen_layers
 from bnrepro.batchnorm.graph.kinds import has_statistics
 from bnrepro.batchnorm.graph.reshuffling import tensors_in
-from bnrepro.batchnorm.graph.scores import Metric, Scores, has_labels, score
+from bnrepro.batchnorm.graph.scores import Metric, Scores, labels_in, score
 from bnrepro.batchnorm.population import measurable_copy, store
 from bnrepro.batchnorm.survey import Statistics, Survey, require_iterable
 
@@ -43,7 +43,7 @@ class Examination:
         self._eval_batch = next(iter(self._eval_batches), None)
         if self._eval_batch is None:
             raise BadArgument("A diagnosis needs at least one batch of evaluation data.")
-        if not metric and not has_labels(self._eval_batch):
+        if not metric and labels_in(self._eval_batch) is None:
             raise BadArgument(f"The evaluation batches do not end in integer labels, so {_GIVE_METRIC}")
 
         self.on_train, self.on_eval = self._scores(self._train_batches), self._scores(self._eval_batches)

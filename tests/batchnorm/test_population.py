@@ -92,6 +92,13 @@ def test_sorted_batches_are_said_and_shuffled():
     assert_close(bn.running_var, x.var(0))
 
 
+def test_batches_sorted_by_class_are_said_even_if_their_means_are_alike():
+    x, labels = torch.randn(640, 4), torch.randint(10, (640,))
+    for order, is_said in ((labels, False), (labels.sort().values, True)):
+        _, said = with_warning(with_population_statistics, nn.BatchNorm1d(4), DataLoader(TensorDataset(x, order), 32))
+        assert ("chance" in said) == is_said
+
+
 def test_biased_batches_that_cannot_be_shuffled_change_nothing_unless_the_layers_are_given():
     batches = [torch.randn(1, 4, length) + length for length in range(20, 40)]
     bn, said = with_warning(with_population_statistics, nn.BatchNorm1d(4), batches)

@@ -40,7 +40,7 @@ class Scores:
                 values = {name: self._metric(output, examples) for name, output in some_outputs.items()}
                 self._keep({name: _number(value) for name, value in values.items()}, size_of(examples) or 1)
             return
-        labels = _labels_in(batch)
+        labels = labels_in(batch)
         hits = {name: _hits(output, labels) for name, output in outputs.items()}
         if all(hits.values()):
             self._classes.update(labels[labels >= 0].tolist())
@@ -90,10 +90,6 @@ def score(models: Mapping[str, nn.Module], batches: Iterable[Any], forward: Forw
     return scores
 
 
-def has_labels(batch: Any) -> bool:
-    return _labels_in(batch) is not None
-
-
 def _cut(outputs: Mapping[str, Any], batch: Any, pieces: int) -> list[tuple[Mapping[str, Any], Any]]:
     size = size_of([batch, *outputs.values()]) or 0
     pieces = min(pieces, size // _LEAST_PIECE)
@@ -110,7 +106,8 @@ def _number(value: Any) -> float:
         raise BadArgument(f"metric must give a number, and it gave a {type(value).__name__}.") from None
 
 
-def _labels_in(batch: Any) -> Any:
+def labels_in(batch: Any) -> Any:
+    """The integer tensor that the batch ends in, or None."""
     if isinstance(batch, Mapping):
         batch = [*batch.values(), *(batch[name] for name in LABEL_NAMES if name in batch)]
     last = batch[-1] if isinstance(batch, tuple | list) and len(batch) > 1 else None

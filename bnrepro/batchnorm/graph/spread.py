@@ -1,5 +1,7 @@
 """An analysis of variance: do the means of a BN's batches lie further apart than those of random samples would?"""
 
+from collections import Counter, defaultdict
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from bnrepro.batchnorm.graph.observing import BatchStatistics
 _LEVEL = 1e-5  # of each layer's F-test, over all its features
 # Enough batches make any difference significant, so it must also be large enough to matter.
 _LEAST_RATIO, _LEAST_SHARE, _LEAST_LOST_SHARE = 3, 0.05, 0.1
+_ONE_FEATURE = 3  # a single feature must pass a bar that is so many times higher
 _TINY = 1e-12
 
 
@@ -40,8 +43,10 @@ class Spread:
     def mixing(self, worst_feature: bool) -> float:
         """How many times more than chance the means vary, or 0 if chance can explain it."""
         ratios, least = self._f_test(self._within_examples, self.examples)
-        ratio = float(ratios.max() if worst_feature else ratios.mean())
-        return ratio if ratio > max(least, _LEAST_RATIO, _LEAST_SHARE * self.batch_size) else 0.0
+        matters = max(_LEAST_RATIO, _LEAST_SHARE * self.batch_size)
+        if ratios.mean() > max(least, matters):
+            return float(ratios.mean())
+        return float(ratios.max()) if worst_feature and ratios.max() > max(least, _ONE_FEATURE * matters) else 0.0
 
     @property
     def hides_variance(self) -> bool:
@@ -63,3 +68,29 @@ class Spread:
         rounding = _TINY * (1 + self._origin.square())  # so that a constant feature has no ratio
         ratios = (count * self._between / (self.batches - 1)) / (within / (count - self.batches) + rounding)
         return ratios, float(fdtri(self.batches - 1, count - self.batches, 1 - _LEVEL / ratios.numel()))
+
+
+class ClassSpread:
+    """The same question for the batches' labels. It finds a sorted loader whose classes look alike to the first BN."""
+
+    def __init__(self) -> None:
+        self._batches = 0
+        self._totals: Counter[int] = Counter()
+        self._squares: dict[int, float] = defaultdict(float)
+
+    def add(self, labels: list[int]) -> None:
+        self._batches += 1
+        self._totals.update(labels)
+        for label, count in Counter(labels).items():
+            self._squares[label] += count**2 / len(labels)
+
+    def mixing(self) -> float:
+        """Pearson's chi-squared over its degrees of freedom, or 0 if chance can explain it."""
+        from scipy.special import chdtri
+
+        if (freedom := (self._batches - 1) * (len(self._totals) - 1)) < 1 or not self._batches:
+            return 0.0
+        examples = self._totals.total()
+        ratio = examples * (sum(self._squares[label] / total for label, total in self._totals.items()) - 1) / freedom
+        least = max(chdtri(freedom, _LEVEL) / freedom, _LEAST_RATIO, _LEAST_SHARE * examples / self._batches)
+        return ratio if ratio > least else 0.0
