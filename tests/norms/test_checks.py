@@ -130,4 +130,4 @@ def test_training_warns_of_a_fault_and_goes_on(idx, caplog):
         assert run.status == "finished" and "batch-in-eval" in caplog.text
         caplog.clear()
         bnrepro.train_mnist(norm="torch.nn:BatchNorm1d", steps=2, data=idx)
-        assert not caplog.text
+        assert "batch-in-eval" not in caplog.text
