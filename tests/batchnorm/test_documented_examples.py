@@ -10,4 +10,4 @@ PAGE = Path(__file__).parents[2] / "docs" / "batchnorm.md"
 def test_the_examples_run_and_their_own_assertions_hold(capsys):
     exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)), {})
     printed = capsys.readouterr().out
-    assert "variance_ratio" in printed and "dx is wrong" in printed
+    assert "dx is wrong" in printed

@@ -397,6 +397,13 @@ def test_a_pair_that_holds_on_every_path_is_folded(forward):
     assert not fold_and_compare(with_a_pair(forward), X, -X)[1]
 
 
+def test_weights_that_are_read_through_parameters_are_not_changed():
+    def forward(self, x):
+        return self.bn(self.conv(x)) + sum(each.sum() for each in self.parameters())
+
+    assert type(fold_and_compare(with_a_pair(forward), X)[0].bn) is nn.BatchNorm2d
+
+
 def test_tied_weights_and_aliases():
     def forward(self, x):
         return self.twin(self.in_a_list[0](self.alias(x)))
@@ -458,11 +465,16 @@ def test_other_code_without_source_gets_all_that_is_safe():
     assert all(name in said for name in ("yield: forward.", "0.bn", "0.one_by_one.1", "0.nested.0.1"))
 
 
-def test_the_example_catches_what_the_code_does_not_show():
-    model = as_if_trained(pair())
+def test_a_hook_may_use_the_layers_too():
+    model = pair()
     model.register_forward_hook(lambda self, args, y: y + self[0](*args))
+    assert type(fold_and_compare(model, X)[0][1]) is Affine
+
+
+def test_the_example_catches_what_the_code_does_not_show():
+    model = with_a_pair(lambda self, x: self.bn(self.conv(x)) + eval("self.conv(x)"))
     with pytest.raises(BadInput, match="moves the example's output"):
-        fold_batch_norm(model, example=X)
+        fold_batch_norm(as_if_trained(model), example=X)
 
 
 @pytest.mark.parametrize("example", [None, X])

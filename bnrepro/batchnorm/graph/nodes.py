@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-METADATA = ("shape", "size", "dim", "ndim", "dtype", "device")
+METADATA = ("shape", "size", "dim", "ndim", "dtype", "device", "is_cuda", "is_floating_point")
 
 
 class Node:

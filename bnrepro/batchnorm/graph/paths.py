@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from bnrepro.batchnorm.graph.nodes import Node, either, layers_in, members
-from bnrepro.batchnorm.graph.source import Unreadable
+from bnrepro.batchnorm.graph.source import Definition, Unreadable
 
 if TYPE_CHECKING:
     from bnrepro.batchnorm.graph.wiring import Wiring
@@ -31,7 +31,7 @@ class Paths:
         self._jumps: dict[type, list[Variables]] = {}
         self._counting = False
 
-    def result(self, function: ast.FunctionDef | ast.Lambda, args: list[Any], keywords: dict[str, Any]) -> Any:
+    def result(self, function: Definition, args: list[Any], keywords: dict[str, Any]) -> Any:
         """What the function returns. An argument that is not given may be anything."""
         signature = function.args
         positional = [each.arg for each in (*signature.posonlyargs, *signature.args)]
@@ -206,7 +206,7 @@ class Paths:
 class InnerFunction:
     """A lambda or a function that is defined inside the one being followed."""
 
-    def __init__(self, tree: ast.FunctionDef | ast.Lambda, outer: Paths) -> None:
+    def __init__(self, tree: Definition, outer: Paths) -> None:
         self._tree, self._outer, self._variables = tree, outer, outer.variables
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:

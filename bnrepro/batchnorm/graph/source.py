@@ -3,7 +3,6 @@
 import ast
 import dis
 import inspect
-import textwrap
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
@@ -13,6 +12,8 @@ from typing import Any
 from torch import fx, nn
 
 from bnrepro.batchnorm.graph.copies import outer_variables
+
+Definition = ast.FunctionDef | ast.Lambda
 
 
 class Unreadable(Exception):
@@ -52,28 +53,37 @@ def attributes_used(code: CodeType) -> Iterator[tuple[str, str]]:
             yield step.argval, "loop" if following.opname == "GET_ITER" else "other"
 
 
-def tree_of(function: FunctionType) -> tuple[ast.FunctionDef, dict[str, Any]]:
+def tree_of(function: FunctionType) -> tuple[Definition, dict[str, Any]]:
     """The function's definition, and the outer variables that it uses."""
     tree = _parsed(function.__code__)
     return (tree, outer_variables(function)) if tree else _traced(function)
 
 
 @lru_cache(maxsize=1024)
-def _parsed(code: CodeType) -> ast.FunctionDef | None:
+def _parsed(code: CodeType) -> Definition | None:
     try:
-        source = inspect.getsource(code)
-        tree = ast.parse("if True:\n" + textwrap.indent(source, " ")).body[0].body[0]  # type: ignore[attr-defined]
-        compiled = [each for each in compile(ast.Module([tree], []), "", "exec").co_consts if inspect.iscode(each)]
-    except (OSError, SyntaxError):
-        return None
-    if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
+        definitions = _definitions("".join(inspect.findsource(code)[0]))
+        [tree] = [each for start, each in definitions if start == (code.co_name, code.co_firstlineno)]
+        statement = ast.copy_location(ast.Expr(tree), tree) if isinstance(tree, ast.Lambda) else tree
+        compiled = [each for each in compile(ast.Module([statement], []), "", "exec").co_consts if inspect.iscode(each)]
+    except (OSError, SyntaxError, ValueError):
         return None
     edited_since_import = not set(compiled[-1].co_names) <= {*code.co_names, *code.co_freevars}
     return None if edited_since_import else tree
 
 
-def _traced(function: FunctionType) -> tuple[ast.FunctionDef, dict[str, Any]]:
-    """For a lambda, or code typed at the prompt, torch.fx writes the source. That is exact if there is one path."""
+@lru_cache(maxsize=32)
+def _definitions(source: str) -> list[tuple[tuple[str, int], Definition]]:
+    """Each with the name and the first line that its compiled code has."""
+    return [
+        ((getattr(each, "name", "<lambda>"), [*getattr(each, "decorator_list", ()), each][0].lineno), each)
+        for each in ast.walk(ast.parse(source))
+        if isinstance(each, Definition)
+    ]
+
+
+def _traced(function: FunctionType) -> tuple[Definition, dict[str, Any]]:
+    """For code that was typed at a prompt, torch.fx writes the source. That is exact if there is one path."""
     steps = {step.opname for step in dis.get_instructions(function)}
     if any("_IF_" in step or (step.startswith("STORE") and "FAST" not in step) for step in steps):
         raise Unreadable
@@ -89,5 +99,5 @@ def _traced(function: FunctionType) -> tuple[ast.FunctionDef, dict[str, Any]]:
         raise Unreadable from error
     written = graph.python_code("self")
     tree: Any = ast.parse(written.src).body[-1]
-    del tree.args.args[0]  # the `self` that torch.fx adds
+    del tree.args.args[: -len(names)]  # torch.fx adds a `self`, if there is none
     return tree, written.globals

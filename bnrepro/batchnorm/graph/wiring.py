@@ -140,6 +140,8 @@ class Wiring:
         return value if is_fixed else structure(value)
 
     def item(self, container: Any, index: Any) -> Any:
+        if getattr(container, "target", None) == "weights":
+            return container
         layers = layers_in(container) if isinstance(container, Node | nn.Module) else set()
         self.indexed |= layers
         if members(container) is not None and isinstance(index, int | str | slice):
@@ -178,7 +180,11 @@ class Wiring:
                     return self._call_module(owner, args, keywords)
                 if name in _LIST_ALL:
                     return Node("part", *owner.modules())
-                if function.__func__ is getattr(nn.Module, name, None):  # such as parameters()
+                if name in ("parameters", "named_parameters"):
+                    weights = Node("weights")
+                    self._weights |= {(each, weights) for each in owner.modules()}
+                    return weights
+                if function.__func__ is getattr(nn.Module, name, None):
                     return self.hand_over(None, *given)
                 return self.call(function.__func__, [owner, *args], keywords)
             case _ if function is checkpoint:
@@ -199,6 +205,8 @@ class Wiring:
         if function is isinstance:
             self._class_tests |= {(each, args[1] if is_known(args[1]) else type(each)) for each in layers_in(args[0])}
             return isinstance(*args) if isinstance(args[0], nn.Module) and is_known(args) else Node()
+        if function is next:
+            return self.item(args[0], Node())
         if function in (getattr, hasattr) and isinstance(args[1], str):
             found = self.attribute(args[0], args[1])
             return found if function is getattr else isinstance(found, nn.Module) or Node("other", found)
@@ -216,6 +224,9 @@ class Wiring:
 
     def _call_module(self, module: nn.Module, args: list[Any], keywords: dict[str, Any]) -> Any:
         self._reached.add(module)
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            if not is_torchs(hook):
+                Node("output", self.call(structure(hook), [module], {}))
         if computes_as(module, nn.Identity) and not has_hooks(module) and args:
             return args[0]
         if is_layer(module):
