@@ -17,13 +17,13 @@ from statistics import mean
 import numpy as np
 import pandas as pd
 
-from bnrepro.analysis.compare import Change, judge
-from bnrepro.analysis.curves import chance
-from bnrepro.analysis.discovery import find
-from bnrepro.analysis.groups import Group, families, group_runs
-from bnrepro.analysis.run import Run
-from bnrepro.analysis.worsening import Night, Score
+from bnrepro.runs.compare import Change, judge
+from bnrepro.runs.curves import chance
+from bnrepro.runs.discovery import find
 from bnrepro.runs.folder import METRICS
+from bnrepro.runs.groups import Group, families, group_runs
+from bnrepro.runs.run import Run
+from bnrepro.runs.worsening import Night, Score
 
 NIGHTS, SEEDS, TOLERANCE = 1000, 5, 1.0
 EARLY_STEP = 1000  # where accuracy still climbs steeply, and the seeds lie far apart

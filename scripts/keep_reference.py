@@ -9,15 +9,25 @@ import shutil
 import sys
 from pathlib import Path
 
-from bnrepro.analysis.claims.design import DEEP
-from bnrepro.analysis.claims.mnist import at_own_best_rates
-from bnrepro.analysis.discovery import Found, find
-from bnrepro.analysis.evidence import Evidence, NotRun, Undecided
-from bnrepro.analysis.run import Run
+from bnrepro.claims.method.depth import DEEP
+from bnrepro.claims.mnist.speed_and_drift import at_own_best_rates
 from bnrepro.race.results import tuned_races
-from bnrepro.runs.folder import ACTIVATIONS, GRADIENTS, MEASUREMENTS, METRICS, QUANTILES, RECORD, RESULT, TIMING
-from bnrepro.runs.manifest import MANIFEST, RACE
+from bnrepro.runs.discovery import Found, find
+from bnrepro.runs.evidence import Evidence, NotRun, Undecided
+from bnrepro.runs.folder import (
+    ACTIVATIONS,
+    GRADIENTS,
+    MANIFEST,
+    MEASUREMENTS,
+    METRICS,
+    QUANTILES,
+    RACE,
+    RECORD,
+    RESULT,
+    TIMING,
+)
 from bnrepro.runs.record import Record
+from bnrepro.runs.run import Run
 
 REFERENCE = Path("results/reference/runs")
 _SWEEPS_WITH_DRIFT = (
@@ -26,13 +36,13 @@ _SWEEPS_WITH_DRIFT = (
 )
 
 
-def logs_to_keep(run: Run, best_rates: set[tuple[bool, float]]) -> list[str]:
+def logs_to_keep(run: Run, best_rates: set[tuple[str, float]]) -> list[str]:
     sweep, facts = run.folder.parent.name, run.facts
     is_read = {
         METRICS: True,
         MEASUREMENTS: True,
         ACTIVATIONS: sweep in _SWEEPS_WITH_DRIFT
-        or (sweep == "learning-rate" and (facts["bn"], facts["lr"]) in best_rates)
+        or (sweep == "learning-rate" and (facts["norm"], facts["lr"]) in best_rates)
         or (sweep == "initialisation" and facts["init_std"] == 0.01),
         GRADIENTS: facts.get("depth", 0) >= DEEP and not (sweep == "depth" and facts["depth"] > DEEP),
         QUANTILES: sweep == "fig1" and facts["seed"] == 0,
@@ -41,9 +51,9 @@ def logs_to_keep(run: Run, best_rates: set[tuple[bool, float]]) -> list[str]:
     return [name for name, read in is_read.items() if read and (run.folder / name).exists()]
 
 
-def own_best_rates(found: Found) -> set[tuple[bool, float]]:
+def own_best_rates(found: Found) -> set[tuple[str, float]]:
     try:
-        return {(group.facts["bn"], group.facts["lr"]) for group in at_own_best_rates(Evidence(found))}
+        return {(group.facts["norm"], group.facts["lr"]) for group in at_own_best_rates(Evidence(found))}
     except (NotRun, Undecided):
         return set()
 

@@ -7,13 +7,15 @@ import sys
 from pathlib import Path
 
 from bnrepro import paper
-from bnrepro.cli.terminal import MessageHandler, progress_display
+from bnrepro.claims.experiments import run_experiment
+from bnrepro.claims.inception.variants import GRADIENT_RATIO
+from bnrepro.claims.report import write_report
+from bnrepro.claims.suites import Suite
 from bnrepro.errors import BnreproError, RunFailed
-from bnrepro.experiments.run import run_experiment
-from bnrepro.figures.report import write_report
 from bnrepro.race.protocol import race
-from bnrepro.race.settings import RaceSettings
-from bnrepro.reproduce import reproduce
+from bnrepro.race.record import RaceSettings
+from bnrepro.runs.discovery import find
+from bnrepro.terminal import MessageHandler, progress_display
 from scripts.keep_reference import keep
 
 
@@ -22,7 +24,7 @@ def replace_reference(runs: Path, reference: Path) -> None:
     new, old = (reference.with_name(f".{reference.name}.{age}") for age in ("new", "old"))
     shutil.rmtree(new, ignore_errors=True)
     keep(runs, new / "runs")
-    write_report([new], runs.parent / "report.html", figures=new / "figures")
+    write_report(find([new]), runs.parent / "report.html", figures=new / "figures")
     if reference.exists():
         shutil.rmtree(old, ignore_errors=True)
         reference.rename(old)
@@ -39,11 +41,11 @@ def main() -> None:
     work = Path("results/rehearsal" if given.rehearse else "results/next")
     short = {"steps": given.rehearse, "trials": 1, "seeds": 1} if given.rehearse else {}
     with progress_display() as progress:
-        _, failures = reproduce("all", work, data=given.data, progress=progress, rehearse=given.rehearse)
+        failures = Suite("all", work, data=given.data, rehearse=given.rehearse).reproduce(progress).failures
         if failures:
             raise RunFailed(f"{len(failures)} runs failed, so the reference stays. The same command tries them again.")
         if not given.rehearse:
-            run_experiment("gradient-ratio", [work / "runs"], data=given.data, progress=progress)
+            run_experiment(GRADIENT_RATIO, [work / "runs"], data=given.data, progress=progress)
         for name, data, target in (
             ("imagenette", given.data, paper.TARGET_ACCURACY),
             ("tiny-imagenet", given.tiny, None),

@@ -11,25 +11,23 @@ from statistics import geometric_mean, mean
 
 import numpy as np
 
-from bnrepro.analysis.claims import verify
-from bnrepro.analysis.claims.measures import standalone_log, steps_needed
-from bnrepro.analysis.claims.mnist import at_own_best_rates
-from bnrepro.analysis.curves import fair_target, final_accuracy, steps_to_target
-from bnrepro.analysis.discovery import find
-from bnrepro.analysis.drift import median_drift
-from bnrepro.analysis.evidence import Evidence, paired
-from bnrepro.analysis.groups import Group
-from bnrepro.analysis.paper_match import gaps_to_paper, papers_relative_drift, rank_of_papers_unit, rms
-from bnrepro.analysis.run import Run
-from bnrepro.analysis.verdicts import Judgement
-from bnrepro.departures import DEPARTURES
-from bnrepro.figures.chart import table_to_show
-from bnrepro.figures.fit import fits
-from bnrepro.figures.plot import draw
-from bnrepro.figures.table import Table
+from bnrepro.claims.catalogue import draw, verify
+from bnrepro.claims.measures import standalone_log, steps_needed
+from bnrepro.claims.mnist.fit import fits, gaps_to_paper, papers_relative_drift, rank_of_papers_unit, rms
+from bnrepro.claims.mnist.speed_and_drift import at_own_best_rates
+from bnrepro.claims.verdicts import Judgement
+from bnrepro.models.mnist.settings import PRESETS
+from bnrepro.paper.departures import DEPARTURES
+from bnrepro.plotting.drawing import table_to_show
+from bnrepro.plotting.table import Table
+from bnrepro.race.record import ENTRANTS
 from bnrepro.race.results import tuned_races
-from bnrepro.race.settings import ENTRANTS
-from bnrepro.settings.mnist import PRESETS
+from bnrepro.runs.curves import fair_target, final_accuracy, steps_to_target
+from bnrepro.runs.discovery import find
+from bnrepro.runs.drift import median_drift
+from bnrepro.runs.evidence import Evidence, paired
+from bnrepro.runs.groups import Group
+from bnrepro.runs.run import Run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

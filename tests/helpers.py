@@ -13,9 +13,11 @@ import numpy as np
 from PIL import Image
 from typer.testing import CliRunner
 
+from bnrepro.api.reading import find_and_draw
 from bnrepro.cli import app
-from bnrepro.runs.record import DataRecord, RunRecord
-from bnrepro.settings.mnist import MNIST_FINGERPRINT
+from bnrepro.data.record import MNIST_FINGERPRINT, DataRecord
+from bnrepro.plotting.options import PlotOptions
+from bnrepro.runs.record import RunRecord
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "results" / "reference"
@@ -34,6 +36,12 @@ def invoke(*arguments):
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
+
+
+def plot(name, folders=(), out=None, where=(), options=PlotOptions()):  # noqa: B008
+    """As the command does. Returns the file, and what was drawn."""
+    out = out or Path(f"results/figures/{name}.png")
+    return out, find_and_draw(name, folders, where, False, out, options)
 
 
 def paste(command):
@@ -74,12 +82,12 @@ def idx_bytes(array):
     return struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.astype(np.uint8).tobytes()
 
 
-def write_idx(folder, side=6, classes=4, seed=0):
+def write_idx(folder, side=6, classes=4, seed=0, train=240):
     """Noisy copies of one pattern a class."""
     random = np.random.default_rng(seed)
     patterns = random.random((classes, side, side)) < 0.4
     folder.mkdir(parents=True)
-    for split, count in (("train", 240), ("t10k", 77)):
+    for split, count in (("train", train), ("t10k", 77)):
         labels = np.arange(count) % classes
         images = 255 * (patterns[labels] ^ (random.random((count, side, side)) < 0.1))
         (folder / f"{split}-images-idx3-ubyte").write_bytes(idx_bytes(images))
@@ -110,7 +118,14 @@ def write_run(folder, settings, accuracy, status="finished", data="MNIST", drift
         status=status,
         steps_done=max(accuracy),
         settings=settings,
-        data=DataRecord(name=data, fingerprint=fingerprint, classes=10, training_images=100, evaluated_images=50),
+        data=DataRecord(
+            name=data,
+            fingerprint=fingerprint,
+            classes=10,
+            training_images=100,
+            evaluated_images=50,
+            is_imagenette="imagenette" in data,
+        ),
     ).write(folder / "run.json")
     loss = 1.5 + settings.seed / 1000  # no two seeds log the very same
     lines = [f"{step},{value},{loss},1.25,-1,0,1\n" for step, value in accuracy.items()]

@@ -5,13 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from bnrepro.analysis.claims import CLAIMS
-from bnrepro.analysis.discovery import find
-from bnrepro.analysis.paper_match import gaps_to_paper, rms
-from bnrepro.figures.fit import fits
-from bnrepro.figures.plot import FIGURES, Drawing
-from bnrepro.settings import MnistSettings
-from bnrepro.settings.mnist import PRESETS
+from bnrepro.claims.catalogue import CLAIMS, FIGURES
+from bnrepro.claims.mnist.fit import fits, gaps_to_paper, rms
+from bnrepro.models.mnist.settings import PRESETS, MnistSettings
+from bnrepro.plotting.drawing import Drawing
+from bnrepro.runs.discovery import find
 from scripts import make_reference
 from scripts.write_tables import PAGES, Tables
 from tests.helpers import REFERENCE, ROOT, paste, write_run
@@ -36,7 +34,7 @@ def test_the_tables_are_those_of_the_logs_and_the_links_lead_somewhere(tables, p
 @ON_THE_REFERENCE
 def test_the_reference_settles_every_claim_and_control(tables):
     readings = [reading for each in tables.judgements for reading in (each.reading, *each.controls)]
-    lacking = {reading.test.commands[-1] for reading in readings if not reading.sample}
+    lacking = {reading.commands[-1].partition(" --")[0] for reading in readings if not reading.sample}
     assert lacking <= {"bnrepro sweep inception-low-rate-x5"} and not tables.found.absent
     counts = {each.claim.id: each.reading.count for each in tables.judgements}
     assert (counts["mnist-stable"], counts["recurrent"], counts["ensemble"]) == ("10 seeds", "5 seeds", "1,000 images")

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from bnrepro.api.notebook import progress_bar
 from bnrepro.errors import BadInput
-from bnrepro.norms.checks import LayerChecks, MakeLayer, run_checks
-from bnrepro.settings.own_layer import own_layer
+from bnrepro.models.norms.checks import LayerChecks, MakeLayer, run_checks
+from bnrepro.models.norms.own_layer import own_layer
+from bnrepro.terminal import progress_display
 
 
 def check_layer(
@@ -32,9 +32,9 @@ def check_layer(
         raise BadInput('The contest trains in other processes, so it needs the layer by name, as "mine:Name".')
     print(checked := run_checks(own_layer(layer) if isinstance(layer, str) else layer))
     if train:
-        from bnrepro.layer_contest import run_contest
+        from bnrepro.yours.contest import run_contest
 
-        with progress_bar(True) as progress:
+        with progress_display() as progress:
             contest = run_contest(str(layer), Path(out).expanduser() if out else None, jobs, progress)
         if contest:
             print(contest.table.markdown(aligned=True), contest.figure, sep="\n")

@@ -1,21 +1,25 @@
 """Read run folders into DataFrames and figures."""
 
-import os
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from bnrepro.analysis.discovery import Found, find
-from bnrepro.settings.base import spell
-from bnrepro.settings.plot import PlotOptions
+from bnrepro.api import Folders, PathLike, Where, as_conditions, as_path, as_paths, given, keywords_from
+from bnrepro.claims import catalogue
+from bnrepro.claims.verdicts import Judgement
+from bnrepro.errors import BadInput, BnreproError
+from bnrepro.plotting.drawing import Drawn, as_figure, render, save, warn_of_unused
+from bnrepro.plotting.options import PlotOptions
+from bnrepro.runs.discovery import Found, find, no_runs
+from bnrepro.settings import named
+
+log = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
-Where = str | Sequence[str] | Mapping[str, Any] | None
 
 
 def load_runs(folders: Folders = None, *, where: Where = None, reference: bool = False) -> pd.DataFrame:
@@ -34,12 +38,15 @@ def load_runs(folders: Folders = None, *, where: Where = None, reference: bool =
         BadInput: If a folder or a setting does not exist, or a log cannot be read.
     """
     tables = []
-    for run in _find(folders, where, reference).runs:
+    for run in find_runs(folders, where, reference).runs:
         if run.damage:
             run.warn_once(run.damage)
         logged = run.metrics.reset_index()
         about = {"name": run.name, "folder": str(run.folder), "status": run.status}
-        settings = {f"{key}_setting" if key in logged else key: value for key, value in run.facts.items()}
+        settings = {
+            f"{key}_setting" if key in logged else key: value
+            for key, value in (run.facts | run.settings.listed()).items()
+        }
         settings |= {"preset": run.settings.preset_name} if run.settings.preset_name else {}
         constants = pd.DataFrame([about | settings] * len(logged), columns=[*about, *settings])
         logged = logged.rename(columns={key: f"{key}_logged" for key in about})
@@ -49,26 +56,15 @@ def load_runs(folders: Folders = None, *, where: Where = None, reference: bool =
     )
 
 
+@keywords_from(PlotOptions)
 def plot(
     name: str,
     folders: Folders = None,
     *,
     where: Where = None,
     reference: bool = False,
-    out: str | os.PathLike[str] | None = None,
-    paper: bool = False,
-    overlay: bool = False,
-    layer: int | None = None,
-    unit: int | None = None,
-    column: str = "accuracy",
-    x: str | None = None,
-    by: str | None = None,
-    best: bool = False,
-    target: float | None = None,
-    ylim: str | tuple[float, float] | None = None,
-    size: str | tuple[float, float] | None = None,
-    font_scale: float = 1.0,
-    caption: bool = True,
+    out: PathLike | None = None,
+    **options: Any,
 ) -> "Figure":
     """Draw what `bnrepro plot NAME` draws. The keywords are that command's flags.
 
@@ -85,19 +81,33 @@ def plot(
     Raises:
         BadInput: If there is no such figure or no runs for it. The message says how to make them.
     """
-    from bnrepro.figures import plot as plotting
+    pairs = {key: ",".join(map(str, pair)) for key, pair in options.items() if isinstance(pair, tuple | list)}
+    checked = PlotOptions.parse(given(options) | pairs)
+    return as_figure(find_and_draw(name, folders, where, reference, as_path(out), checked), checked)
 
-    ylim, size = (",".join(map(str, pair)) if isinstance(pair, tuple | list) else pair for pair in (ylim, size))
-    options = PlotOptions.parse({key: value for key, value in locals().items() if key in PlotOptions.model_fields})
-    if out is None:
-        drawn = plotting.find_and_draw(name, _paths(folders), _conditions(where), options, reference)
-    else:
-        _, drawn = plotting.plot(name, _paths(folders), Path(out), _conditions(where), options, reference)
-    return plotting.as_figure(drawn, options)
+
+def find_and_draw(
+    name: str, folders: Folders, where: Where, reference: bool, out: Path | None, options: PlotOptions
+) -> Drawn:
+    if options.paper and "paper" in named("figure", name, catalogue.FIGURES).takes:
+        warn_of_unused(["where"] if where else [], "--paper")
+        found = Found()
+    elif not (found := find_runs(folders, where, reference)).runs and where:
+        conditions = " ".join(as_conditions(where))
+        raise BadInput(f"No run matches --where {conditions}. `bnrepro runs` lists the runs and their settings.")
+    drawn = catalogue.draw(name, found, options)
+    if out:
+        save(out, render(drawn, out.suffix.lower(), options))
+    return drawn
 
 
 def verify(
-    folders: Folders = None, *, claims: str | Sequence[str] = (), where: Where = None, reference: bool = False
+    folders: Folders = None,
+    *,
+    claims: str | Sequence[str] = (),
+    require: str | Sequence[str] = (),
+    where: Where = None,
+    reference: bool = False,
 ) -> pd.DataFrame:
     """Judge the claims, as `bnrepro verify --json` does.
 
@@ -105,6 +115,7 @@ def verify(
         folders: One or several to search, or results/runs.
         reference: Take the results that ship with bnrepro, in place of a folder.
         claims: The ids to judge, or all.
+        require: The ids that must hold.
         where: Only the runs with these settings.
 
     Returns:
@@ -112,10 +123,10 @@ def verify(
 
     Raises:
         BadInput: If a claim or a folder does not exist, or two copies of a run disagree.
+        BnreproError: If a required claim is not shown to hold.
     """
-    from bnrepro.analysis import claims as judging
-
-    judgements = judging.verify(_find(folders, where, reference), [claims] if isinstance(claims, str) else claims)
+    shown, required = ([ids] if isinstance(ids, str) else ids for ids in (claims, require))
+    check_required(judgements := judge_claims(folders, shown, required, where, reference), required)
     first = [
         {"id": j.claim.id, "verdict": j.reading.verdict, "measured": j.reading.measured, "needs": j.reading.needed}
         for j in judgements
@@ -123,21 +134,38 @@ def verify(
     return pd.DataFrame([row | judgement.as_json() for row, judgement in zip(first, judgements, strict=True)])
 
 
-def _find(folders: Folders, where: Where, reference: bool) -> Found:
-    found = find(_paths(folders), _conditions(where), reference)
+def judge_claims(
+    folders: Folders, shown: Sequence[str], required: Sequence[str], where: Where, reference: bool
+) -> list[Judgement]:
+    for name in required:
+        named("claim", name, catalogue.CLAIMS)
+    found = find_runs(folders, where, reference)
+    if not (found.runs or found.results):
+        log.warning("%s", no_runs("runs", "bnrepro reproduce"))
+    return catalogue.verify(found, [*shown, *required] if shown else [])
+
+
+def check_required(judgements: Sequence[Judgement], required: Sequence[str]) -> None:
+    verdicts = {each.claim.id: each.reading.verdict for each in judgements}
+    if unmet := [f"{name} is {verdicts[name]}" for name in required if verdicts[name] != "holds"]:
+        raise BnreproError(f"A required claim is not shown to hold: {', '.join(unmet)}.")
+
+
+def write_report(
+    folders: Folders = None,
+    *,
+    where: Where = None,
+    reference: bool = False,
+    out: PathLike | None = None,
+    figures: PathLike | None = None,
+) -> Path:
+    """Write the verdicts and figures as one HTML page, as `bnrepro report` does, and return its path."""
+    from bnrepro.claims import report
+
+    return report.write_report(find_runs(folders, where, reference), as_path(out), as_path(figures)).page
+
+
+def find_runs(folders: Folders, where: Where, reference: bool) -> Found:
+    found = find(as_paths(folders), as_conditions(where), reference)
     found.warn_of_absent()
     return found
-
-
-def _paths(folders: Folders) -> list[Path]:
-    several = [folders] if isinstance(folders, str | os.PathLike) else folders or []
-    return [Path(folder).expanduser() for folder in several]
-
-
-def _conditions(where: Where) -> list[str]:
-    if isinstance(where, Mapping):
-        listed = {
-            key: value if isinstance(value, list | tuple | range | set) else [value] for key, value in where.items()
-        }
-        return [f"{key}={spell(value)}" for key, values in listed.items() for value in values]
-    return [where] if isinstance(where, str) else list(where or [])

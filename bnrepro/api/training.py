@@ -1,26 +1,32 @@
-"""Train from Python. The keywords are the commands' flags, and `keywords.py` lists them for editors."""
+"""Train one run, or evaluate it."""
 
-import inspect
-import os
-import signal
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar, Unpack, get_type_hints
+import logging
+from typing import Any
 
-import numpy as np
+from bnrepro.api import Folders, PathLike, as_path, as_paths, given, keywords_from, take_execution
+from bnrepro.errors import BadInput
+from bnrepro.models.inception.settings import EvaluationSettings, Execution, InceptionSettings
+from bnrepro.models.kinds import KINDS
+from bnrepro.models.lstm.settings import LstmSettings
+from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.runs.loop import train
+from bnrepro.runs.run import Run
+from bnrepro.terminal import progress_display
 
-from bnrepro.analysis.run import Run
-from bnrepro.api.keywords import InceptionKeywords, LstmKeywords, MnistKeywords
-from bnrepro.api.notebook import progress_bar
-from bnrepro.errors import Stopped
-from bnrepro.kinds import kind_of
-from bnrepro.runs.folder import RunFolder
-from bnrepro.settings import Execution
+log = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str] | None
-Function = TypeVar("Function", bound=Callable[..., Run])
 
-_SHARED_DOC = """
+@keywords_from(MnistSettings)
+def train_mnist(
+    *,
+    data: PathLike | None = None,
+    out: PathLike | None = None,
+    force: bool = False,
+    tensorboard: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Train the network of Figure 1, or one like it, as `bnrepro train-mnist` does.
 
     The same call again resumes the run, or returns it at once if it is finished.
 
@@ -40,84 +46,96 @@ _SHARED_DOC = """
         BadInput: If a setting or the data is wrong, or the folder holds another run.
         RunFailed: If training could not go on. What was done is kept.
     """
+    return train_any(MnistSettings.command, settings, data, out, progress, force=force, tensorboard=tensorboard)
 
 
-def _described(keywords: type) -> Callable[[Function], Function]:
-    """Spell the keywords out, for `help` and for a notebook's completion."""
-
-    def decorate(function: Function) -> Function:
-        signature = inspect.signature(function)
-        own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
-        hints = get_type_hints(keywords).items()
-        listed = [
-            inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint) for key, hint in hints
-        ]
-        function.__signature__ = signature.replace(parameters=own + listed)  # type: ignore[attr-defined]
-        function.__doc__ = f"{function.__doc__}{_SHARED_DOC}"
-        return function
-
-    return decorate
-
-
-@_described(MnistKeywords)
-def train_mnist(
-    *,
-    data: PathLike = None,
-    out: PathLike = None,
-    force: bool = False,
-    tensorboard: bool = False,
-    progress: bool = True,
-    **settings: Unpack[MnistKeywords],
-) -> Run:
-    """Train the network of Figure 1, or one like it, as `bnrepro train-mnist` does."""
-    return _train("train-mnist", dict(settings), data, out, progress, force=force, tensorboard=tensorboard)
-
-
-@_described(LstmKeywords)
+@keywords_from(LstmSettings)
 def train_lstm(
     *,
-    data: PathLike = None,
-    out: PathLike = None,
+    data: PathLike | None = None,
+    out: PathLike | None = None,
     force: bool = False,
     tensorboard: bool = False,
     progress: bool = True,
-    **settings: Unpack[LstmKeywords],
+    **settings: Any,
 ) -> Run:
-    """Train an LSTM that reads a digit row by row, as `bnrepro train-lstm` does."""
-    return _train("train-lstm", dict(settings), data, out, progress, force=force, tensorboard=tensorboard)
+    """Train an LSTM that reads a digit row by row, as `bnrepro train-lstm` does. The rest is as in `train_mnist`."""
+    return train_any(LstmSettings.command, settings, data, out, progress, force=force, tensorboard=tensorboard)
 
 
-@_described(InceptionKeywords)
+@keywords_from(InceptionSettings, Execution)
 def train_inception(
     variant: str,
     *,
-    data: PathLike = None,
-    out: PathLike = None,
+    data: PathLike | None = None,
+    out: PathLike | None = None,
     force: bool = False,
     tensorboard: bool = False,
     progress: bool = True,
-    **settings: Unpack[InceptionKeywords],
+    dry_run: bool = False,
+    **settings: Any,
+) -> Any:
+    """Train an Inception variant, such as "bn-x5", as `bnrepro imagenet-variant` does.
+
+    The rest is as in `train_mnist`. A dry run returns a dict of the settings, the classes and the parameter count.
+    """
+    from bnrepro.models.inception.preparing import launched_processes, network_size
+
+    values = given({"variant": variant, "processes": launched_processes(), **settings})
+    if values.get("decay_steps") and "fast_decay" in values:
+        log.warning("--decay-steps sets the whole schedule, so --fast-decay and --no-fast-decay have no effect.")
+    if not dry_run:
+        return train_any(InceptionSettings.command, values, data, out, progress, force=force, tensorboard=tensorboard)
+    take_execution(values)
+    checked = InceptionSettings.from_user(values)
+    return checked.listed() | dict(zip(("classes", "parameters"), network_size(checked, as_path(data)), strict=True))
+
+
+def train_any(
+    command: str, keywords: dict[str, Any], data: PathLike | None, out: PathLike | None, progress: bool, **options: Any
 ) -> Run:
-    """Train an Inception variant, such as "bn-x5", as `bnrepro imagenet-variant` does."""
-    from bnrepro.inception.train import launched_processes
+    values = given(keywords)
+    execution = take_execution(values, KINDS[command].execution_keys)
+    settings = KINDS[command].settings.from_user(values)
+    with progress_display(progress) as show:
+        return Run.open(train(settings, as_path(data), as_path(out), execution, progress=show, **options).absolute())
 
-    given = {"variant": variant, "processes": launched_processes(), **settings}
-    return _train("imagenet-variant", given, data, out, progress, force=force, tensorboard=tensorboard)
+
+@keywords_from(MnistSettings, leave_out=("bn", "all_layers"))
+def track_activations(
+    *,
+    data: PathLike | None = None,
+    out: PathLike | None = None,
+    force: bool = False,
+    tensorboard: bool = False,
+    progress: bool = True,
+    layer: int | None = None,
+    **settings: Any,
+) -> list[Run]:
+    """Train the MNIST network without BN and with it, logging every hidden layer, as `bnrepro track-activations` does.
+
+    It returns the two runs, and `out` is their parent. `plot("activations", layer=...)` draws a layer.
+    """
+    if settings.get("norm") == "none":
+        raise BadInput("One of the two networks has no normalization already. --norm names the other's.")
+    checked = MnistSettings.from_user({"norm": "batch"} | given(settings))
+    if not 1 <= (1 if layer is None else layer) <= checked.depth:
+        raise BadInput(f"layer is {layer}, but should be from 1 to the depth, {checked.depth}.")
+    from bnrepro.claims.mnist.activations import train_pair
+
+    with progress_display(progress) as show:
+        folders = train_pair(checked, as_path(data), as_path(out), force=force, progress=show, tensorboard=tensorboard)
+    return [Run.open(folder.absolute()) for folder in folders]
 
 
-def _train(
-    command: str, keywords: dict[str, Any], data: PathLike, out: PathLike, progress: bool, **options: Any
-) -> Run:
-    kind = kind_of(command)
-    # A loop over np.logspace or np.arange gives NumPy's own numbers.
-    given = {key: v.item() if isinstance(v, np.generic) else v for key, v in keywords.items() if v is not None}
-    if kind.chooses_backend:
-        options["execution"] = Execution.parse({key: given.pop(key) for key in Execution.model_fields if key in given})
-    settings = kind.settings.from_user(given)
-    paths = [None if path is None else Path(path).expanduser() for path in (data, out)]
-    with progress_bar(progress) as show:
-        try:
-            folder = kind.train(settings, *paths, progress=show, **options)
-        except Stopped as stop:  # the checkpoint is saved, and a caller's `except Exception` must not swallow Ctrl-C
-            raise KeyboardInterrupt(str(stop)) if stop.signal_number == signal.SIGINT else stop from None
-    return Run(folder.absolute(), RunFolder(folder).read_record())
+@keywords_from(EvaluationSettings, Execution, leave_out=("engine",))
+def evaluate(
+    runs: Folders, *, data: PathLike | None = None, out: PathLike | None = None, progress: bool = True, **flags: Any
+) -> dict[str, Any]:
+    """Top-1 and top-5 accuracy of an Inception run, or of several as an ensemble, as `bnrepro evaluate --json`."""
+    execution = take_execution(values := given(flags))
+    how = EvaluationSettings.parse(values)
+    from bnrepro.claims.inception import evaluate as evaluation
+
+    with progress_display(progress) as show:
+        return evaluation.evaluate(as_paths(runs), how, as_path(data), as_path(out), execution, show)

@@ -3,20 +3,19 @@
 import gc
 import io
 import logging
-import re
 import signal
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
 import bnrepro
-from bnrepro.cli import batches, check_layer, compare, judging, reading, training
-from bnrepro.cli.terminal import MessageHandler, complain
+from bnrepro.cli import check_layer, plot, sweep, train, verify
+from bnrepro.cli.help import Command
 from bnrepro.errors import BnreproError, Stopped, explaining_lack_of_memory
-from bnrepro.kinds import trainable_kinds
+from bnrepro.models.kinds import KINDS
+from bnrepro.terminal import MessageHandler, complain
 
 app = typer.Typer(
     help="Reproduce the Batch Normalization paper (Ioffe and Szegedy, 2015), and test its claims.",
@@ -29,23 +28,17 @@ app = typer.Typer(
 )
 
 
-class _Command(TyperCommand):
-    def get_help(self, ctx: Any) -> str:
-        """Without the Python types that typer puts after an argument."""
-        return re.sub(r"<(str|path|list\[\w+\])>", lambda found: " " * len(found[0]), super().get_help(ctx))
-
-
 def _add(command: Callable[..., None], name: str | None = None) -> None:
-    app.command(name, cls=_Command, short_help=str(command.__doc__).partition(". ")[0].rstrip(".") + ".")(command)
+    app.command(name, cls=Command, short_help=str(command.__doc__).partition(". ")[0].rstrip(".") + ".")(command)
 
 
-for name, kind in trainable_kinds().items():
-    _add(getattr(training, name.replace("-", "_"), None) or training.command_for(kind), name)
-for command in (training.track_activations, training.evaluate, check_layer.check_layer):
+for name, kind in KINDS.items():
+    _add(getattr(train, name.replace("-", "_"), None) or train.command_for(kind), name)
+for command in (plot.plot, verify.verify, verify.report, verify.reproduce, plot.runs):
     _add(command)
-for command in (judging.reproduce, batches.sweep, batches.race, batches.experiment):
+for command in (train.track_activations, train.evaluate, check_layer.check_layer):
     _add(command)
-for command in (reading.plot, reading.runs, judging.verify, judging.report, compare.compare):
+for command in (sweep.sweep, sweep.race, sweep.experiment, verify.compare):
     _add(command)
 
 

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from bnrepro.cli.flags import Jobs, Json
-from bnrepro.cli.terminal import print_json, print_table, progress_display
 from bnrepro.errors import BnreproError
-from bnrepro.settings.own_layer import own_layer
+from bnrepro.models.norms.own_layer import own_layer
+from bnrepro.terminal import print_json, print_table, progress_display
 
 
 def check_layer(
@@ -24,14 +24,14 @@ def check_layer(
 ) -> None:
     """Check a normalization of your own, and compare it with others on MNIST. Exit 1 if a check fails."""
     make = own_layer(layer)
-    from bnrepro.norms.checks import run_checks
+    from bnrepro.models.norms.checks import run_checks
 
     checked, contest = run_checks(make), None
     if not as_json:
         print_table(["Check", "Outcome", "Detail"], checked.checks, whole=(0, 1))
         print(flush=True, end="\n" * train)
     if train:
-        from bnrepro.layer_contest import run_contest
+        from bnrepro.yours.contest import run_contest
 
         with progress_display() as progress:
             contest = run_contest(layer, out, jobs, progress)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import typing
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -10,9 +11,16 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
-from bnrepro.settings.base import Checked, dashed, spell, spell_flags
+from bnrepro.settings import Checked, dashed, spell, spell_flags
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "WORD"}
+
+
+def _only_warn(quiet: bool) -> bool:
+    if quiet:
+        logging.getLogger("bnrepro").setLevel(logging.WARNING)
+    return quiet
+
 
 Folders = Annotated[
     list[Path] | None, typer.Argument(metavar="FOLDER", help="Folders to search for runs. Default: results/runs.")
@@ -22,6 +30,7 @@ Where = Annotated[
 ]
 Reference = Annotated[bool, typer.Option("--reference", help="Our own results, in place of a folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Quiet = Annotated[bool, typer.Option("--quiet", callback=_only_warn, help="Show no progress, and only warnings.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the run that is in the folder.")]
 TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Also write live curves, in the run's folder.")]
 Jobs = Annotated[int | None, typer.Option(metavar="N", min=1, max=1024, help="Runs at a time. Default: one a core.")]
@@ -32,7 +41,7 @@ def flags_from(
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Replace a command's parameter by a flag for each field. It gets a dict of those that were given."""
     leave_out = (*leave_out, "layer_digest")  # which training records
-    fields = {name: field for name, field in model.model_fields.items() if name not in leave_out}
+    fields = {name: field for name, field in model.user_fields().items() if name not in leave_out}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)

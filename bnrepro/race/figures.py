@@ -5,19 +5,18 @@ from collections.abc import Iterator
 from statistics import geometric_mean, mean
 from typing import Any
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-
-from bnrepro.analysis.curves import best_accuracy, smoothed, steps_to_target
-from bnrepro.analysis.discovery import Found
-from bnrepro.analysis.evidence import Undecided
-from bnrepro.analysis.intervals import ratio_with_interval
-from bnrepro.figures import style
-from bnrepro.figures.choice import nothing_to_draw
-from bnrepro.figures.table import Column, Table
+from bnrepro.plotting import style
+from bnrepro.plotting.choice import NothingToDraw
+from bnrepro.plotting.drawing import Drawn, figure
+from bnrepro.plotting.options import PlotOptions
+from bnrepro.plotting.table import Column, Table
+from bnrepro.race.record import ENTRANTS, FINALISTS
 from bnrepro.race.results import TunedRace, seconds_to_target, tuned_races
-from bnrepro.race.settings import ENTRANTS, FINALISTS
-from bnrepro.settings.plot import PlotOptions
+from bnrepro.runs.curves import best_accuracy, smoothed, steps_to_target
+from bnrepro.runs.discovery import Found
+from bnrepro.runs.evidence import Undecided
+from bnrepro.runs.folder import DEFAULT_RUNS
+from bnrepro.runs.intervals import ratio_with_interval
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +38,18 @@ _COLUMNS = [
 ]
 
 
-def draw(found: Found, options: PlotOptions) -> Figure:
+class Race:
+    def remedy(self, found: Found) -> str:
+        folder = DEFAULT_RUNS if found.home == DEFAULT_RUNS else next(iter(found.races), found.home / "race")
+        return found.command("race", folder, on_photographs=True)
+
+
+@figure("race", "The tuned race: its final runs, every trial, and a table.", needs=[Race()])
+def race_figure(found: Found, options: PlotOptions) -> Drawn:
     if not (races := tuned_races(found)):
-        raise nothing_to_draw(found, "runs of a tuned race", "bnrepro race")
-    figure = style.new_figure(options, 12, 3.9 * len(races) + 1)
-    grid = figure.subplots(len(races), 1 + len(ENTRANTS), sharey="row", squeeze=False, width_ratios=(2, 1, 1, 1))
+        raise NothingToDraw("runs of a tuned race")
+    chart = style.new_figure(options, 12, 3.9 * len(races) + 1)
+    grid = chart.subplots(len(races), 1 + len(ENTRANTS), sharey="row", squeeze=False, width_ratios=(2, 1, 1, 1))
     for race, (finals, *trials) in zip(races, grid, strict=True):
         _draw_finals(finals, race)
         for axes, entrant in zip(trials, ENTRANTS, strict=True):
@@ -58,13 +64,13 @@ def draw(found: Found, options: PlotOptions) -> Figure:
     about = " ".join(sentence for race in races for sentence in _describe(race))
     rule = "Steps and seconds are geometric means over the seeds, in which a miss counts at the budget."
     rule += " `bnrepro plot speed-up` shows other targets."
-    figure.table = Table("The tuned race", _COLUMNS, [row for race in races for row in _rows(race)], f"{about} {rule}")
-    figure.prints_table = True
+    chart.table = Table("The tuned race", _COLUMNS, [row for race in races for row in _rows(race)], f"{about} {rule}")
+    chart.prints_table = True
     marks = "Trials show the running median: the winner in bold, and a cross where one stopped. Grey is the target."
-    return style.add_caption(figure, options, about, "Final runs show the seeds' mean and range.", marks)
+    return style.add_caption(chart, options, about, "Final runs show the seeds' mean and range.", marks)
 
 
-def _draw_finals(axes: Axes, race: TunedRace) -> None:
+def _draw_finals(axes: style.Panel, race: TunedRace) -> None:
     axes.set(title=f"{race.record.data.name}: the winners, on new seeds", ylabel="Accuracy")
     for entrant, group in race.finals.items():
         style.draw_group(axes, group, LINES[entrant], FINALISTS[entrant])
@@ -74,7 +80,7 @@ def _draw_finals(axes: Axes, race: TunedRace) -> None:
         axes.text(0.5, 0.5, "not run yet", ha="center", color=style.GREY, transform=axes.transAxes)
 
 
-def _draw_trials(axes: Axes, race: TunedRace, entrant: str) -> None:
+def _draw_trials(axes: style.Panel, race: TunedRace, entrant: str) -> None:
     axes.set_title(f"Trials {ENTRANTS[entrant][0].lower()}{ENTRANTS[entrant][1:]}")
     for trial in race.trials(entrant):
         look: dict[str, Any] = (

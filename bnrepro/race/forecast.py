@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from statistics import mean, median
 
-from bnrepro.analysis.run import Run
-from bnrepro.forecast import duration
-from bnrepro.inception.kind import KIND
-from bnrepro.race.record import RaceRecord
-from bnrepro.race.settings import ENTRANTS, RaceSettings
+from bnrepro.models.inception.settings import InceptionSettings
+from bnrepro.models.kinds import KINDS
+from bnrepro.progress import duration
+from bnrepro.race.record import ENTRANTS, RaceRecord, RaceSettings
+from bnrepro.runs.run import Run
 
 _USUAL_SHARE = 0.5  # of the budget, that a trial takes before it stops
 
@@ -45,4 +45,4 @@ def _pace(settings: RaceSettings, runs: Sequence[Run]) -> float:
     """Seconds a step. It is the median, since a suspended run's clock keeps counting."""
     paces = [run.record.timings.seconds / run.record.steps_done for run in runs if run.record.steps_done]
     size = max(0.2, settings.width / 0.25 * (settings.image_size / 64) ** 2 * settings.batch_size / 32)
-    return median(paces) if paces else KIND.seconds_a_step * size
+    return median(paces) if paces else KINDS[InceptionSettings.command].seconds_a_step * size

@@ -11,25 +11,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bnrepro import paper
-from bnrepro.analysis.discovery import find
-from bnrepro.analysis.run import Run
+from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput, RunFailed
-from bnrepro.inception.dataset import decoding_workers, open_images
 from bnrepro.machine import default_jobs, usable_cores
+from bnrepro.models.inception.dataset import decoding_workers, open_images
+from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.trainer import next_row
+from bnrepro.progress import ProgressCallback, no_progress
 from bnrepro.race import tuning
 from bnrepro.race.forecast import forecast
-from bnrepro.race.record import RaceEntry, RaceRecord
-from bnrepro.race.settings import BETA_CONTROL, ENTRANTS, RaceSettings
+from bnrepro.race.record import BETA_CONTROL, ENTRANTS, RaceEntry, RaceRecord, RaceSettings
 from bnrepro.race.tuning import Trial
-from bnrepro.runs.folder import DEFAULT_RUNS, RECORD, RunFolder
-from bnrepro.runs.manifest import FINALS, RACE, TRIALS
-from bnrepro.runs.record import DataRecord
-from bnrepro.runs.schedule import next_row
+from bnrepro.runs.discovery import find
+from bnrepro.runs.folder import DEFAULT_RUNS, FINALS, RACE, RECORD, TRIALS
+from bnrepro.runs.run import Run
 from bnrepro.runs.target import rows_to_show
-from bnrepro.runs.trainer import ProgressCallback, no_progress
-from bnrepro.settings import Execution, InceptionSettings
-from bnrepro.settings.base import spell_all
-from bnrepro.sweeps.grid import SHIPPED, Grid, Job, read_grid
+from bnrepro.settings import spell_all
+from bnrepro.sweeps.grid import Grid, Job
 from bnrepro.sweeps.launch import Launch
 from bnrepro.sweeps.plan import plan
 
@@ -37,6 +35,11 @@ log = logging.getLogger(__name__)
 
 _MOST_HELD_OUT = 5000
 _DEFAULTS, _AUTOMATIC = RaceSettings(), Execution()
+
+
+class RaceOutcome(NamedTuple):
+    folder: Path
+    finished: bool  # a shard's may not be
 
 
 class _OtherShardsOwed(Exception):
@@ -54,8 +57,8 @@ def race(
     execution: Execution = _AUTOMATIC,
     dry_run: bool = False,
     progress: ProgressCallback = no_progress,
-) -> tuple[Path, bool]:
-    """Train what the race lacks. Return its folder, and whether it is finished, which a shard's may not be."""
+) -> RaceOutcome:
+    """Train what the race lacks."""
     launch = Launch.of(launcher, jobs, shard, dict(slurm or {}), dry_run)
     network = InceptionSettings(variant="bn-x5", image_size=settings.image_size)
     _, images = open_images(data, network, decoding_workers(execution))
@@ -70,13 +73,13 @@ def race(
     state = _Race(record, images, out, launch, alike, progress)
     state.say_how_long()
     if dry_run:
-        return out, False
+        return RaceOutcome(out, False)
     try:
         state.run_finals(state.tune())
     except _OtherShardsOwed:
         log.warning("This shard's part of the round is done. Join the shards' folders, and call each one again.")
-        return out, False
-    return out, True
+        return RaceOutcome(out, False)
+    return RaceOutcome(out, True)
 
 
 def _folder_for(record: RaceRecord, out: Path | None) -> Path:
@@ -107,7 +110,7 @@ class _Planned(NamedTuple):
         return f"{FINALS}/{name}_every-{settings.eval_every}_seed-{settings.seed}"
 
     def run(self) -> Run:
-        return Run(self.out / self.name, RunFolder(self.out / self.name).read_record())
+        return Run.open(self.out / self.name)
 
     def rows(self, run: Run) -> int:
         """Of the run's log, which a later round may have taken further."""
@@ -196,7 +199,7 @@ class _Race:
             "eval_every": self.settings.trial_eval_every,
             "holdout": classes * max(1, min(self.images.training_images // 10, _MOST_HELD_OUT) // classes),
         }
-        jobs = read_grid(SHIPPED[f"race-{entrant}"]).jobs[: self.settings.trials]
+        jobs = tuning.FIRST_TRIALS[entrant].expanded().jobs[: self.settings.trials]
         return [Trial(entrant, InceptionSettings.parse(job.settings.model_dump() | scale), 0) for job in jobs]
 
     def _next_trial(self, tried: Sequence[Trial]) -> Trial:

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from bnrepro.analysis.curves import beats_guessing, steps_to_target
-from bnrepro.analysis.discovery import Found, some
-from bnrepro.analysis.evidence import Sample, Undecided, paired
-from bnrepro.analysis.groups import Group, group_runs
-from bnrepro.analysis.run import Run
-from bnrepro.race.record import RaceEntry, RaceRecord
-from bnrepro.race.settings import ENTRANTS, FINALISTS
-from bnrepro.runs.manifest import RACE
+from bnrepro.race.record import ENTRANTS, FINALISTS, RaceEntry, RaceRecord
+from bnrepro.runs.curves import beats_guessing, steps_to_target
+from bnrepro.runs.discovery import Found, some
+from bnrepro.runs.evidence import Sample, Undecided, paired
+from bnrepro.runs.folder import RACE
+from bnrepro.runs.groups import Group, group_runs
+from bnrepro.runs.run import Run
 
 
 @dataclass(frozen=True)

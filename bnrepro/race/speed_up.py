@@ -2,20 +2,19 @@
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
-from bnrepro.analysis.curves import best_accuracy
-from bnrepro.analysis.discovery import Found
-from bnrepro.analysis.evidence import Undecided
-from bnrepro.analysis.intervals import ratio_with_interval
-from bnrepro.figures import style
-from bnrepro.figures.choice import nothing_to_draw
-from bnrepro.figures.table import Column, Table
-from bnrepro.race.figures import LINES, describe
+from bnrepro.plotting import style
+from bnrepro.plotting.choice import NothingToDraw
+from bnrepro.plotting.drawing import Drawn, figure
+from bnrepro.plotting.options import PlotOptions
+from bnrepro.plotting.table import Column, Table
+from bnrepro.race.figures import LINES, Race, describe
+from bnrepro.race.record import FINALISTS
 from bnrepro.race.results import TunedRace, tuned_races
-from bnrepro.race.settings import FINALISTS
-from bnrepro.settings.plot import PlotOptions
+from bnrepro.runs.curves import best_accuracy
+from bnrepro.runs.discovery import Found
+from bnrepro.runs.evidence import Undecided
+from bnrepro.runs.intervals import ratio_with_interval
 
 _COLUMNS = [
     Column("data", "Data"),
@@ -45,13 +44,14 @@ def speed_ups(race: TunedRace, entrant: str) -> pd.DataFrame:
     return pd.DataFrame(rows.values(), list(rows), ["speed_up", "low", "high"], dtype=float)
 
 
-def draw(found: Found, options: PlotOptions) -> Figure:
+@figure("speed-up", "The tuned race's speed-up, against the target.", needs=[Race()])
+def speed_up_figure(found: Found, options: PlotOptions) -> Drawn:
     races = [race for race in tuned_races(found) if race.finals and not race.unfinished]
     if not races:
-        raise nothing_to_draw(found, "finished race", "bnrepro race")
-    figure = style.new_figure(options, max(8, 5.5 * len(races)), 4.6)
+        raise NothingToDraw("finished race")
+    chart = style.new_figure(options, max(8, 5.5 * len(races)), 4.6)
     rows: list[list[str | float | None]] = []
-    for race, axes in zip(races, figure.subplots(1, len(races), sharey=True, squeeze=False)[0], strict=True):
+    for race, axes in zip(races, chart.subplots(1, len(races), sharey=True, squeeze=False)[0], strict=True):
         for entrant in (name for name in race.finals if name != "no-bn"):
             curve, line = speed_ups(race, entrant), LINES[entrant]
             axes.plot(curve["speed_up"], label=FINALISTS[entrant], **line)
@@ -62,13 +62,13 @@ def draw(found: Found, options: PlotOptions) -> Figure:
         axes.axhline(1, color=style.BLACK, linewidth=0.8)
         axes.axvline(race.target, color=style.GREY, linewidth=0.8, linestyle=":")
         axes.set(title=race.record.data.name, xlabel="Target accuracy")
-        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(FINALISTS))
-    figure.axes[0].set(ylabel="Steps without BN / steps with BN", ylim=(0, None))
+        axes.xaxis.set_major_formatter(style.percent)
+    chart.legend(*chart.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(FINALISTS))
+    chart.axes[0].set(ylabel="Steps without BN / steps with BN", ylim=(0, None))
     caption = (
         f"{' '.join(describe(race) for race in races)} Lines are geometric means over the final runs, and bands their "
         "95% intervals. The winners were chosen for the dotted target alone. A run without BN that misses a target "
         "counts at the budget."
     )
-    figure.table = Table("The speed-up, by target", _COLUMNS, rows, caption)
-    return style.add_caption(figure, options, caption)
+    chart.table = Table("The speed-up, by target", _COLUMNS, rows, caption)
+    return style.add_caption(chart, options, caption)

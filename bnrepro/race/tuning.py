@@ -7,14 +7,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnrepro.analysis.curves import TARGET_MARGIN
 from bnrepro.errors import BadInput
+from bnrepro.models.inception.settings import InceptionSettings
+from bnrepro.race.record import ENTRANTS
+from bnrepro.runs.curves import TARGET_MARGIN
 from bnrepro.runs.target import first_reached, running_median
-from bnrepro.settings import InceptionSettings
+from bnrepro.sweeps.grid import Sweep
 
 # Each level is a dropout and an L2 weight.
 REGULARISATION = ((0.0, 0.0), (0.2, 2e-4), (0.4, 1e-3), (0.6, 5e-3), (0.8, 2.5e-2))
 _FIRST_RATE, _RATE_FACTOR, _DECAY_FACTOR = 0.005, 3, 2
+
+
+def _first_trials(entrant: str, **settings: object) -> Sweep:
+    """`race` goes on from these, with a tenth of its own images held out where they have Imagenette's 940."""
+    shared = {"dropout": 0.2, "weight_decay": 2e-4, "steps": 20_000, "decay_steps": 20_000, "holdout": 940}
+    purpose = f"The tuned race's first trials {ENTRANTS[entrant][0].lower()}{ENTRANTS[entrant][1:]}."
+    rates = {"lr": [0.005, 0.015, 0.045, 0.135]}
+    return Sweep(f"race-{entrant}", purpose, shared | settings, rates, InceptionSettings.command)
+
+
+FIRST_TRIALS = {
+    "no-bn": _first_trials("no-bn", variant="bn-x5", bn=False),
+    "bn": _first_trials("bn", variant="bn-x5"),
+    "bn-sigmoid": _first_trials("bn-sigmoid", variant="bn-x5-sigmoid"),
+}
 
 
 @dataclass(eq=False)

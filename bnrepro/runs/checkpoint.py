@@ -11,10 +11,7 @@ import safetensors.numpy
 
 from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
-
-State = dict[str, np.ndarray]
-# Arrays whose names start so hold what a trainer has gathered for its next row, and vary in shape.
-POOLED = "pooled_"
+from bnrepro.models.trainer import State
 
 
 @dataclass

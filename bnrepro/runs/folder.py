@@ -8,15 +8,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput, Busy
-from bnrepro.kinds import kind_of
-from bnrepro.runs.checkpoint import State, load_checkpoint
-from bnrepro.runs.manifest import MANIFEST, RACE, SUMMARY
-from bnrepro.runs.record import COMPLETE, DataRecord, ResultRecord, RunRecord
-from bnrepro.runs.schedule import rows_until
+from bnrepro.models.kinds import KINDS
+from bnrepro.models.trainer import State, rows_until
+from bnrepro.runs.checkpoint import load_checkpoint
+from bnrepro.runs.record import COMPLETE, ResultRecord, RunRecord
 from bnrepro.runs.tables import read_cells, refuse
-from bnrepro.settings import Settings
-from bnrepro.settings.base import dashed, spell
+from bnrepro.settings import Settings, dashed, spell
 
 DEFAULT_RUNS = Path("results/runs")
 
@@ -30,6 +29,10 @@ TIMING = "timing.csv"
 MEASUREMENTS = "measurements.csv"
 CHECKPOINT = "checkpoint.safetensors"
 BOARD = "tensorboard"
+MANIFEST = "sweep.json"
+SUMMARY = "summary.csv"
+RACE = "race.json"
+TRIALS, FINALS = "trials", "finals"  # the folders of a race's runs
 _OWN_FILES = (CHECKPOINT, METRICS, ACTIVATIONS, f"{ACTIVATIONS}.gz", QUANTILES, GRADIENTS, TIMING, MEASUREMENTS, RECORD)
 _LOCK = ".lock"
 _SECONDS_OF_SILENCE = 120  # twice the longest time between a live run's checkpoints
@@ -124,8 +127,8 @@ class RunFolder:
             events.unlink()
 
     def command_to_train_again(self, record: RunRecord) -> str:
-        chosen = {key: record.execution.get(key) for key in ("engine", "precision")}
-        execution = chosen if kind_of(record.command).chooses_backend else {}
+        taken = KINDS[record.command].execution_keys
+        execution = {key: record.execution.get(key) for key in ("engine", "precision") if key in taken}
         return record.settings.command_line(record.data.path, **execution, out=self.path, force=True)
 
     def describe_damage(self, record: RunRecord, logged: Collection[int]) -> str | None:
@@ -181,7 +184,7 @@ def missing_rows(record: RunRecord, logged: Collection[int]) -> list[int]:
     # Only our own loop is sure to log the early rows, and it records when it started.
     expected = rows_until(record.steps_done - 1, record.settings, early=bool(record.timings.started))
     expected |= {record.steps_done} if record.status == "finished" else set()
-    return sorted(expected.difference(logged)) if record.settings.scored else []
+    return sorted(expected.difference(logged)) if record.is_trained else []
 
 
 def _logged_steps(path: Path) -> list[int]:

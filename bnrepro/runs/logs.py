@@ -2,26 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from bnrepro.errors import BadInput
+from bnrepro.models.trainer import PERCENTILE_COLUMNS, QUANTILE_COLUMNS
 from bnrepro.runs.folder import ACTIVATIONS, GRADIENTS, METRICS, QUANTILES
-
-PERCENTILES = (15, 50, 85)
-PERCENTILE_COLUMNS = [f"p{percent}" for percent in PERCENTILES]
-QUANTILE_PERCENTS = (1, *range(5, 100, 5), 99)
-QUANTILE_COLUMNS = [f"p{percent}" for percent in QUANTILE_PERCENTS]
-
-
-def percentiles_of(values: np.ndarray, percents: Sequence[int]) -> np.ndarray:
-    """As `np.percentile` along the last axis, whose selection takes several times as long as NumPy's sort."""
-    ordered, places = np.sort(values), (values.shape[-1] - 1) * np.array(percents) / 100
-    below, above = (ordered[..., rounded(places).astype(int)].astype(float) for rounded in (np.floor, np.ceil))
-    finite = np.isfinite(ordered[..., [0, -1]]).all(axis=-1, keepdims=True)
-    return np.where(finite, below + places % 1 * (above - below), np.nan)
 
 
 class _Log:

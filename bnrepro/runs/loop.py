@@ -7,20 +7,43 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+from bnrepro.data.record import DataRecord
 from bnrepro.errors import RESUMES, BadInput, RunFailed, Stopped, explaining_lack_of_memory
+from bnrepro.models.cores import using_a_core
+from bnrepro.models.inception.settings import Execution
+from bnrepro.models.kinds import KINDS
+from bnrepro.models.trainer import POOLED, State, Team, Trainer, next_row
+from bnrepro.progress import Progress, ProgressCallback, no_progress
 from bnrepro.runs.board import Board, check_installed
-from bnrepro.runs.checkpoint import POOLED, Position, State, load_checkpoint
-from bnrepro.runs.folder import CHECKPOINT, RECORD, RunFolder, needs_training
-from bnrepro.runs.record import DataRecord, RunRecord, Status, Timings
-from bnrepro.runs.schedule import next_row
+from bnrepro.runs.checkpoint import Position, load_checkpoint
+from bnrepro.runs.folder import CHECKPOINT, DEFAULT_RUNS, RECORD, RunFolder, needs_training
+from bnrepro.runs.placing import Parent
+from bnrepro.runs.record import RunRecord, Status, Timings
 from bnrepro.runs.signals import deferred_signals
-from bnrepro.runs.trainer import Progress, ProgressCallback, Team, Trainer, no_progress
 from bnrepro.runs.writer import FolderWriter, Writer
 from bnrepro.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_ALONE = Team()
+_ALONE, _AUTOMATIC = Team(), Execution()
+
+
+def train(
+    settings: Settings,
+    data: Path | None = None,
+    out: Path | None = None,
+    execution: Execution = _AUTOMATIC,
+    force: bool = False,
+    progress: ProgressCallback = no_progress,
+    tensorboard: bool = False,
+    until: float | None = None,
+) -> Path:
+    """Train, resume or continue a run of any kind, and return its folder."""
+    # The core is taken before torch's slow import, so that runs started together see each other.
+    with using_a_core(), KINDS[settings.command].prepared(settings, data, execution) as (record, make_trainer, team):
+        folder = out or team.as_leader(lambda: Parent(DEFAULT_RUNS).folder_for(settings, record.fingerprint))
+        train_run(folder, settings, record, make_trainer, force, progress, team, tensorboard, until)
+    return folder
 
 
 @explaining_lack_of_memory()

@@ -1,26 +1,33 @@
-"""run.json: what a run is, and how far it has come."""
+"""The JSON files: run.json, result.json and sweep.json, which say what the other files in a folder hold."""
 
 import json
 import platform
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    ValidationError,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 import bnrepro
+from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
-from bnrepro.kinds import KINDS, kind_of
 from bnrepro.machine import describe_hardware
-from bnrepro.runs.upgrade import stored_data, stored_settings
-from bnrepro.settings import InceptionSettings, Settings
-from bnrepro.settings.base import explain
-
-if TYPE_CHECKING:
-    from bnrepro.data.digits.images import Digits
+from bnrepro.models.inception.settings import InceptionSettings
+from bnrepro.models.kinds import KINDS
+from bnrepro.runs.tracked import TrackSettings
+from bnrepro.runs.upgrade import upgraded
+from bnrepro.settings import Settings, explain
 
 FORMAT_VERSION = 1
+SETTINGS_MODELS = {model.command: model for model in (*(kind.settings for kind in KINDS.values()), TrackSettings)}
 
 Status = Literal["running", "interrupted", "finished", "diverged", "failed"]
 COMPLETE: tuple[Status, ...] = ("finished", "diverged")
@@ -31,42 +38,6 @@ def library_versions() -> dict[str, str]:
     loaded = (name for name in ("numpy", "numba", "torch") if name in sys.modules)
     libraries: dict[str, str] = {name: str(sys.modules[name].__version__) for name in loaded}
     return {"bnrepro": bnrepro.__version__, "python": platform.python_version(), **libraries}
-
-
-class DataRecord(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    name: str
-    fingerprint: str
-    path: str | None = None
-    classes: int = Field(gt=0)
-    training_images: int
-    evaluated_images: int
-    skipped_images: int = 0
-    skipped: list[str] = []  # the first hundred, relative to the path
-    is_imagenette: bool = False  # it has Imagenette's ten classes, so the paper's target suits it
-
-    @model_validator(mode="before")
-    @classmethod
-    def _upgrade(cls, content: Any) -> Any:
-        return stored_data(content)
-
-    @field_validator("name")
-    @classmethod
-    def _as_text(cls, name: str) -> str:
-        """A folder's name need not be UTF-8, and the first release recorded it as it was."""
-        return name.encode(errors="backslashreplace").decode()
-
-    @classmethod
-    def of_digits(cls, digits: "Digits", training_images: int, evaluated_images: int) -> Self:
-        return cls(
-            name=digits.name,
-            fingerprint=digits.fingerprint,
-            path=str(digits.folder) if digits.folder else None,
-            classes=digits.classes,
-            training_images=training_images,
-            evaluated_images=evaluated_images,
-        )
 
 
 class JsonFile(BaseModel):
@@ -84,7 +55,7 @@ class JsonFile(BaseModel):
                     f"{path} has format_version {version}, newer than the {FORMAT_VERSION} that this "
                     "bnrepro reads. Upgrade bnrepro."
                 )
-            return cls.model_validate(content)
+            return cls.model_validate(upgraded(content))
         except (OSError, ValueError, RecursionError) as error:
             cause = explain(error) if isinstance(error, ValidationError) else error
             raise BadInput(f"Cannot read {path}: {cause}. Restore the file, or move its folder away.") from None
@@ -112,7 +83,7 @@ class RunRecord(Record):
     steps_done: int = 0
     accuracy: float | None = None  # at the latest evaluation
     error: str | None = None
-    settings: SerializeAsAny[Settings]
+    settings: Settings
     execution: dict[str, str | int] = {}
     timings: Timings = Field(default_factory=Timings)
 
@@ -122,10 +93,18 @@ class RunRecord(Record):
         if not isinstance(content, dict) or not isinstance(content.get("settings"), dict):
             return content
         command = str(content.get("command"))
-        if command not in KINDS:
+        if command not in SETTINGS_MODELS:
             raise ValueError(f"the command {command!r} is not one of this bnrepro's")
-        settings = stored_settings(command, content["settings"])
-        return content | {"settings": kind_of(command).settings.model_validate(settings)}
+        return content | {"settings": SETTINGS_MODELS[command].model_validate(content["settings"])}
+
+    @field_serializer("settings")
+    def _list_settings(self, settings: Settings) -> dict[str, Any]:
+        return settings.listed()
+
+    @property
+    def is_trained(self) -> bool:
+        """By our own loop, which logs an accuracy and a loss at known steps. A tracked run is not."""
+        return self.command in KINDS
 
 
 class Member(BaseModel):
@@ -136,7 +115,7 @@ class Member(BaseModel):
     @field_validator("settings")
     @classmethod
     def _in_full(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        return InceptionSettings.model_validate(stored_settings(InceptionSettings.command, stored)).model_dump()
+        return InceptionSettings.model_validate(stored).model_dump()
 
 
 class ResultRecord(Record):
@@ -149,3 +128,23 @@ class ResultRecord(Record):
     def subject(self) -> tuple[object, ...]:
         """What was measured."""
         return self.experiment, self.members, self.data.fingerprint
+
+
+class PlannedRun(BaseModel):
+    name: str
+    settings: dict[str, Any]
+    fingerprint: str
+
+
+class Manifest(JsonFile):
+    """sweep.json: every run of a sweep, so that the missing ones can be named.
+
+    Every shard writes the same bytes, so it holds no path, time or machine.
+    """
+
+    name: str
+    command: str
+    numerics_version: int
+    varying: list[str]
+    data: list[DataRecord]
+    runs: list[PlannedRun]

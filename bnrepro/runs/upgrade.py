@@ -1,7 +1,10 @@
 """What folders from earlier releases need. No other file knows of one."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
+
+from bnrepro.settings import is_other_norm
 
 FORMER_DEFAULTS = "the defaults of bnrepro 0.2"
 
@@ -18,21 +21,27 @@ def former_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     return {"lr": lr, "init": "xavier", "warmup": 0, "steps": steps, "eval_every": 500}
 
 
-def stored_settings(command: str, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A setting that a folder lacks takes the value that its release used."""
-    return {**({"preset": "plain"} if command == "train-mnist" else former_defaults(stored)), **stored}
+def upgraded(content: Any) -> Any:
+    """The content of one of our JSON files, as this release would have written it."""
+    with suppress(AttributeError, KeyError, TypeError):  # reading goes on, and names what is wrong with the file
+        for data in content["data"] if isinstance(content["data"], list) else [content["data"]]:
+            # 0.2 did not look at the classes, so only the name can tell.
+            data.setdefault("is_imagenette", "imagenette" in data["name"].lower() and data["classes"] == 10)
+        if "command" in content:  # a run, or a sweep
+            for run in content.get("runs", [content]):
+                _upgrade_settings(run, content["command"])
+        elif "experiment" in content:
+            for member in content.get("members", []):
+                _upgrade_settings(member, "imagenet-variant")
+        elif "stopping" not in content:  # a race
+            content |= {"precision": "auto", "stopping": "at-the-budget"}
+            content["settings"].setdefault("warmup", 0)
+    return content
 
 
-def stored_data(content: Any) -> Any:
-    """0.2 did not look at the classes, so only the name can tell."""
-    if not isinstance(content, dict):
-        return content
-    return {
-        "is_imagenette": "imagenette" in str(content.get("name")).lower() and content.get("classes") == 10
-    } | content
-
-
-def stored_race(content: Any) -> Any:
-    if not isinstance(content, dict) or "stopping" in content or not isinstance(content.get("settings"), dict):
-        return content
-    return content | {"precision": "auto", "stopping": "at-the-budget", "settings": {"warmup": 0} | content["settings"]}
+def _upgrade_settings(run: dict[str, Any], command: str) -> None:
+    """A setting that a run lacks takes the value that its release used."""
+    stored = run["settings"]
+    if "bn" in stored and not is_other_norm(stored.get("norm", "none")):  # between none and batch, bn decided
+        stored.pop("norm", None)
+    run["settings"] = ({"preset": "plain"} if command == "train-mnist" else former_defaults(stored)) | stored

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import tomllib
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +13,14 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from bnrepro.errors import BadInput
-from bnrepro.kinds import Kind, kind_of, trainable_kinds
-from bnrepro.settings import Execution, Settings
-from bnrepro.settings.base import dashed, spell, spell_all, suggest
+from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.kinds import KINDS, Kind
+from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.runs.discovery import Found
+from bnrepro.settings import Settings, dashed, spell, spell_all, suggest
 
 MOST_RUNS = 10_000
 MOST_FILE_BYTES = 1_000_000
-SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("shipped").glob("*.toml"))}
 
 _TABLES = ("settings", "grid", "slurm")
 _NOT_IN_A_GRID = {"steps": "runs that differ only in length share a folder"} | dict.fromkeys(
@@ -34,12 +36,12 @@ class Job:
     execution: Execution
 
     def command_line(self, **more: object) -> str:
-        execution = self.execution.model_dump(exclude_defaults=True) if self.kind.chooses_backend else {}
+        execution = self.execution.model_dump(include=set(self.kind.execution_keys), exclude_defaults=True)
         return self.settings.command_line(self.data, **execution, **more)
 
     @property
     def kind(self) -> Kind:
-        return kind_of(self.settings.command)
+        return KINDS[self.settings.command]
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,30 @@ class Grid:
     slurm: dict[str, Any]
 
 
-def read_grid(file: str | Path, data: Path | None = None) -> Grid:
-    """`file` is a path, or the name of a shipped sweep. `data` takes the place of the file's own."""
-    path = Path(file) if Path(file).is_file() else SHIPPED.get(str(file).removesuffix(".toml"))
-    if path is None:
-        raise BadInput(f"'{file}' is neither a file nor a shipped sweep. {suggest(str(file), SHIPPED)}")
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """One that ships with bnrepro. It has the parts of a sweep file."""
+
+    name: str
+    purpose: str
+    settings: Mapping[str, Any]
+    grid: Mapping[str, Sequence[Any]]
+    command: str = MnistSettings.command
+
+    @property
+    def on_photographs(self) -> bool:
+        return self.command == InceptionSettings.command
+
+    def expanded(self, data: Path | None = None) -> Grid:
+        grid = {key: list(values) for key, values in self.grid.items()}
+        return _expand(self.name, {"command": self.command, "settings": self.settings, "grid": grid}, data)
+
+    def remedy(self, found: Found) -> str:
+        return found.command(f"sweep {self.name}", found.sweep_folder(self.name), self.on_photographs, self.name)
+
+
+def read_grid(path: Path, data: Path | None = None) -> Grid:
+    """`data` takes the place of the file's own."""
     if path.stat().st_size > MOST_FILE_BYTES:
         raise BadInput(f"{path} is over {MOST_FILE_BYTES:,} bytes, so it is no sweep file.")
     try:
@@ -67,10 +88,6 @@ def read_grid(file: str | Path, data: Path | None = None) -> Grid:
         raise BadInput(f"Cannot read {path} as TOML: {error}.") from None
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
-
-
-def purpose(shipped: Path) -> str:
-    return shipped.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -94,14 +111,11 @@ def _expand(name: str, content: dict[str, Any], data: Path | None) -> Grid:
         if key not in _TABLES or not isinstance(table, dict):
             hint = "Settings go under [settings] or [grid]." if not isinstance(table, dict) else ""
             raise BadInput(f"'{key}' does not belong at the top. {suggest(key, ['command', *_TABLES])} {hint}".strip())
-    if not isinstance(command, str) or command not in trainable_kinds():
-        raise BadInput(
-            f'It must start with a line like command = "train-mnist". {suggest(str(command), trainable_kinds())}'
-        )
-    kind = kind_of(command)
+    if not isinstance(command, str) or command not in KINDS:
+        raise BadInput(f'It must start with a line like command = "train-mnist". {suggest(str(command), KINDS)}')
+    kind = KINDS[command]
     model = kind.settings
-    known = [*model.model_fields, "data", *(Execution.model_fields if kind.chooses_backend else ())]
-    known = [key for key in known if key not in ("processes", "layer_digest")]
+    known = [*model.user_fields(), "data", *kind.execution_keys]
     fixed, grid = (_read_table(content.get(table, {}), known, model) for table in ("settings", "grid"))
     _check_grid(grid, fixed, model)
     shared = {key: values[0] for key, values in fixed.items()}
@@ -121,7 +135,7 @@ def _expand(name: str, content: dict[str, Any], data: Path | None) -> Grid:
 
 def _read_table(table: dict[str, Any], known: list[str], model: type[Settings]) -> dict[str, list[Any]]:
     """A list of values for each setting, whether or not they were written in square brackets."""
-    fields = Execution.model_fields | model.model_fields
+    fields = Execution.model_fields | model.user_fields()
     lists = {}
     for key, value in _with_plain_keys(table).items():
         if key not in known:
@@ -162,7 +176,7 @@ def _job(model: type[Settings], values: dict[str, Any]) -> Job:
     data = values.pop("data", None)
     if not isinstance(data, str | None):
         raise BadInput(f"data is {data!r}, but should be a folder's path in quotes.")
-    execution = {key: values.pop(key) for key in list(values) if key not in model.model_fields}
+    execution = {key: values.pop(key) for key in list(values) if key not in model.user_fields()}
     settings = model.from_user(values)
     if settings.is_light:
         # Threads change the rounding, and a run must not depend on how many others ran beside it.

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput, Busy
+from bnrepro.progress import ProgressCallback, no_progress
 from bnrepro.runs.folder import RunFolder, needs_training
-from bnrepro.runs.manifest import Manifest, PlannedRun
+from bnrepro.runs.loop import train
 from bnrepro.runs.placing import Parent
-from bnrepro.runs.record import DataRecord
-from bnrepro.runs.trainer import ProgressCallback, no_progress
+from bnrepro.runs.record import Manifest, PlannedRun
 from bnrepro.sweeps.grid import Grid, Job
 
 log = logging.getLogger(__name__)
@@ -27,11 +28,10 @@ class Task:
 
     def train(self, progress: ProgressCallback = no_progress) -> None:
         """If another sweep is training this run, wait for that."""
-        job, options = self.job, {"progress": progress, "tensorboard": self.tensorboard}
-        execution = {"execution": job.execution, "until": self.until} if job.kind.chooses_backend else {}
+        job = self.job
         while True:
             try:
-                job.kind.train(job.settings, job.data, self.folder, **options, **execution)
+                train(job.settings, job.data, self.folder, job.execution, False, progress, self.tensorboard, self.until)
                 return
             except Busy:
                 log.info("Another process is working in %s. Waiting for it.", self.folder)
@@ -59,7 +59,7 @@ def plan(grid: Grid, out: Path, trains_here: bool = True) -> list[Task]:
     """A login node need not have the GPU that its jobs ask for, so devices are checked only if it `trains_here`."""
     tasks, opened, parent = [], dict[Any, Any](), Parent(out)
     for job in grid.jobs:
-        device = job.kind.device_for(job.execution, job.settings) if trains_here else "cpu"
+        device = job.kind.device(job.settings, job.execution) if trains_here else "cpu"
         record = job.kind.check(job.settings, job.data, opened)
         tasks.append(Task(job, record, parent.folder_for(job.settings, record.fingerprint), device))
     if len({task.folder for task in tasks}) < len(tasks):
@@ -76,9 +76,7 @@ def manifest_of(grid: Grid, tasks: list[Task]) -> Manifest:
         varying=grid.varying,
         data=list({task.data.fingerprint: task.data.model_copy(update={"path": None}) for task in tasks}.values()),
         runs=[
-            PlannedRun(
-                name=task.folder.name, settings=task.job.settings.model_dump(), fingerprint=task.data.fingerprint
-            )
+            PlannedRun(name=task.folder.name, settings=task.job.settings.listed(), fingerprint=task.data.fingerprint)
             for task in tasks
         ],
     )

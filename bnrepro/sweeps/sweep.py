@@ -2,18 +2,20 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
+from bnrepro.progress import ProgressCallback
 from bnrepro.runs.board import check_installed
-from bnrepro.runs.folder import DEFAULT_RUNS, RunFolder
-from bnrepro.runs.manifest import MANIFEST, SUMMARY
+from bnrepro.runs.folder import MANIFEST, SUMMARY, RunFolder
+from bnrepro.runs.listing import outcome
+from bnrepro.runs.run import Run
 from bnrepro.runs.tables import to_csv
-from bnrepro.runs.trainer import ProgressCallback, no_progress
-from bnrepro.settings.base import spell
-from bnrepro.sweeps.grid import Grid, Job, read_grid
+from bnrepro.settings import spell
+from bnrepro.sweeps.grid import Grid
 from bnrepro.sweeps.launch import Launch
 from bnrepro.sweeps.plan import Task, manifest_of, plan
 
@@ -29,28 +31,7 @@ class SweepOutcome:
     trained: int
     failures: dict[Path, str]
     summary: Path | None  # a shard writes none
-
-
-def run_sweep(
-    file: str | Path,
-    out: Path | None = None,
-    jobs: int | None = None,
-    shard: str | None = None,
-    launcher: str = "local",
-    data: Path | None = None,
-    progress: ProgressCallback = no_progress,
-    force: bool = False,
-    tensorboard: bool = False,
-) -> SweepOutcome:
-    """Train what the sweep lacks, or with `force` all of it again.
-
-    Workers are spawned, so a script calls this under `if __name__ == "__main__"`.
-    """
-    grid = read_grid(file, data)
-    launch = Launch.of(launcher, jobs, shard, grid.slurm)
-    return run_grid(
-        grid, Path(out or DEFAULT_RUNS / grid.name), launch, progress, force, tensorboard, summarise=not shard
-    )
+    commands: Sequence[str] = ()  # of a dry run, which trains nothing
 
 
 def run_grid(
@@ -89,20 +70,12 @@ def run_grid(
     return SweepOutcome(out, tally.runs, len(tally.pending) - len(tally.failures), tally.failures, summary)
 
 
-def preview(
-    file: str | Path,
-    shard: str | None = None,
-    data: Path | None = None,
-    out: Path | None = None,
-    launcher: str = "local",
-) -> list[tuple[Job, Path | None]]:
-    """Each job and its folder, checked against its data. Data that would have to be downloaded gives no folder."""
-    grid = read_grid(file, data)
-    part = Launch.of(launcher, None, shard, grid.slurm, dry_run=True).part
-    if any(job.kind.downloads and not job.data for job in grid.jobs):
+def preview(grid: Grid, out: Path, launch: Launch, **flags: object) -> list[str]:
+    """Each job's command, checked against its data. Data that would have to be downloaded gives no folder."""
+    if any(not (job.data or job.settings.default_fingerprint) for job in grid.jobs):
         log.warning("The data is not checked, since it would have to be downloaded. So the commands name no folder.")
-        return [(job, None) for job in grid.jobs[part]]
-    return [(task.job, task.folder) for task in plan(grid, out or DEFAULT_RUNS / grid.name, trains_here=False)[part]]
+        return [job.command_line(**flags) for job in grid.jobs[launch.part]]
+    return [task.job.command_line(out=task.folder, **flags) for task in plan(grid, out, trains_here=False)[launch.part]]
 
 
 def _refuse_others_files(out: Path) -> None:
@@ -115,15 +88,12 @@ def _refuse_others_files(out: Path) -> None:
 
 
 def _summarise(grid: Grid, tasks: list[Task], failures: dict[Path, str], path: Path) -> Path:
-    from bnrepro.analysis.listing import outcome
-    from bnrepro.analysis.run import Run
-
     rows = []
     for task in tasks:
-        facts = task.job.settings.model_dump() | {"data": task.data.name, "preset": task.job.settings.preset_name}
+        facts = task.job.settings.listed() | {"data": task.data.name, "preset": task.job.settings.preset_name}
         found = {"status": "failed"}
         if task.folder not in failures:
-            found = outcome(Run(task.folder, RunFolder(task.folder).read_record()))
+            found = outcome(Run.open(task.folder))
         if int(found.get("steps_done", 0)) > task.job.settings.steps:
             log.warning(
                 "%s has gone past the sweep's steps, so it is not grouped with the rest. --force mends that.",

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from bnrepro.runs.trainer import Progress, ProgressCallback
+from bnrepro.progress import Progress, ProgressCallback
 from bnrepro.sweeps.plan import Task
 
 log = logging.getLogger(__name__)

@@ -15,14 +15,16 @@ import numpy as np
 import torch
 from torch import nn
 
+from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
+from bnrepro.models.trainer import PERCENTILES, percentiles_of
 from bnrepro.runs.folder import ACTIVATIONS, DEFAULT_RUNS, METRICS, RECORD, RunFolder
-from bnrepro.runs.logs import PERCENTILES, Logs, percentiles_of
-from bnrepro.runs.record import DataRecord, RunRecord, Status
+from bnrepro.runs.logs import Logs
+from bnrepro.runs.record import RunRecord, Status
 from bnrepro.runs.tables import read_cells, to_csv
-from bnrepro.settings.base import suggest
-from bnrepro.yours.kind import TrackSettings
+from bnrepro.runs.tracked import TrackSettings
+from bnrepro.settings import suggest
 from bnrepro.yours.watching import Layer, Watcher, layer_names
 
 _UNKNOWN_DATA = DataRecord(

@@ -11,11 +11,12 @@ import nbformat
 import numpy as np
 import pytest
 import torch
+import typer
 from matplotlib.figure import Figure
 
 import bnrepro
-from bnrepro.mnist.trainer import MnistTrainer
-from scripts import write_keywords
+from bnrepro.cli import app
+from bnrepro.models.mnist.trainer import MnistTrainer
 from tests.helpers import ROOT, TINY_INCEPTION, invoke, logs
 
 
@@ -25,7 +26,8 @@ def test_importing_it_loads_nothing_heavy():
     assert all(getattr(bnrepro, name) and name in dir(bnrepro) for name in bnrepro.__all__)
 
 
-def test_the_api_and_the_command_make_the_same_run(idx, capsys):
+def test_the_api_and_the_command_make_the_same_run(idx, capsys, monkeypatch):
+    monkeypatch.setattr("bnrepro.terminal._SECONDS_BETWEEN_LINES", 0)
     run = bnrepro.train_mnist(bn=True, steps=np.int64(60), lr=np.float64(0.5), data=str(idx), out="a")
     assert "60/60" in capsys.readouterr().err
     invoke("train-mnist", "--bn", "--steps", 60, "--lr", 0.5, "--data", idx, "--out", "b")
@@ -67,10 +69,21 @@ def test_errors_are_exceptions_and_ctrl_c_is_a_keyboard_interrupt(idx, monkeypat
     assert Path("run/checkpoint.safetensors").exists()
 
 
-def test_editors_see_every_setting():
-    assert write_keywords.KEYWORDS.read_text() == write_keywords.source(), "run scripts/write_keywords.py"
-    assert {"depth", "preset", "out"} <= inspect.signature(bnrepro.train_mnist).parameters.keys()
-    assert bnrepro.settings.plot.PlotOptions.model_fields.keys() <= inspect.signature(bnrepro.plot).parameters.keys()
+FUNCTIONS = {
+    "imagenet-variant": "train_inception",
+    "runs": "load_runs",
+    "report": "write_report",
+    **{name: f"run_{name}" for name in ("sweep", "race", "experiment")},
+}
+SPELLED_OTHERWISE = {"quiet": "progress", "claim": "claims"}
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_every_command_is_a_function_that_takes_its_flags(name):
+    command = typer.main.get_command(app).commands[name]
+    flags = {SPELLED_OTHERWISE.get(each.name, each.name) for each in command.params if each.param_type_name == "option"}
+    function = getattr(bnrepro, FUNCTIONS.get(name, name.replace("-", "_")))
+    assert flags - {"as_json"} <= inspect.signature(function).parameters.keys()
 
 
 def test_the_example_notebook_runs(monkeypatch):

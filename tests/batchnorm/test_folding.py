@@ -14,9 +14,9 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from bnrepro import BadInput
 from bnrepro.batchnorm import Affine, BatchNormWarning, as_affine, fold_batch_norm, with_population_statistics
-from bnrepro.inception.network import build_network
-from bnrepro.norms import make_norm
-from bnrepro.settings import InceptionSettings
+from bnrepro.models.inception.network import build_network
+from bnrepro.models.inception.settings import InceptionSettings
+from bnrepro.models.norms.layers import make_norm
 from tests.batchnorm.helpers import as_if_trained, fold_and_compare, module_with, names_of, with_warning
 
 X = torch.randn(2, 4, 4, 4, generator=torch.Generator().manual_seed(0))

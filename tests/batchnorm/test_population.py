@@ -257,7 +257,7 @@ def test_importing_the_library_loads_no_pandas_and_the_packages_own_calls_are_qu
     program = """
 import sys, torch, bnrepro.batchnorm as library
 assert "pandas" not in sys.modules
-for caller in ("bnrepro.inception.evaluate", "notebook"):
+for caller in ("bnrepro.claims.inception.evaluate", "notebook"):
     exec("fold(model)", {"__name__": caller, "fold": library.fold_batch_norm, "model": torch.nn.BatchNorm1d(1)})
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)

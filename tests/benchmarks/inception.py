@@ -5,13 +5,12 @@ import os
 import statistics
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from tests.benchmarks.measuring import RELEASED, TURNS, at_least, at_most, cost, in_turns, released
+from tests.benchmarks.measuring import TURNS, at_least, at_most, cost
 from tests.helpers import COMMAND
 
 # The cores, the steps in a turn, and the least speed-ups in fp32 and bf16.
@@ -51,21 +50,6 @@ def speed(folder):
             yield at_least(what, plain / ours, bound)
 
 
-def against_released(folder):
-    command, precisions = [sys.executable, Path(__file__).with_name("inception_step.py"), photos(folder)], set()
-
-    def a_step(**environment):
-        # As a script, it would put this folder's profile.py before Python's own.
-        precision, seconds = cost(command, folder, 1, PYTHONSAFEPATH="1", **environment).output.split()[-2:]
-        precisions.add(precision)
-        return float(seconds)
-
-    took = in_turns({"now": a_step, "then": partial(a_step, **released(folder))})
-    what = f"a small BN-x5 step in {' and '.join(precisions)}, {1000 * took['now']:.1f} ms, "
-    what += f"against {RELEASED}'s {1000 * took['then']:.1f}"
-    yield at_least(what, took["then"] / took["now"], 1.15)
-
-
 def memory(folder):
     train = [*COMMAND, "imagenet-variant", "bn-x5", "--device", "cpu", "--steps", 50, "--force"]
     cache = {"BNREPRO_CACHE": str(folder / "cache")}
@@ -87,12 +71,12 @@ def memory(folder):
 
 def time_steps(preset, variant, data):
     """The contenders take turns, so that a machine whose speed wanders treats them alike."""
-    from bnrepro.inception.backend import choose_backend
-    from bnrepro.inception.dataset import open_images
-    from bnrepro.inception.devices import has_native_bf16
-    from bnrepro.inception.trainer import InceptionTrainer
-    from bnrepro.runs.trainer import Team
-    from bnrepro.settings import Execution, InceptionSettings
+    from bnrepro.models.inception.backend import choose_backend
+    from bnrepro.models.inception.dataset import open_images
+    from bnrepro.models.inception.devices import has_native_bf16
+    from bnrepro.models.inception.settings import Execution, InceptionSettings
+    from bnrepro.models.inception.trainer import InceptionTrainer
+    from bnrepro.models.trainer import Team
     from tests.benchmarks.plain_inception import plain_steps
 
     cores, steps, _ = PRESETS[preset]

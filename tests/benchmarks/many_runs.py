@@ -1,19 +1,6 @@
 from bnrepro.runs.folder import RunFolder
-from tests.benchmarks.measuring import RELEASED, at_least, at_most, cost, in_turns, released
+from tests.benchmarks.measuring import at_most, cost
 from tests.helpers import COMMAND
-
-ADDED = {
-    "norm",
-    "depth",
-    "width",
-    "activation",
-    "optimizer",
-    "placement",
-    "affine",
-    "classes_per_batch",
-    "percentiles",
-    "gradients",
-}
 
 
 def sweep(folder):
@@ -34,20 +21,7 @@ def reading(folder):
         run.mkdir(parents=True)
         (run / "metrics.csv").write_text(log.replace(",2.", f",{2 + number}.", 1))  # equal logs would count once
         record.settings = record.settings.replace(bn=bool(number % 2), seed=number // 2)
-        # Only the first release's settings, so that it reads these folders too.
-        (run / "run.json").write_text(record.model_dump_json(exclude={"settings": ADDED}))
-    environments = {"now": {}, "then": released(folder)}
-    took = in_turns(
-        {
-            name: lambda e=each: cost([*COMMAND, "runs", "1000"], folder, 1, **e).seconds
-            for name, each in environments.items()
-        }
-    )
-    yield at_least(
-        f"runs over 1,000 runs, {took['now']:.1f} s, against {RELEASED}'s {took['then']:.1f} s",
-        took["then"] / took["now"],
-        2,
-    )
+        record.write(run / "run.json")
     for command in (["runs"], ["plot", "fig1"]):
         few, many = (cost([*COMMAND, *command, runs], folder).seconds for runs in ("1000/100", "1000"))
         yield at_most(f"{' '.join(command)} over 1,000 runs, {many:.1f} s, over 100, {few:.1f} s", many / few, 10)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tests.helpers import ROOT
 
-RELEASED, TURNS = "fa17695", 5
+TURNS = 5
 
 
 class Cost(NamedTuple):
@@ -57,12 +57,3 @@ def in_turns(contenders, turns=TURNS):
 def as_if_installed(root):
     """pip gave the yardsticks their bytecode. Under PYTHONDONTWRITEBYTECODE, a checkout would never get its own."""
     compileall.compile_dir(root / "bnrepro", quiet=1)
-
-
-def released(folder):
-    """The environment in which `python -m bnrepro` is the first release."""
-    archive = subprocess.run(["git", "archive", RELEASED, "bnrepro"], cwd=ROOT, capture_output=True, check=True).stdout
-    (folder / RELEASED).mkdir(exist_ok=True)
-    subprocess.run(["tar", "x", "-C", folder / RELEASED], input=archive, check=True)
-    as_if_installed(folder / RELEASED)
-    return {"PYTHONPATH": str(folder / RELEASED)}

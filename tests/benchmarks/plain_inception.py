@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bnrepro.inception.layers import AveragePool, Branches, LocalResponseNorm, SeparableConv
+from bnrepro.models.inception.layers import AveragePool, Branches, LocalResponseNorm, SeparableConv
 
 
 class Concatenated(nn.ModuleList):

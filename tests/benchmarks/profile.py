@@ -17,18 +17,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bnrepro.data.digits.loading import load_digits
 from bnrepro.data.photos import augment
-from bnrepro.inception.backend import choose_backend
-from bnrepro.inception.dataset import open_images
-from bnrepro.inception.fused import convolution, engine, nonlinearity, packing, pooling, tiled
-from bnrepro.inception.trainer import InceptionTrainer
 from bnrepro.machine import describe_hardware
-from bnrepro.mnist.fused import UNITS, first_layer, passes, products, units
-from bnrepro.mnist.trainer import MnistTrainer
-from bnrepro.runs.trainer import Team
-from bnrepro.settings import Execution, InceptionSettings, MnistSettings
-from bnrepro.simd import tiles, transposing
-from bnrepro.simd.pipeline import Pipeline, optimised_once
-from bnrepro.simd.vector import HAS_BF16, LANES, fma_or_bf16, intrinsic, load, registers, store
+from bnrepro.models.inception.backend import choose_backend
+from bnrepro.models.inception.dataset import open_images
+from bnrepro.models.inception.fused import convolution, engine, nonlinearity, packing, pooling, tiled
+from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.trainer import InceptionTrainer
+from bnrepro.models.mnist.fused import UNITS, first_layer, passes, products, units
+from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.models.mnist.trainer import MnistTrainer
+from bnrepro.models.simd import tiles, transposing
+from bnrepro.models.simd.pipeline import Pipeline, optimised_once
+from bnrepro.models.simd.vector import HAS_BF16, LANES, fma_or_bf16, intrinsic, load, registers, store
+from bnrepro.models.trainer import Team
 from tests.benchmarks.inception import generated_photos
 from tests.benchmarks.measuring import in_turns
 

@@ -8,9 +8,9 @@ from scipy import stats
 from typer.testing import CliRunner
 
 import bnrepro
-from bnrepro import layer_contest
 from bnrepro.cli import app
 from bnrepro.data.digits.loading import load_digits
+from bnrepro.yours import contest as layer_contest
 from tests.helpers import ROOT, TINY_FLAGS, invoke
 
 
@@ -42,7 +42,7 @@ def test_the_contest_chooses_rates_on_held_out_images_and_scores_other_seeds(
     small = {"DEPTHS": (1,), "RATES_BY_BATCH": {8: (1e-6, 0.3)}, "STEPS": 10, "HELD_OUT": 40, "SEEDS": (1, 2, 3)}
     for name, value in small.items():
         monkeypatch.setattr(layer_contest, name, value)
-    monkeypatch.setattr("bnrepro.mnist.train.load_digits", lambda _: load_digits(idx))
+    monkeypatch.setattr("bnrepro.models.mnist.train.load_digits", lambda _: load_digits(idx))
     found = json.loads(invoke("check-layer", documented_layer, "--json"))
     assert [(row["norm"], row["lr"]) for row in found["contest"]] == [
         (norm, 0.3) for norm in ("none", "batch", "layer", documented_layer)

@@ -9,13 +9,13 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from bnrepro import reproduce
-from bnrepro.analysis.claims import CLAIMS
+from bnrepro.claims.catalogue import CLAIMS, SWEEPS
+from bnrepro.claims.suites import Suite
 from bnrepro.cli import app
 from bnrepro.errors import BadInput, BnreproError
-from bnrepro.settings import MnistSettings
-from bnrepro.sweeps import grid
-from tests.helpers import REFERENCE, ROOT, TINY_FLAGS, bnrepro, invoke, write_run
+from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.runs.discovery import Found
+from tests.helpers import REFERENCE, ROOT, TINY_FLAGS, bnrepro, invoke, write_run, write_sweep
 
 
 def imported(*arguments):
@@ -136,23 +136,32 @@ def test_reproduce_trains_only_what_is_missing_and_says_how_long_that_takes(monk
     monkeypatch.setattr("bnrepro.sweeps.launch.run_locally", pytest.fail)
     assert re.search("mnist-faster +holds", invoke("reproduce"))
     assert Path("results/figures/fig1.png").exists() and Path("results/report.html").exists()
-    forecasts = [reproduce.forecast({"fig1": None}, Path(folder), 1) for folder in ("results/runs", "elsewhere")]
-    assert forecasts[0] < forecasts[1] / 3
+    done, fresh = (json.loads(invoke("reproduce", "--dry-run", "--json", "--out", out)) for out in ("results", "new"))
+    assert done["seconds"] < fresh["seconds"] / 3 and not Path("new").exists()
+    assert (done["missing"], fresh["missing"]) == ([], [f"bnrepro sweep fig1 --out {Path('new/runs/fig1')}"])
 
 
 def test_finished_work_is_not_forecast():
-    sweeps = dict.fromkeys(reproduce.SUITES["mnist"])
     assert (
-        reproduce.forecast(sweeps, REFERENCE / "runs", 1) < 30 < 1000 < reproduce.forecast(sweeps, Path("nowhere"), 1)
+        Suite("mnist", REFERENCE, 1).forecast().seconds < 30 < 1000 < Suite("mnist", Path("no"), 1).forecast().seconds
     )
+
+
+def test_scripts_get_json_and_silence(idx, no_workers, caplog):
+    caplog.set_level("INFO", "bnrepro")
+    for _ in range(2):
+        run = json.loads(invoke("train-mnist", "--steps", 5, "--data", idx, "--json", "--quiet"))
+    assert (run["status"], run["steps_done"]) == ("finished", 5) and Path(run["folder"]).is_dir() and not caplog.text
+    sweep = json.loads(invoke("sweep", write_sweep("[settings]\nsteps = 5"), "--data", idx, "--json", "--quiet"))
+    assert (sweep["runs"], sweep["trained"], sweep["failures"]) == (1, 1, {}) and Path(sweep["summary"]).exists()
 
 
 def documented_commands():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     lines = [line for page in pages for line in page.read_text(encoding="utf-8").replace("\\\n", " ").splitlines()]
-    tests = [test for claim in CLAIMS.values() for test in (claim.test, *claim.controls)]
+    needs = [need for claim in CLAIMS.values() for test in (claim.test, *claim.controls) for need in test.needs]
     commands = {line.strip() for line in lines if re.match(r" *bnrepro [a-z]", line)}
-    return sorted(commands | {command for test in tests for command in test.commands})
+    return sorted(commands | {need.remedy(Found()) for need in needs})
 
 
 def test_every_documented_command_parses_and_names_a_real_sweep():
@@ -161,4 +170,4 @@ def test_every_documented_command_parses_and_names_a_real_sweep():
     for line in documented_commands():
         _, name, *arguments = shlex.split(line, comments=True)
         file = commands[name].make_context(name, arguments).params.get("file")
-        assert not file or file.endswith(".toml") or file in grid.SHIPPED, line
+        assert not file or file.endswith(".toml") or file in SWEEPS, line

@@ -13,9 +13,9 @@ from bnrepro.data.photos.decoding import BadImage, decode, inspect_image
 from bnrepro.data.photos.image_folder import list_images
 from bnrepro.data.photos.image_set import check_images
 from bnrepro.errors import BadInput
-from bnrepro.inception.dataset import open_images
 from bnrepro.machine import cache_folder
-from bnrepro.settings import InceptionSettings
+from bnrepro.models.inception.dataset import open_images
+from bnrepro.models.inception.settings import InceptionSettings
 
 GREY = np.arange(256, dtype=np.uint8).reshape(8, 32)
 WIDE = GREY.astype(np.uint16) * 257

@@ -14,9 +14,9 @@ from PIL import Image
 
 from bnrepro.data.digits.loading import load_digits
 from bnrepro.errors import BadInput
-from bnrepro.mnist.train import train_mnist
+from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.runs.folder import RunFolder
-from bnrepro.settings import MnistSettings
+from bnrepro.runs.loop import train
 from tests.helpers import idx_bytes
 
 _random = np.random.default_rng(0)
@@ -83,7 +83,7 @@ def test_every_format_trains_to_the_same_metrics():
         digits = load_digits(data)
         np.testing.assert_array_equal(digits.train.unpacked(), SPLITS["train"][0].reshape(-1, 16) > 127)
         assert digits.test.labels.tolist() == SPLITS["test"][1].tolist()
-        folder = train_mnist(MnistSettings(bn=True, steps=5, batch_size=8), data, Path("runs", write.__name__))
+        folder = train(MnistSettings(bn=True, steps=5, batch_size=8), data, Path("runs", write.__name__))
         record = RunFolder(folder).read_record()
         assert (record.status, record.data.classes, digits.outputs) == ("finished", 3, 12)
         assert load_digits(Path(record.data.path)).fingerprint == record.data.fingerprint

@@ -14,8 +14,8 @@ from bnrepro.data.photos.decoding import decode
 from bnrepro.data.photos.image_folder import list_images
 from bnrepro.data.photos.image_set import check_images
 from bnrepro.errors import BadInput, RunFailed
-from bnrepro.inception import dataset
-from bnrepro.settings import InceptionSettings
+from bnrepro.models.inception import dataset
+from bnrepro.models.inception.settings import InceptionSettings
 from tests.helpers import write_photos
 
 CPU = torch.device("cpu")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from bnrepro.data.digits.loading import load_digits
+from bnrepro.data.record import MNIST_FINGERPRINT
 from bnrepro.errors import BadInput
-from bnrepro.settings.mnist import MNIST_FINGERPRINT
 from tests.helpers import idx_bytes, write_idx
 
 IMAGES = "train-images-idx3-ubyte"

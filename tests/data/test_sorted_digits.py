@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from bnrepro.data.digits.loading import load_digits
-from bnrepro.mnist.train import check_mnist
-from bnrepro.mnist.trainer import choose_images
-from bnrepro.settings import MnistSettings
+from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.models.mnist.trainer import MnistTrainer, choose_images
 
 SORTED = np.repeat([0, 1, 2], [100, 100, 200])
 
@@ -30,10 +29,10 @@ def test_each_part_of_sorted_data_has_every_class_in_its_share(labels):
 
 def test_only_runs_on_another_order_count_as_other_data():
     digits = digits_labelled(SORTED)
-    assert check_mnist(MnistSettings(), digits).fingerprint == digits.fingerprint
-    assert check_mnist(MnistSettings(holdout=40), digits).fingerprint != digits.fingerprint
+    assert MnistTrainer.check(MnistSettings(), digits).fingerprint == digits.fingerprint
+    assert MnistTrainer.check(MnistSettings(holdout=40), digits).fingerprint != digits.fingerprint
     shuffled = digits_labelled(np.random.default_rng(0).permutation(SORTED))
-    assert check_mnist(MnistSettings(train_size=80, holdout=40), shuffled).fingerprint == shuffled.fingerprint
+    assert MnistTrainer.check(MnistSettings(train_size=80, holdout=40), shuffled).fingerprint == shuffled.fingerprint
 
 
 def test_mnist_keeps_its_own_split():
@@ -45,5 +44,5 @@ def test_mnist_keeps_its_own_split():
 def test_held_out_images_that_are_also_trained_on_are_counted(caplog):
     digits = digits_labelled(np.arange(400) % 3)
     digits.train.bits[-7:] = digits.train.bits[:7]
-    check_mnist(MnistSettings(holdout=40), digits)
+    MnistTrainer.check(MnistSettings(holdout=40), digits)
     assert "7 of the 40" in caplog.text

@@ -10,21 +10,19 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from bnrepro.analysis.claims import verify
-from bnrepro.analysis.discovery import find
+from bnrepro.claims.catalogue import verify
 from bnrepro.data.photos.imagenette import IMAGENETTE_CLASSES
 from bnrepro.errors import BadInput
-from bnrepro.figures.plot import plot
-from bnrepro.inception import train_inception
+from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.trainer import next_row
 from bnrepro.race import tuning
 from bnrepro.race.protocol import race
-from bnrepro.race.record import RaceRecord
-from bnrepro.race.settings import ENTRANTS, RaceSettings
+from bnrepro.race.record import ENTRANTS, RaceRecord, RaceSettings
+from bnrepro.runs.discovery import find
 from bnrepro.runs.folder import RunFolder
-from bnrepro.runs.schedule import next_row
+from bnrepro.runs.loop import train as train_one
 from bnrepro.runs.target import rows_to_show
-from bnrepro.settings import Execution, InceptionSettings
-from tests.helpers import TINY_INCEPTION, invoke, logs, write_photos, write_run
+from tests.helpers import TINY_INCEPTION, invoke, logs, plot, write_photos, write_run
 
 OUT = Path("race")
 
@@ -145,10 +143,10 @@ def test_picking_reads_no_validation_accuracy(photos, trained):
 def test_a_run_that_stops_at_a_target_logs_what_a_short_one_would(photos):
     settings = InceptionSettings(variant="bn-x5", steps=9, eval_every=1, **TINY_INCEPTION)
     how = Execution(device="cpu", threads=1, precision="fp32")
-    stopped = train_inception(settings, photos, Path("stopped"), how, until=0.01)
+    stopped = train_one(settings, photos, Path("stopped"), how, until=0.01)
     assert (RunFolder(stopped).read_record().settings.steps, find([stopped]).runs[0].status) == (2, "finished")
     for name in ("stopped", "whole"):
-        train_inception(settings.replace(steps=4), photos, Path(name), how)
+        train_one(settings.replace(steps=4), photos, Path(name), how)
     assert logs("stopped") == logs("whole")
 
 

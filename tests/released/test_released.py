@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 
 import bnrepro
-from bnrepro.analysis.discovery import find
-from bnrepro.analysis.evaluations import best_comparison
-from bnrepro.inception import train_inception
-from bnrepro.inception.evaluate import evaluate
-from bnrepro.mnist import train_mnist
-from bnrepro.settings import Execution, InceptionSettings, MnistSettings
-from bnrepro.sweeps.sweep import run_sweep
+from bnrepro.api.sweeps import run_sweep
+from bnrepro.claims.inception.ensemble import best_comparison
+from bnrepro.claims.inception.evaluate import evaluate
+from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.runs.discovery import find
+from bnrepro.runs.loop import train
 from tests.helpers import logs, write_photos, write_sweep
 
 RUNS = Path("results/runs")
@@ -48,7 +48,7 @@ def assert_went_on_as_released(release, folder):
 def test_mnist_runs_continue(idx, release, values, caplog):
     copy(release)
     caplog.set_level("INFO")
-    assert_went_on_as_released(release, train_mnist(MnistSettings(steps=130, **values), idx))
+    assert_went_on_as_released(release, train(MnistSettings(steps=130, **values), idx))
     assert "Resuming" in caplog.text
 
 
@@ -58,7 +58,7 @@ def test_an_inception_run_continues(photos, release, caplog):
     caplog.set_level("INFO")
     tiny = {"width": 0.01, "image_size": 32, "batch_size": 4, "activation": "sigmoid"}
     settings = InceptionSettings(variant="bn-x5", steps=6, eval_every=2, **tiny, **FORMER_BN_X5)
-    assert_went_on_as_released(release, train_inception(settings, photos, None, IN_FP32))
+    assert_went_on_as_released(release, train(settings, photos, None, IN_FP32))
     assert "Resuming" in caplog.text
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput, RunFailed, Stopped
-from bnrepro.runs import cores, writer
+from bnrepro.models import cores
+from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.models.trainer import Measurement
+from bnrepro.runs import writer
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.loop import train_run
-from bnrepro.runs.record import DataRecord
-from bnrepro.runs.trainer import Measurement
-from bnrepro.settings import MnistSettings
 from tests.helpers import logs, rows
 
 DATA = DataRecord(name="toy", fingerprint="aaaa", classes=2, training_images=1, evaluated_images=1)

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from bnrepro.api.sweeps import run_sweep
 from bnrepro.errors import BadInput
 from bnrepro.files import replacing
 from bnrepro.runs import folder as folders
 from bnrepro.runs.folder import CHECKPOINT, RunFolder
-from bnrepro.sweeps.sweep import run_sweep
 from tests.helpers import write_sweep
 
 

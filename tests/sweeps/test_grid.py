@@ -2,11 +2,12 @@ from pathlib import Path
 
 import pytest
 
+from bnrepro.api.sweeps import run_sweep
+from bnrepro.claims.catalogue import SWEEPS
+from bnrepro.claims.suites import SUITES
 from bnrepro.errors import BadInput
-from bnrepro.reproduce import SUITES
-from bnrepro.settings import MnistSettings
-from bnrepro.sweeps.grid import SHIPPED, read_grid
-from bnrepro.sweeps.sweep import preview, run_sweep
+from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.sweeps.grid import Sweep, read_grid
 
 MNIST = 'command = "train-mnist"\n'
 
@@ -54,14 +55,22 @@ def test_the_whole_grid_is_checked_before_anything_is_written(text, message):
 )
 def test_a_sweep_reads_the_same_however_it_was_typed(typed):
     Path("sweep.toml").write_text(MNIST + typed, encoding="utf-8")
-    grid = read_grid("sweep.toml")
+    grid = read_grid(Path("sweep.toml"))
     expected = [MnistSettings(steps=2000, bn=True, activation="relu", batch_size=10, lr=lr) for lr in (0.1, 1.0)]
     assert [job.settings for job in grid.jobs] == expected and grid.varying == ["lr"]
 
 
 def test_a_file_saved_on_windows_reads_the_same():
-    Path("sweep.toml").write_bytes(("\ufeff" + SHIPPED["fig1"].read_text()).replace("\n", "\r\n").encode())
-    assert read_grid("sweep.toml").jobs == read_grid("fig1").jobs
+    Path("sweep.toml").write_bytes(
+        ("\ufeff" + MNIST + "[grid]\nbn = [false, true]\nseed = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]\n")
+        .replace("\n", "\r\n")
+        .encode()
+    )
+    assert read_grid(Path("sweep.toml")).jobs == SWEEPS["fig1"].expanded().jobs
+
+
+def preview(name, shard=None):
+    return run_sweep(name, shard=shard, dry_run=True).commands
 
 
 def test_shards_share_out_the_grid_exactly():
@@ -73,14 +82,17 @@ def test_shards_share_out_the_grid_exactly():
 
 
 def test_the_suites_run_every_shipped_sweep_but_the_races():
-    assert set(SUITES["all"]) == {name for name in SHIPPED if not name.startswith("race-")}
-    assert (SUITES["fig1"], SUITES["fig1-paper"]) == (("fig1",), ("fig1", "fig1-paper"))
-    for suite, photographs in (("mnist", False), ("inception", True)):
-        of_that_kind = {name for name in SUITES["all"] if read_grid(name).jobs[0].kind.downloads == photographs}
-        assert set(SUITES[suite]) == of_that_kind
+    sweeps = {name: {need for need in needs if isinstance(need, Sweep)} for name, needs in SUITES.items()}
+    assert {sweep.name for sweep in sweeps["all"] | sweeps["fig3"]} == {name for name in SWEEPS if "race-" not in name}
+    assert [sweep.name for sweep in sweeps["fig1"]] == ["fig1"]
+    assert (
+        sweeps["inception"]
+        == {sweep for sweep in sweeps["all"] if sweep.on_photographs}
+        == sweeps["all"] - sweeps["mnist"]
+    )
 
 
 def test_a_file_nested_too_deeply_is_refused():
     Path("deep.toml").write_text("a = " + "[" * 5000 + "]" * 5000)
     with pytest.raises(BadInput, match="Cannot read"):
-        read_grid("deep.toml")
+        read_grid(Path("deep.toml"))

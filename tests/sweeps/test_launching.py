@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from bnrepro.api.sweeps import run_sweep
 from bnrepro.errors import BadInput, Stopped
 from bnrepro.runs.folder import RunFolder
 from bnrepro.sweeps import local
 from bnrepro.sweeps.slurm import _queue, _Resumable, slurm_parameters
-from bnrepro.sweeps.sweep import run_sweep
 from tests.helpers import invoke, logs, rows, write_sweep
 
 GRID = "[settings]\nsteps = 5\n[grid]\nseed = [0, 1]\n"
@@ -18,10 +18,10 @@ GRID = "[settings]\nsteps = 5\n[grid]\nseed = [0, 1]\n"
 
 def test_force_trains_a_shards_runs_again_and_keeps_other_files(idx, no_workers):
     grid, out = write_sweep(GRID), Path("out")
-    run_sweep(grid, out, data=idx)
+    run_sweep(grid, out=out, data=idx)
     before, notes = logs(out), next(out.glob("*seed-0")) / "notes.txt"
     notes.write_text("mine")
-    assert [run_sweep(grid, out, data=idx, shard=shard, force=True).trained for shard in (None, "1/2")] == [2, 1]
+    assert [run_sweep(grid, out=out, data=idx, shard=shard, force=True).trained for shard in (None, "1/2")] == [2, 1]
     assert logs(out) == before and notes.exists()
 
 
@@ -29,7 +29,7 @@ def test_force_trains_a_shards_runs_again_and_keeps_other_files(idx, no_workers)
 def test_a_file_that_no_sweep_wrote_is_not_overwritten(idx, name):
     Path(name).write_text("run,mine\n")
     with pytest.raises(BadInput, match="not written by a sweep"):
-        run_sweep(write_sweep(GRID), Path(), data=idx)
+        run_sweep(write_sweep(GRID), out=Path(), data=idx)
     assert Path(name).read_text() == "run,mine\n"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from bnrepro.sweeps.sweep import run_sweep
+from bnrepro.api.sweeps import run_sweep
 from tests.helpers import bnrepro, logs, rows, start, wait_until, write_idx
 
 GRID = 'command = "train-mnist"\n[settings]\nsteps = 3000\ndata = "{}"\n[grid]\nbn = [false, true]\nseed = [0, 1]\n'
@@ -34,10 +34,10 @@ def living(process, pattern="."):
 def test_joined_shards_give_the_same_bytes_and_train_nothing(sweep):
     file, whole = sweep
     for index in (1, 2, 3):
-        assert run_sweep(file, Path(f"shard{index}"), jobs=1, shard=f"{index}/3").summary is None
+        assert run_sweep(file, out=Path(f"shard{index}"), jobs=1, shard=f"{index}/3").summary is None
         shutil.copytree(f"shard{index}", "joined", dirs_exist_ok=True)
     assert len({Path(f"shard{index}/sweep.json").read_bytes() for index in (1, 2, 3)}) == 1
-    assert run_sweep(file, Path("joined")).trained == 0
+    assert run_sweep(file, out=Path("joined")).trained == 0
     assert logs("joined") == whole
     summary = rows("joined", "summary.csv")
     assert [(row["bn"], row["seed"], row["status"]) for row in summary] == [
@@ -65,7 +65,7 @@ def test_a_disturbed_sweep_leaves_no_worker_and_finishes_on_the_next_call(sweep,
     _, messages = process.communicate()
     assert process.returncode == status and "Traceback" not in messages
     wait_until(lambda: not living(process), seconds=10)
-    assert run_sweep(file, Path("out"), jobs=1).trained > 0
+    assert run_sweep(file, out=Path("out"), jobs=1).trained > 0
     assert logs("out") == whole
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from bnrepro.api.sweeps import run_sweep
 from bnrepro.runs.folder import RunFolder
-from bnrepro.sweeps.sweep import run_sweep
 from tests.helpers import bnrepro, logs, rows, start, wait_until
 
 pytestmark = pytest.mark.slurm
@@ -120,5 +120,5 @@ def test_a_sweep_survives_requeues_a_killed_job_and_a_closed_terminal(cluster):
 
     third = bnrepro(*command)
     assert third.returncode == 0 and "Submitted 1 runs" in third.stderr
-    run_sweep("grid.toml", Path("local"))
+    run_sweep("grid.toml", out=Path("local"))
     assert logs("out") == logs("local")

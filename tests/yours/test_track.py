@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import bnrepro
-from bnrepro.analysis.discovery import find
+from bnrepro.runs.discovery import find
 from tests.helpers import invoke, rows
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import bnrepro
-from bnrepro.analysis.discovery import find
+from bnrepro.runs.discovery import find
 from bnrepro.yours.units import Sample
 
 

@@ -50,7 +50,9 @@ def is_layer(module: nn.Module) -> bool:
 
 def calls_its_children_whole(module: nn.Module) -> bool:
     """Our Inception modules run several convolutions as one, which gives what calling each would."""
-    trusted = type(module).__module__.startswith(("torch.nn.", "torch.ao.nn.", "torch._dynamo.", "bnrepro.inception."))
+    trusted = type(module).__module__.startswith(
+        ("torch.nn.", "torch.ao.nn.", "torch._dynamo.", "bnrepro.models.inception.")
+    )
     return trusted and not isinstance(module, nn.Sequential)
 
 

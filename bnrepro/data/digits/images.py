@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from bnrepro.data.names import data_name
+from bnrepro.data.record import MNIST_FINGERPRINT
 from bnrepro.data.splitting import interleaved, is_lopsided, report_copies, set_aside_a_tenth
 from bnrepro.errors import BadInput
-from bnrepro.settings.mnist import MNIST_FINGERPRINT
 
 MOST_BYTES = 10**9
 MOST_PIXELS = 128 * 128

@@ -1,0 +1,118 @@
+"""Batches that are small or have few classes, and the normalizations that later papers offer for them."""
+
+from functools import partial
+
+from bnrepro.claims.measures import difference_in_drops, measured, per_seed
+from bnrepro.claims.needs import BOTH, Experiment, plain_sweep
+from bnrepro.claims.verdicts import Claim, Test
+from bnrepro.models.norms import NORM_TITLES
+from bnrepro.plotting.choice import NothingToDraw, logged
+from bnrepro.plotting.drawing import Drawn, figure
+from bnrepro.plotting.options import PlotOptions
+from bnrepro.plotting.sweep import draw_against
+from bnrepro.runs.curves import final_accuracy
+from bnrepro.runs.discovery import Found
+from bnrepro.runs.evidence import Evidence, Sample
+from bnrepro.runs.groups import choose_family, families
+from bnrepro.settings import is_other_norm
+
+REMEDIES = ("layer", "group", "renorm")
+FEW_CLASSES = 2
+BATCH_DEPENDENCE = plain_sweep(
+    "batch-dependence",
+    "MNIST with and without BN, on batches of any classes and of two.",
+    {"bn": BOTH, "classes_per_batch": [0, 2]},
+    steps=10000,
+    eval_every=500,
+)
+NORMS_SWEEP = plain_sweep(
+    "norms",
+    "The normalizations, over the batch size.",
+    {"norm": ["batch", "layer", "group", "renorm"], "batch_size": [2, 8, 60]},
+    steps=10000,
+    eval_every=500,
+)
+OWN_BATCH = Experiment(
+    "own-batch", "Accuracy in test batches that are made up like the training batches.", suits={"norm": ["batch"]}
+)
+
+
+def _cost_of_few_classes(evidence: Evidence) -> Sample:
+    wanted = ({"bn": bn, "classes_per_batch": count} for bn in (False, True) for count in (0, FEW_CLASSES))
+    return difference_in_drops(per_seed(evidence.groups_at(*wanted), final_accuracy), ("without", "with BN"))
+
+
+def _leans_on_its_batch(evidence: Evidence) -> Sample:
+    groups = evidence.groups_at({"bn": True, "classes_per_batch": FEW_CLASSES})
+    sample = measured(groups, "own-batch", "accuracy", ("alone", "in-batch"))
+    alone, together = sample.values[:, 0].T
+    sample.values, sample.ours = together - alone, f"{together.mean():.2%} in such batches, {alone.mean():.2%} alone."
+    return sample
+
+
+def _accuracy_kept(norms: tuple[str, ...], evidence: Evidence) -> Sample:
+    """BN's drop from a batch of 60 to 2, minus the largest of these normalizations' drops."""
+    wanted = ({"norm": norm, "batch_size": size} for norm in ("batch", *norms) for size in (60, 2))
+    sample = per_seed(evidence.groups_at(*wanted), final_accuracy)
+    drops = sample.values[:, ::2] - sample.values[:, 1::2]
+    listed = (
+        f"{NORM_TITLES[norm]} {100 * drop:.1f}" for norm, drop in zip(("batch", *norms), drops.mean(0), strict=True)
+    )
+    sample.values, sample.ours = drops[:, 0] - drops[:, 1:].max(axis=1), f"The drop in points: {'; '.join(listed)}."
+    return sample
+
+
+@figure("norms", "The normalizations, against the batch size.", ("best",), [NORMS_SWEEP])
+def norms_figure(found: Found, options: PlotOptions) -> Drawn:
+    """The normalizations against the batch size, for any kind of run."""
+    alike = families(logged(run for run in found.runs if "norm" in run.facts), "norm", "batch_size")
+    candidates = [family for family in alike if any(is_other_norm(group.facts["norm"]) for group in family)]
+    if not candidates:
+        raise NothingToDraw("runs with a --norm other than none and batch")
+    sizes = [len({group.facts["batch_size"] for group in family}) for family in candidates]
+    candidates = [family for family, count in zip(candidates, sizes, strict=True) if count == max(sizes)]
+    return draw_against(choose_family(candidates, "norm", "batch_size"), "batch_size", "norm", "accuracy", options)
+
+
+CLAIMS = [
+    Claim(
+        "batch-dependence",
+        "known limit",
+        "Batches of few classes train a network that leans on its batch, and fails alone.",
+        Test(
+            "The drop in final accuracy from batches of two classes, with BN minus without",
+            _cost_of_few_classes,
+            "points",
+            0,
+            [BATCH_DEPENDENCE],
+        ),
+        controls=[
+            Test(
+                "Accuracy in test batches of two classes, with their own statistics, minus alone",
+                _leans_on_its_batch,
+                "points",
+                0,
+                OWN_BATCH.on(BATCH_DEPENDENCE),
+            )
+        ],
+        is_papers_result=False,
+    ),
+    Claim(
+        "small-batch-remedies",
+        "later work",
+        "Layer, group and batch renormalization keep the accuracy that BN loses at small batches.",
+        Test(
+            "The drop in final accuracy from a batch of 60 to 2, with BN minus with the worst of those three",
+            partial(_accuracy_kept, REMEDIES),
+            "points",
+            0,
+            [NORMS_SWEEP],
+        ),
+        controls=[
+            Test(f"With {NORM_TITLES[norm]} alone", partial(_accuracy_kept, (norm,)), "points", 0, [NORMS_SWEEP])
+            for norm in REMEDIES
+        ],
+        figures=[norms_figure],
+        is_papers_result=False,
+    ),
+]

@@ -1,0 +1,61 @@
+"""In a deep network with BN, gradients grow towards the input (Yang et al., 2019)."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from bnrepro.claims.measures import has_gradients, per_seed
+from bnrepro.claims.needs import BOTH, plain_sweep
+from bnrepro.claims.verdicts import Claim, Test
+from bnrepro.runs.evidence import Evidence, Sample
+from bnrepro.runs.run import Run
+
+GROWTH_DEPTH = 30
+PREDICTED_GROWTH, GROWTH_MARGIN = math.sqrt(math.pi / (math.pi - 1)), 0.05
+GRADIENT_GROWTH = plain_sweep(
+    "gradient-growth",
+    "Thirty ReLU layers at initialisation, with He's scale of weights.",
+    {"bn": BOTH},
+    steps=1,
+    gradients=True,
+    depth=GROWTH_DEPTH,
+    activation="relu",
+    init_std=0.1414,
+    batch_size=512,
+    lr=0.001,
+)
+
+
+def _growth_a_layer(run: Run) -> float:
+    """A line through the logarithms. The first layer is left out, since its input has another size."""
+    at_start = run.gradients.query("step == 0 and layer > 1")
+    return float(np.exp(-np.polyfit(at_start["layer"], np.log(at_start["gradient_norm"]), 1)[0]))
+
+
+def _growth(bn: bool, evidence: Evidence) -> Sample:
+    sample = per_seed(
+        evidence.groups_at({"bn": bn, "activation": "relu", "depth": GROWTH_DEPTH}), _growth_a_layer, has_gradients
+    )
+    sample.values = sample.values.ravel()
+    return sample
+
+
+CLAIMS = [
+    Claim(
+        "gradient-growth",
+        "later work",
+        f"In a deep ReLU network with BN, at initialisation, gradients grow by "
+        f"{PREDICTED_GROWTH:.3f} a layer towards the input.",
+        Test(
+            f"The growth of the gradient's norm a layer, over {GROWTH_DEPTH} layers",
+            partial(_growth, True),
+            "ratio",
+            PREDICTED_GROWTH - GROWTH_MARGIN,
+            [GRADIENT_GROWTH],
+            ceiling=PREDICTED_GROWTH + GROWTH_MARGIN,
+        ),
+        controls=[Test("The same without BN", partial(_growth, False), "ratio", None, [GRADIENT_GROWTH])],
+        is_papers_result=False,
+    ),
+]

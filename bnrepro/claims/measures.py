@@ -1,0 +1,129 @@
+"""The kinds of comparison that several claims make."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bnrepro.data.record import MNIST_FINGERPRINT
+from bnrepro.runs.copies import conflict, findings_disagree
+from bnrepro.runs.curves import beats_guessing, fair_target, final_accuracy, steps_to_target
+from bnrepro.runs.discovery import Found, some
+from bnrepro.runs.drift import EARLY, median_drift
+from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided, finding, paired
+from bnrepro.runs.groups import Group
+from bnrepro.runs.run import Result, Run
+
+TRAINS = 0.95  # the final accuracy from which a run counts as having trained
+
+
+def per_seed(groups: Sequence[Group], value: Callable[[Run], object], usable: Callable[[Run], object] = bool) -> Sample:
+    """`values` is [seed, group], for the caller to reduce to one measure a seed."""
+    seeds, notes = paired(groups, usable)
+    return Sample(np.array([[value(run) for run in runs] for runs in seeds], dtype=float), groups, notes=notes)
+
+
+def gain(groups: Sequence[Group], accuracy: Callable[[Run], float], usable: Callable[[Run], object] = bool) -> Sample:
+    """The second group's accuracy minus the first's."""
+    sample = per_seed(groups, accuracy, usable)
+    first, second = sample.values.T
+    sample.values = second - first
+    sample.ours = f"{groups[1].label}: {second.mean():.2%}. {groups[0].label}: {first.mean():.2%}."
+    return sample
+
+
+def ratio(groups: Sequence[Group], value: Callable[[Run], float], usable: Callable[[Run], object] = bool) -> Sample:
+    """The first group's value divided by the second's."""
+    sample = per_seed(groups, value, usable)
+    first, second = sample.values.T
+    with np.errstate(all="ignore"):
+        sample.values = first / second
+    sample.ours = f"{groups[1].label}: {second.mean():.3g}. {groups[0].label}: {first.mean():.3g}."
+    return sample
+
+
+def has_activations(run: Run) -> bool:
+    return not run.diverged and len(run.activations) > 0
+
+
+def drift_ratio(groups: Sequence[Group], kind: str = "relative", start: float = EARLY) -> Sample:
+    """The first group's drift divided by the second's."""
+    for runs in paired(groups, has_activations)[0]:
+        if len({tuple(run.activations["step"].unique()) for run in runs}) > 1:
+            raise Undecided(f"{runs[0].name} and {runs[1].name} logged their activations at different steps.")
+    return ratio(groups, partial(median_drift, kind=kind, start=start), has_activations)
+
+
+def difference_in_drops(sample: Sample, names: tuple[str, str]) -> Sample:
+    """Of four groups, the drop from the third to the fourth minus that from the first to the second."""
+    first, second = -np.diff(sample.values.reshape(-1, 2, 2), axis=2)[..., 0].T
+    sample.values = second - first
+    sample.ours = f"The drop is {100 * second.mean():.2f} points {names[1]} and {100 * first.mean():.2f} {names[0]}."
+    return sample
+
+
+def standalone_result(found: Found, experiment: str) -> Result:
+    """Of an experiment that trains its own networks."""
+    results = [result for result in found.results if result.record.experiment == experiment and result.findings]
+    if not results:
+        raise NotRun
+    on_mnist = [result for result in results if result.record.data.fingerprint == MNIST_FINGERPRINT]
+    first, *others = on_mnist or results
+    for other in others:
+        if findings_disagree(first, other):
+            raise conflict(first, other)
+    return first
+
+
+def standalone_log(found: Found, experiment: str) -> pd.DataFrame:
+    """Indexed by (network, seed, step), with a column for each quantity."""
+    log = pd.DataFrame(standalone_result(found, experiment).findings)
+    log[["network", "seed"]] = log["condition"].str.extract(r"(\S+) seed=(\d+)")
+    return log.pivot_table("value", ["network", "seed", "step"], "quantity")
+
+
+def steps_needed(groups: Sequence[Group]) -> tuple[Sample, np.ndarray]:
+    """Steps to the first group's target as [seed, group], and which of those runs missed it."""
+    seeds, notes = paired(groups)
+    target = fair_target([runs[0] for runs in seeds])
+    crossings = np.array([[steps_to_target(run, target) for run in runs] for runs in seeds])
+    steps, missed = crossings[..., 0], crossings[..., 1].astype(bool)
+    if not (steps.all() and beats_guessing(target, seeds[0][0])):
+        raise Undecided(f"{groups[0].label} learned too little to set a target: it is no better than guessing.")
+    if missed.any():
+        names = [seeds[seed][group].name for seed, group in np.argwhere(missed)]
+        notes.append(f"Missed the target, and so counted at their last step: {some(names)}.")
+    typical = np.exp(np.log(steps).mean(axis=0))
+    listed = "; ".join(f"{group.label} {count:,.0f}" for group, count in zip(groups, typical, strict=True))
+    return Sample(steps, groups, f"Steps to {target:.1%} (geometric mean): {listed}.", notes), missed
+
+
+def speed_up(groups: Sequence[Group]) -> Sample:
+    """The first group's steps to its own target, over the second's."""
+    sample, missed = steps_needed(groups)
+    sample.values, sample.counts_a_miss = sample.values[:, 0] / sample.values[:, 1], bool(missed[:, 1].any())
+    return sample
+
+
+def measured(groups: Sequence[Group], experiment: str, quantity: str, conditions: Sequence[str] = ("",)) -> Sample:
+    """What an experiment found in each run, as [seed, group, condition]."""
+
+    def values(run: Run) -> list[float | None]:
+        return [finding(run, experiment, quantity, condition) for condition in conditions]
+
+    seeds, notes = paired(groups, usable=lambda run: None not in values(run))
+    return Sample(np.array([[values(run) for run in runs] for runs in seeds], dtype=float), groups, notes=notes)
+
+
+def accuracies(evidence: Evidence, setting: str, values: tuple[float, ...], **fixed: Any) -> Sample:
+    """Final accuracy as [seed, without and with BN, value of the setting]."""
+    wanted = [{"bn": bn, setting: value, **fixed} for bn in (False, True) for value in values]
+    sample = per_seed(evidence.groups_at(*wanted), final_accuracy)
+    sample.values = sample.values.reshape(-1, 2, len(values))
+    return sample
+
+
+def has_gradients(run: Run) -> bool:
+    return len(run.gradients) > 0

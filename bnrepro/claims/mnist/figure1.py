@@ -1,0 +1,106 @@
+"""Figure 1: accuracy with and without BN, and the input to one typical sigmoid in each network."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from bnrepro.errors import BadInput
+from bnrepro.models.trainer import PERCENTILE_COLUMNS
+from bnrepro.paper import VARIANT_TITLES
+from bnrepro.paper.curves import papers_curve
+from bnrepro.plotting import style
+from bnrepro.plotting.choice import MNIST_PAIR, accuracy_floor, choose_variants, describe_mnist
+from bnrepro.plotting.drawing import Drawn, figure
+from bnrepro.plotting.options import PlotOptions
+from bnrepro.runs.discovery import Found
+from bnrepro.runs.drift import logged_layers, typical_unit, unit_percentiles
+from bnrepro.runs.groups import Group
+from bnrepro.runs.run import Run
+
+_CREDIT = "read from Figure 1 of Ioffe and Szegedy (2015)"
+
+
+@figure("fig1", "Accuracy with and without BN, and the input to one sigmoid.", ("layer", "unit", "paper", "overlay"))
+def fig1_figure(found: Found, options: PlotOptions) -> Drawn:
+    chosen = {} if options.paper else choose_variants(found, MNIST_PAIR)
+    groups = list(chosen.values())
+    chart = style.new_figure(options, 11, 4.1)
+    accuracy, *panels = chart.subplots(1, 3, sharex=True)
+    panels[1].sharey(panels[0])
+
+    for variant, group in chosen.items():
+        style.draw_group(accuracy, group, style.variant_line(variant), group.title)
+    shown = []
+    for axes, letter, variant in zip(panels, "bc", MNIST_PAIR, strict=True):
+        axes.set_title(f"({letter}) {VARIANT_TITLES[variant]}")
+        if options.paper or options.overlay:
+            _draw_papers(accuracy, axes, variant, alone=options.paper)
+        if variant in chosen:
+            run = chosen[variant].runs[0]
+            percentiles, which = _one_unit(run, options.layer or run.facts["depth"], options.unit)
+            draw_percentiles(axes, percentiles, run)
+            shown.append(f"({letter}) seed {run.settings.seed}, {which}")
+        elif not options.paper:
+            axes.text(0.5, 0.5, "not run", ha="center", color=style.GREY, transform=axes.transAxes)
+
+    evaluated = "Held-out" if any(group.facts["holdout"] for group in groups) else "Test"
+    accuracy.set(title=f"(a) {evaluated} accuracy", ylim=(accuracy_floor(groups), 1))
+    accuracy.legend(loc="lower right")
+    panels[0].set_ylabel(f"Input to one {groups[0].facts['activation'] if groups else 'sigmoid'}")
+    for axes in (accuracy, *panels):
+        style.steps_axis(axes)
+    if options.paper:
+        about = "(b, c) The 15th, 50th and 85th percentile of one sigmoid's input, taken to span all of training."
+        return style.add_caption(chart, options, f"The paper's own curves, {_CREDIT}.", about, "Nothing here is ours.")
+    return style.add_caption(chart, options, *_caption(groups, options, evaluated.lower(), shown))
+
+
+def _draw_papers(accuracy: style.Panel, panel: style.Panel, variant: str, alone: bool) -> None:
+    line: dict[str, Any] = style.variant_line(variant) | ({} if alone else {"color": style.PAPERS_GREY, "zorder": 1})
+    label = f"The paper, {'with' if variant == 'bn' else 'without'} BN"
+    accuracy.plot(papers_curve("fig1a", variant)["accuracy"], label=label, linewidth=1.6 if alone else 2.6, **line)
+    for column, curve in papers_curve("fig1bc", variant).items():
+        panel.plot(
+            curve, color=line["color"], linewidth=1.6 if column == "p50" else 0.9, zorder=1, gid=f"The paper, {column}"
+        )
+
+
+def _caption(groups: Sequence[Group], options: PlotOptions, evaluated: str, shown: Sequence[str]) -> list[str]:
+    facts = groups[0].facts
+    over = "recent training batches" if facts["percentiles"] == "training" else f"the {evaluated} images"
+    return [
+        "The same small network learns to classify images, with batch normalization (BN) and without.",
+        f"(a) The share of unseen images that it gets right. {style.describe_seeds(groups)}",
+        f"(b, c) How the input to one unit of hidden layer {options.layer or facts['depth']} moves: its 15th, 50th and",
+        f"85th percentile over {over}; {'; '.join(shown)}.",
+        f"Grey: the paper's own curves, {_CREDIT}." * options.overlay,
+        describe_mnist(groups),
+    ]
+
+
+def check_unit(run: Run, layer: int | None, unit: int | None) -> None:
+    depth, width = run.facts["depth"], run.facts["width"]
+    if (layer or 1) > depth or (unit or 0) >= width:
+        raise BadInput(f"{run.folder} has hidden layers 1 to {depth}, and units 0 to {width - 1}. Choose among those.")
+
+
+def _one_unit(run: Run, layer: int, unit: int | None) -> tuple[pd.DataFrame, str]:
+    check_unit(run, layer, unit)
+    if layer in logged_layers(run):
+        number = typical_unit(run, layer) if unit is None else unit
+        rule = ", which has the median relative drift" if unit is None else ""
+        return unit_percentiles(run, layer, number), f"unit {number}{rule}"
+    only = run.facts["unit"]
+    if layer != run.facts["depth"] or unit not in (None, only):
+        raise BadInput(f"{run.folder} did not log that unit. `bnrepro track-activations` logs them all.")
+    return run.metrics.reindex(columns=PERCENTILE_COLUMNS), f"unit {only}, the only one logged"
+
+
+def draw_percentiles(axes: style.Panel, percentiles: pd.DataFrame, run: Run) -> None:
+    colour = style.variant_line(run.settings.variant_name)["color"]
+    axes.fill_between(percentiles.index, percentiles["p15"], percentiles["p85"], color=colour, alpha=0.1, linewidth=0)
+    for column in PERCENTILE_COLUMNS:
+        axes.plot(percentiles[column], color=colour, linewidth=1.6 if column == "p50" else 0.9, gid=column)
+    if run.status != "finished":
+        axes.set_title(f"{axes.get_title('left')} ({style.describe_unfinished([run])})")

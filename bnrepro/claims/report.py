@@ -1,0 +1,117 @@
+"""One self-contained HTML page: the verdicts, their figures, and where we depart from the paper."""
+
+import base64
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+import bnrepro
+from bnrepro import paper
+from bnrepro.claims.catalogue import draw, verify
+from bnrepro.claims.verdicts import HOLM_NOTE, Judgement
+from bnrepro.errors import BadInput
+from bnrepro.paper.departures import DEPARTURES
+from bnrepro.plotting.choice import NothingToDraw
+from bnrepro.plotting.drawing import render, save, table_to_show
+from bnrepro.plotting.options import PlotOptions
+from bnrepro.plotting.table import Table
+from bnrepro.runs.discovery import Found
+from bnrepro.runs.groups import describe_data, group_runs
+from bnrepro.settings import spell_flags
+
+DEFAULT_REPORT = Path("results/report.html")
+
+
+@dataclass(frozen=True)
+class Report:
+    page: Path
+    figures: list[Path]
+    judgements: list[Judgement]
+
+
+def write_report(found: Found, out: Path | None = None, figures: Path | None = None) -> Report:
+    """Judge every claim and draw every figure that the runs allow. `figures` is a folder to save those in too."""
+    if out and Path(out).is_dir():
+        raise BadInput(f"{out} is a folder. --out takes the page's name, such as {Path(out) / 'report.html'}.")
+    if not (found.runs or found.results):
+        raise NothingToDraw("runs to report on", "bnrepro reproduce")
+    judgements = verify(found)
+    wanted = {each.name: PlotOptions() for judgement in judgements for each in judgement.claim.figures}
+    wanted["fig1"] = PlotOptions(overlay=True)
+    with _without_hints():
+        exhibits = {
+            name: shown for name, options in wanted.items() if (shown := _exhibit(name, options, found, figures))
+        }
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("bnrepro.claims", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = templates.get_template("report.html").render(
+        judgements=judgements,
+        tally=Counter(judgement.reading.verdict for judgement in judgements),
+        exhibits=exhibits,
+        compute=_compute(found),
+        names=sorted({run.name for run in found.runs}),
+        departures=DEPARTURES,
+        holm_note=HOLM_NOTE,
+        citation=paper.CITATION,
+        version=bnrepro.__version__,
+    )
+    saved = [figures / f"{name}.png" for name, exhibit in exhibits.items() if figures and "problem" not in exhibit]
+    return Report(save(out or DEFAULT_REPORT, page), saved, judgements)
+
+
+@contextmanager
+def _without_hints() -> Iterator[None]:
+    """The page itself says what is missing, and how to make it."""
+    loggers = [logging.getLogger(f"bnrepro.{name}") for name in ("plotting", "claims", "race")]
+    with ExitStack() as held:
+        for logger in loggers:
+            held.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
+def _exhibit(name: str, options: PlotOptions, found: Found, folder: Path | None) -> dict[str, Any] | None:
+    exhibit: dict[str, Any] = {"command": " ".join(["bnrepro plot", name, *spell_flags(options.given)])}
+    try:
+        drawn = draw(name, found, options)
+    except NothingToDraw:
+        return None
+    except BadInput as problem:
+        return exhibit | {"problem": str(problem)}
+    picture = render(drawn, ".png", options)
+    table = table_to_show(drawn)
+    if not isinstance(drawn, Table):
+        exhibit |= {"picture": base64.b64encode(picture).decode(), "caption": " ".join(drawn.get_supxlabel().split())}
+    if folder:
+        save(folder / f"{name}.png", picture)
+    if folder and table:
+        save(folder / f"{name}.csv", table.csv())
+    return exhibit | ({"table": table} if table else {})
+
+
+def _compute(found: Found) -> list[dict[str, Any]]:
+    by_data: dict[str, list[Any]] = {}
+    for group in group_runs(found.runs):
+        by_data.setdefault(describe_data([group]), []).extend(run.record for run in group.runs)
+    return [
+        {
+            "data": data,
+            "runs": len(records),
+            "steps": sum(record.steps_done for record in records),
+            "minutes": sum(record.timings.seconds for record in records) / 60,
+            "hardware": sorted({str(r.execution.get("device_name") or r.hardware.get("processor")) for r in records}),
+            "precision": sorted({str(record.execution.get("precision", "")) for record in records}),
+        }
+        for data, records in by_data.items()
+    ]

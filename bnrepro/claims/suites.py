@@ -1,0 +1,151 @@
+"""The suites: make what their claims need, then draw and report."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from bnrepro.claims.catalogue import CLAIMS
+from bnrepro.claims.inception.crops import FIGURE_4_IMAGES, Evaluated
+from bnrepro.claims.inception.ensemble import best_comparison
+from bnrepro.claims.inception.variants import FIG3, INCEPTION
+from bnrepro.claims.mnist.activations import TrackedPair, train_pair
+from bnrepro.claims.mnist.speed_and_drift import FIG1
+from bnrepro.claims.needs import Experiment
+from bnrepro.claims.report import Report, write_report
+from bnrepro.claims.verdicts import Claim
+from bnrepro.errors import BadInput
+from bnrepro.machine import default_jobs, usable_cores
+from bnrepro.models.inception.settings import EvaluationSettings
+from bnrepro.models.kinds import KINDS
+from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.plotting.choice import OneRun
+from bnrepro.progress import ProgressCallback, duration, no_progress
+from bnrepro.race.figures import Race
+from bnrepro.runs.discovery import Found, Need, find
+from bnrepro.runs.run import Result, Run
+from bnrepro.settings import Settings, named
+from bnrepro.sweeps.grid import Grid, Sweep
+from bnrepro.sweeps.launch import Launch
+from bnrepro.sweeps.plan import plan
+from bnrepro.sweeps.sweep import run_grid
+
+log = logging.getLogger(__name__)
+
+# Rough costs on one core, for the forecast alone.
+_SECONDS_TO_REPORT, _SECONDS_TO_MEASURE, _SECONDS_TO_EVALUATE = 10, 20, 100
+
+
+def _needs_of(claims: Iterable[Claim]) -> list[Need]:
+    """Each once, in an order in which they can be made. The race is a command of its own."""
+    needs = [need for claim in claims for need in claim.needs if not isinstance(need, Race | OneRun)]
+    return list({need.remedy(Found()): need for need in needs}.values())
+
+
+def _on_photographs(need: Need) -> bool:
+    return isinstance(need, Evaluated) or getattr(need, "on_photographs", False)
+
+
+_ALL = _needs_of(CLAIMS.values())
+SUITES: dict[str, list[Need]] = {
+    "fig1": [FIG1],
+    "fig3": [FIG3],
+    "mnist": [need for need in _ALL if not _on_photographs(need)],
+    "inception": list(filter(_on_photographs, _ALL)),
+    "all": _ALL,
+}
+
+
+@dataclass
+class Reproduction:
+    missing: list[str]  # the commands of what was still to do
+    seconds: float  # the forecast for those
+    report: Report | None = None  # a dry run writes none
+    failures: dict[Path, str] = field(default_factory=dict)
+
+
+@dataclass
+class Suite:
+    name: str
+    out: Path
+    jobs: int | None = None
+    data: Path | None = None  # the photographs, if not Imagenette
+    rehearse: int | None = None  # cuts every sweep to one seed of that many steps, to try the whole path
+
+    def __post_init__(self) -> None:
+        self.needs, self.runs = named("suite", self.name, SUITES), self.out / "runs"
+        if self.data and not any(map(_on_photographs, self.needs)):
+            raise BadInput(f"--data is for the photographs of Inception. The {self.name} suite needs none.")
+
+    def forecast(self) -> Reproduction:
+        """It downloads nothing, so it knows Inception's runs by their settings alone."""
+        found = find([self.runs]) if self.runs.is_dir() else Found(home=self.runs)
+        cores = min(self.jobs or default_jobs(), usable_cores())
+        left = {need.remedy(found): self._seconds_left(need, found, cores) for need in self.needs}
+        missing = [command for command, seconds in left.items() if seconds]
+        seconds = _SECONDS_TO_REPORT + sum(left.values())
+        log.info("The %s suite should take about %s, with %s at a time.", self.name, duration(seconds), cores)
+        return Reproduction(missing, seconds)
+
+    def reproduce(self, progress: ProgressCallback = no_progress) -> Reproduction:
+        """Fill `out` with runs/, figures/ and report.html."""
+        outcome = self.forecast()
+        for need in self.needs:
+            outcome.failures |= self._make(need, progress)
+        outcome.report = write_report(find([self.runs]), self.out / "report.html", self.out / "figures")
+        return outcome
+
+    def _grid(self, sweep: Sweep) -> Grid:
+        grid = sweep.expanded(self.data if sweep.on_photographs else None)
+        if not self.rehearse:
+            return grid
+        first = [job for job in grid.jobs if job.settings.seed == grid.jobs[0].settings.seed]
+        return replace(grid, jobs=[replace(job, settings=job.settings.replace(steps=self.rehearse)) for job in first])
+
+    def _seconds_left(self, need: Need, found: Found, cores: int) -> float:
+        sources: list[Run | Result] = [*found.runs, *found.results]
+        findings = [finding for source in sources for finding in source.findings]
+        match need:
+            case Sweep():
+                earlier = [run for run in found.runs if run.folder.parent == self.runs / need.name]
+                done = {run.settings: run.settings.steps if run.diverged else run.record.steps_done for run in earlier}
+                costs = [_cost(job.settings, done.get(job.settings, 0)) for job in self._grid(need).jobs]
+                return max(*costs, sum(costs) / cores)
+            case Experiment():
+                return _SECONDS_TO_MEASURE * all(each.experiment != need.name for each in findings)
+            case Evaluated():
+                return _SECONDS_TO_EVALUATE * all(f"crops={need.crops} " not in each.condition for each in findings)
+        return 2 * _cost(MnistSettings(), 0) * (not any(run.facts.get("all_layers") for run in found.runs))
+
+    def _make(self, need: Need, progress: ProgressCallback) -> dict[Path, str]:
+        """Returns why any runs failed."""
+        match need:
+            case Sweep():
+                launch = Launch.of("local", self.jobs, None, {})
+                return run_grid(self._grid(need), self.runs / need.name, launch, progress).failures
+            case Experiment():
+                from bnrepro.claims.experiments import run_experiment
+
+                folders = [self.runs / sweep.name for sweep in need.sweeps] or [self.runs]
+                run_experiment(need, folders, (), self.data if need.on_photographs else None, progress, self.rehearse)
+            case Evaluated():
+                self._evaluate(need.crops, progress)
+            case TrackedPair():
+                settings = MnistSettings(steps=self.rehearse) if self.rehearse else MnistSettings()
+                train_pair(settings, out=self.runs / "activations", progress=progress)
+        return {}
+
+    def _evaluate(self, crops: int, progress: ProgressCallback) -> None:
+        from bnrepro.claims.inception.evaluate import evaluate
+
+        planned = {task.folder for task in plan(self._grid(INCEPTION), self.runs / INCEPTION.name)}
+        found = find([self.runs / INCEPTION.name], ["variant=bn-x30", "status=finished"])
+        members = [run for run in found.runs if run.folder in planned]
+        earlier = best_comparison(Found(members, found.results))
+        if members and not (earlier and crops in earlier.ensemble):
+            how = EvaluationSettings.parse({"crops": crops, "limit": FIGURE_4_IMAGES})
+            evaluate([run.folder for run in members], how, self.data, progress=progress)
+
+
+def _cost(settings: Settings, steps_done: int) -> float:
+    return (settings.steps - steps_done) * KINDS[settings.command].seconds_a_step * settings.relative_cost

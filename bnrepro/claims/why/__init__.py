@@ -1,0 +1,1 @@
+"""Why BN works: the paper's explanation, and later ones."""

@@ -1,1 +1,0 @@
-"""Measurements that need a network. Each writes measurements.csv, which is all that the verdicts read."""

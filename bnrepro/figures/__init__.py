@@ -1,1 +1,0 @@
-"""Figures, tables and the report, drawn from run folders."""

@@ -1,0 +1,1 @@
+"""The networks, each with its settings, its trainer and any fused engine."""

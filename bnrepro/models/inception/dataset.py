@@ -1,0 +1,59 @@
+"""The photographs of an Inception run. Nothing here imports torch, so bad data is refused at once."""
+
+import os
+from pathlib import Path
+
+from bnrepro.data.names import data_name, printable
+from bnrepro.data.order import BatchOrder
+from bnrepro.data.photos.crops import framing_side
+from bnrepro.data.photos.image_folder import list_images
+from bnrepro.data.photos.image_set import ImageSet, check_images
+from bnrepro.data.photos.imagenette import IMAGENETTE_CLASSES, fetch_imagenette
+from bnrepro.data.record import DataRecord
+from bnrepro.data.splitting import report_copies
+from bnrepro.errors import BadInput
+from bnrepro.machine import usable_cores
+from bnrepro.models.inception.settings import Execution, InceptionSettings
+
+_MOST_DECODED_BYTES = 4 * 10**9
+
+
+def open_images(data: Path | None, settings: InceptionSettings, workers: int) -> tuple[ImageSet, DataRecord]:
+    """The checked images in `data`, a folder or a CSV of file names and labels, and their record. Raises BadInput."""
+    if data is None and settings.preset == "paper":
+        raise BadInput("The paper preset needs --data, the folder that holds ImageNet's train/ and val/.")
+    root = (data or fetch_imagenette()).resolve()
+    listing = list_images(root)
+    count, most = len(listing.train) + len(listing.validation), most_images_in_memory(settings.image_size)
+    if settings.preset == "small" and count > most:
+        raise BadInput(
+            f"The small preset keeps its images in memory and takes at most {most:,}, but {root} has {count:,}. "
+            "Use --preset paper, which streams them, with a lower --width and --image-size if you like."
+        )
+    images = check_images(listing, workers).holding_out(settings.holdout)
+    report_copies(*images.contents, root)
+    folder = root if root.is_dir() else root.parent
+    return images, DataRecord(
+        name=data_name(root),
+        fingerprint=images.fingerprint,
+        path=str(root),
+        classes=len(images.classes),
+        training_images=len(images.train),
+        evaluated_images=len(images.validation),
+        is_imagenette=set(images.classes) == IMAGENETTE_CLASSES,
+        skipped_images=len(images.skipped),
+        skipped=[printable(path.relative_to(folder).as_posix()) for path in images.skipped[:100]],
+    )
+
+
+def most_images_in_memory(image_size: int) -> int:
+    return _MOST_DECODED_BYTES // (3 * framing_side(image_size) ** 2)
+
+
+def batch_order(settings: InceptionSettings, images: ImageSet) -> BatchOrder:
+    return BatchOrder(len(images.train), settings.global_batch, settings.seed, settings.thorough_shuffle)
+
+
+def decoding_workers(execution: Execution) -> int:
+    share = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return min(share, 16) if execution.workers is None else execution.workers

@@ -1,0 +1,96 @@
+"""Batches for one process: from memory for the small preset, and streamed from disk for the paper's."""
+
+import itertools
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnrepro.data.photos import augment, crops
+from bnrepro.data.photos.decoding import in_parallel, load_image
+from bnrepro.data.photos.image_folder import Split
+from bnrepro.data.photos.image_set import ImageSet
+from bnrepro.data.randomness import Purpose, generator
+from bnrepro.models.inception.dataset import batch_order
+from bnrepro.models.inception.settings import InceptionSettings
+
+Batch = tuple[Tensor, Tensor]
+
+
+class Feed:
+    def __init__(
+        self, settings: InceptionSettings, images: ImageSet, device: torch.device, workers: int, rank: int = 0
+    ) -> None:
+        self.settings, self.images, self.device, self.workers, self.rank = (
+            settings,
+            images,
+            device,
+            workers,
+            rank,
+        )
+        self.order = batch_order(settings, images)
+        self.in_memory = settings.preset == "small"
+        if self.in_memory:
+            side = crops.framing_side(settings.image_size)
+            self.train_squares, self.validation_squares = images.squares(side, workers)
+
+    def training(self, first_step: int) -> Generator[Batch, None, None]:
+        """The batches from this step on. Each depends only on the seed, its step and the process's rank."""
+        settings, size = self.settings, self.settings.image_size
+        places = (
+            (step, slot, index)
+            for step in itertools.count(first_step)
+            for slot, index in enumerate(self._members(step))
+        )
+        with closing(in_parallel(self._random_crop, places, self.workers, 3 * settings.batch_size)) as streamed:
+            for step in itertools.count(first_step):
+                members, random = (
+                    self._members(step),
+                    generator(Purpose.AUGMENT, settings.seed, step, self.rank),
+                )
+                if self.in_memory:
+                    pixels = augment.shifted(self.train_squares.pixels, self.train_squares.rows[members], size, random)
+                else:
+                    pixels = np.stack([next(streamed) for _ in members])
+                images = augment.distorted(pixels, settings.distortion, random, self.device)
+                yield images, torch.tensor(self.images.train.labels[members], device=self.device)
+
+    def validation(self) -> Iterator[Batch]:
+        """The central crops of this process's share. The shares make up each image exactly once."""
+        split, size, batch = (
+            self.images.validation,
+            self.settings.image_size,
+            max(32, self.settings.batch_size),
+        )
+        share = np.arange(self.rank, len(split), self.settings.processes)
+        streamed = stream_crops(split.select(share), size, 1, self.workers)
+        for start in range(0, len(share), batch):
+            members = share[start : start + batch]
+            if self.in_memory:
+                pixels = crops.centre(self.validation_squares[members], size)
+            else:
+                pixels = np.concatenate([next(streamed) for _ in members])
+            yield (
+                augment.normalized(pixels, self.device),
+                torch.tensor(split.labels[members], device=self.device),
+            )
+
+    def _members(self, step: int) -> np.ndarray:
+        return self.order.batches(step, 1).reshape(self.settings.processes, -1)[self.rank]
+
+    def _random_crop(self, place: tuple[int, int, int]) -> np.ndarray:
+        step, slot, index = place
+        random = generator(Purpose.CROP, self.settings.seed, step, self.rank, slot)
+        return crops.random_crop(load_image(self.images.train.path(index)), self.settings.image_size, random)
+
+
+def stream_crops(split: Split, size: int, count: int, workers: int) -> Iterator[np.ndarray]:
+    """Each image's `count` evaluation crops."""
+
+    def cut(index: int) -> np.ndarray:
+        largest_side = 2 * size if count == 144 else crops.framing_side(size)
+        return crops.evaluation_crops(load_image(split.path(index), at_least=largest_side), size, count)
+
+    return in_parallel(cut, range(len(split)), workers, ahead=64 // count)

@@ -1,0 +1,204 @@
+"""Section 4.2: the Inception variants, each a named set of settings, at two scales."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from bnrepro.models.norms import Norm, check_batch_size
+from bnrepro.models.settings import NormalizedSettings, with_norm
+from bnrepro.settings import Checked, EvalEvery, Seed, Steps, suggest
+
+PAPER_BATCH = 32
+
+_INCEPTION: dict[str, Any] = {
+    "norm": "none",
+    "activation": "relu",
+    "dropout": 0.4,
+    "weight_decay": 2e-4,
+    "fast_decay": False,
+    "lrn": True,
+    "thorough_shuffle": False,
+    "distortion": 1.0,
+}
+_SIX_CHANGES = {  # of section 4.2.1; the seventh is the rate
+    "dropout": 0.0,
+    "weight_decay": 4e-5,
+    "fast_decay": True,
+    "lrn": False,
+    "thorough_shuffle": True,
+    "distortion": 0.5,
+}
+_BN_X5 = _INCEPTION | {"norm": "batch"} | _SIX_CHANGES
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "inception": _INCEPTION,
+    "bn-baseline": _INCEPTION | {"norm": "batch"},
+    "bn-x5": _BN_X5,
+    "bn-x30": _BN_X5,
+    "bn-x5-sigmoid": _BN_X5 | {"activation": "sigmoid"},
+    "inception-x5": _INCEPTION,
+    "inception-sigmoid": _INCEPTION | {"activation": "sigmoid"},
+}
+RATE_MULTIPLES = {"bn-x5": 5, "bn-x30": 30, "bn-x5-sigmoid": 5, "inception-x5": 5}
+
+# The rate is Inception's, of which the variants take their multiples.
+PRESETS: dict[str, dict[str, Any]] = {
+    "small": {"width": 0.25, "image_size": 64, "lr": 0.015, "init": "he", "warmup": 300},
+    "paper": {"width": 1.0, "image_size": 224, "lr": 0.0015, "init": "xavier", "warmup": 0},
+}
+# Steps, and steps between evaluations; None stands for the other variants.
+# The small runs are long enough to level off, and have about 80 evaluations each, which puts a speed-up within 5%.
+# The paper gives only the steps at which things happened: Inception's best, BN-Baseline's match, and BN-x30's best.
+_LENGTHS: dict[str, dict[str | None, tuple[int, int]]] = {
+    "small": {
+        "inception": (30_000, 400),
+        "inception-x5": (30_000, 400),
+        "bn-baseline": (20_000, 250),
+        None: (10_000, 125),
+    },
+    "paper": {"inception": (31_000_000, 50_000), "bn-baseline": (13_300_000, 50_000), None: (6_000_000, 50_000)},
+}
+
+
+def defaults_of(variant: str, preset: str) -> dict[str, Any]:
+    steps, eval_every = _LENGTHS[preset].get(variant, _LENGTHS[preset][None])
+    lr = round(PRESETS[preset]["lr"] * RATE_MULTIPLES.get(variant, 1), 6)
+    return VARIANTS[variant] | PRESETS[preset] | {"lr": lr, "steps": steps, "eval_every": eval_every}
+
+
+class InceptionSettings(NormalizedSettings):
+    """A setting that is not given takes the value of the variant or the preset."""
+
+    command: ClassVar[str] = "imagenet-variant"
+    numerics_version: ClassVar[int] = 1
+    variant_keys: ClassVar[tuple[str, ...]] = ("variant", "preset")
+
+    variant: str = Field(description=f"One of: {', '.join(VARIANTS)}.")
+    preset: Literal["small", "paper"] = Field(default="small", description="For a laptop, or at the paper's full size.")
+    steps: Steps
+    seed: Seed = 0
+    eval_every: EvalEvery
+    batch_size: int = Field(default=PAPER_BATCH, gt=0, le=4096, description="Examples a step, in each process.")
+    processes: int = Field(default=1, gt=0, description="Set by torchrun. The global batch is this times batch-size.")
+    norm: Norm
+    activation: Literal["relu", "sigmoid"] = Field(description="The nonlinearity.")
+
+    lr: float = Field(gt=0, le=1e30, description="Change 1: the initial learning rate.")
+    dropout: float = Field(ge=0, lt=1, description="Change 2: the share dropped before the classifier.")
+    weight_decay: float = Field(ge=0, le=1e30, description="Change 3: the L2 weight.")
+    fast_decay: bool = Field(description="Change 4: the rate decays six times faster.")
+    lrn: bool = Field(description="Change 5: local response normalization.")
+    thorough_shuffle: bool = Field(description="Change 6: batches get new members every epoch.")
+    distortion: float = Field(ge=0, le=2, description="Change 7: the strength of photometric distortion.")
+
+    init: Literal["xavier", "he"] = Field(description="The variance of the initial weights.")
+    init_gain: float = Field(default=1.0, gt=0, le=1e6, description="Multiplies the convolutions' initial weights.")
+    warmup: int = Field(ge=0, le=10**9, description="The rate rises linearly over the first N steps.")
+    initial_beta: float = Field(default=0.0, ge=-100, le=100, description="The value at which BN's beta starts.")
+    per_activation_bn: bool = Field(default=False, description="Non-convolutional BN in the last hidden layers.")
+    width: float = Field(gt=0, le=4, description="Channels, as a fraction of the paper's.")
+    image_size: int = Field(ge=16, le=512, description="The side of the network's input, in pixels.")
+
+    holdout: int = Field(
+        default=0, ge=0, description="Keep N training images out, evenly from the classes, and evaluate on those."
+    )
+    decay_steps: int = Field(
+        default=0, ge=0, description="Steps for a tenfold decay, in place of the preset's schedule and fast-decay."
+    )
+
+    def __init__(self, **values: Any) -> None:  # tells type checkers that the variant fills in the rest
+        super().__init__(**values)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
+        variant, preset = str(given.get("variant", "")), str(given.get("preset", "small"))
+        if variant not in VARIANTS:
+            raise ValueError(f"There is no variant '{variant}'. {suggest(variant, VARIANTS).rstrip('.')}")
+        if preset not in PRESETS:
+            raise ValueError(f"There is no preset '{preset}'. {suggest(preset, PRESETS).rstrip('.')}")
+        return defaults_of(variant, preset) | with_norm(given)
+
+    @model_validator(mode="after")
+    def _check_bn(self) -> Self:
+        check_batch_size(self.norm, self.batch_size)
+        if self.per_activation_bn and not self.bn:
+            raise ValueError("per-activation-bn needs a variant with BN")
+        if self.initial_beta and not self.bn:
+            raise ValueError("initial-beta needs a variant with BN")
+        return self
+
+    @property
+    def variant_name(self) -> str:
+        return self.variant
+
+    @property
+    def base_name(self) -> str:
+        return f"{self.variant}_{self.preset}"
+
+    def base_command(self) -> str:
+        return f"{self.command} {self.variant}" + (" --preset paper" if self.preset == "paper" else "")
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.processes
+
+    @property
+    def step_size(self) -> float:
+        """In the paper's steps of 32 examples, so that more GPUs never look faster."""
+        return self.global_batch / PAPER_BATCH
+
+    @property
+    def is_light(self) -> bool:
+        return self.preset == "small"
+
+    @property
+    def preset_name(self) -> str:
+        return self.preset
+
+    def describe_data(self, name: str, classes: int) -> str:
+        """With the scale, since a scaled-down run must never pass for ImageNet."""
+        note = " (Imagenette re-encoded at 128 pixels)" if name == "imagenette-128" else ""
+        return f"{name}{note}, {self.preset} preset: width {self.width:g}, {self.image_size} pixels, {classes} classes"
+
+    def learning_rate(self, step: int, training_images: int) -> float:
+        """The rate after `step` updates. A preset's follows the examples seen, whatever the batch."""
+        lr = self.lr * (step + 1) / self.warmup if step < self.warmup else self.lr
+        if self.decay_steps:
+            return lr * 0.1 ** (step / self.decay_steps)
+        examples = step * self.global_batch * (6 if self.fast_decay else 1)
+        if self.preset == "paper":
+            return lr * 0.96 ** (examples // (8 * training_images))  # GoogLeNet's schedule
+        return lr * 0.1 ** (examples / (30_000 * PAPER_BATCH))
+
+
+class Execution(Checked):
+    """How an Inception run is computed. These are recorded, but may change when it resumes."""
+
+    device: str = Field(
+        default="auto",
+        pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$",
+        description="cpu, cuda, cuda:N or mps. auto takes a GPU that works, but the fused engine before mps.",
+    )
+    engine: Literal["auto", "fused", "torch"] = Field(
+        default="auto", description="auto takes the fused CPU kernels where they apply: the small preset at batch 32."
+    )
+    precision: Literal["auto", "fp32", "bf16"] = Field(
+        default="auto", description="auto takes bf16 where the hardware has it."
+    )
+    workers: int | None = Field(
+        default=None, ge=0, le=256, description="Threads that decode images. Default: one a core."
+    )
+    threads: int | None = Field(
+        default=None, gt=0, le=1024, description="Threads for torch. Default: this run's share of the cores."
+    )
+
+
+class EvaluationSettings(Checked):
+    """How `evaluate` looks at the validation images."""
+
+    crops: Literal[1, 10, 144] = Field(default=1, description="Crops of each image, whose probabilities are averaged.")
+    stats: Literal["population", "moving"] = Field(
+        default="population", description="Algorithm 2's population statistics, or the moving averages from training."
+    )
+    limit: int | None = Field(default=None, gt=0, description="Take a seeded sample of this many images.")

@@ -1,0 +1,108 @@
+"""SGD with momentum on Inception (section 4.2), for the one loop to drive."""
+
+import logging
+import math
+from collections.abc import Generator
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bnrepro.data.photos.image_set import ImageSet
+from bnrepro.data.randomness import Purpose, torch_seed
+from bnrepro.models.inception.backend import Backend
+from bnrepro.models.inception.feed import Batch, Feed
+from bnrepro.models.inception.gradient_check import check_gradients
+from bnrepro.models.inception.network import build_network, moved
+from bnrepro.models.inception.optimizer import make_optimizer
+from bnrepro.models.inception.settings import InceptionSettings
+from bnrepro.models.inception.torch_engine import TorchEngine
+from bnrepro.models.norms import NORM_TITLES
+from bnrepro.models.trainer import Measurement, State, Team
+
+log = logging.getLogger(__name__)
+
+NETWORK_PREFIX = "network."
+
+
+class InceptionTrainer:
+    def __init__(self, settings: InceptionSettings, images: ImageSet, backend: Backend, team: Team) -> None:
+        if backend.device.type != "cpu":
+            check_gradients(settings, backend.device)
+        if backend.note:
+            log.info("%s", backend.note)
+        self.held = ExitStack()
+        self.held.enter_context(backend.applied())
+        self.settings, self.team, self.training_images = settings, team, len(images.train)
+        self.execution = backend.describe()
+        self.stride = 1 if settings.preset == "paper" and backend.device.type == "cpu" else 10
+        self.feed = Feed(settings, images, backend.device, backend.workers, team.rank)
+        self.batches: Generator[Batch, None, None] | None = None
+        self.network = moved(build_network(settings, len(images.classes)), backend.device)
+        if backend.engine == "fused":
+            from bnrepro.models.inception.fused.engine import FusedEngine
+            from bnrepro.models.simd.jit import aligned_zeros
+
+            self.optimizer, self.momentum = make_optimizer(self.network, settings, joined_in=aligned_zeros)
+            self.engine: FusedEngine | TorchEngine = FusedEngine(self.network, settings.image_size, backend.precision)
+        else:
+            self.optimizer, self.momentum = make_optimizer(self.network, settings)
+            self.engine = TorchEngine(self.network, backend, distributed=team.size > 1)
+
+    def advance(self, step: int, count: int) -> np.ndarray:
+        self.batches = self.batches or self.feed.training(step)
+        losses = []
+        for now in range(step, step + count):
+            if self.settings.dropout or self.settings.norm not in NORM_TITLES:  # a user's layer may draw too
+                torch.manual_seed(torch_seed(Purpose.DROPOUT, self.settings.seed, now, self.team.rank))
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.settings.learning_rate(now, self.training_images)
+            losses.append(self.engine.set_gradients(*next(self.batches)))
+            self.optimizer.step()
+        return self.team.total(torch.stack(losses).cpu().numpy()) / self.team.size
+
+    def measure(self, step: int) -> Measurement:
+        if self.team.size > 1:  # each process has moving averages of its own, and the first's are saved
+            for buffer in self.network.buffers():
+                torch.distributed.broadcast(buffer, src=0)
+        sums = np.zeros(4)
+        for images, labels in self.feed.validation():
+            logits = self.engine.predict(images)
+            ranks = rank_of_label(logits, labels)
+            loss = F.cross_entropy(logits, labels, reduction="sum")
+            sums += len(labels), int((ranks < 1).sum()), int((ranks < 5).sum()), float(loss)
+        count, top1, top5, total_loss = self.team.total(sums).tolist()
+        finite = all(buffer.isfinite().all() for buffer in self.network.buffers())
+        columns = {
+            "top5": top5 / count,
+            "lr": self.settings.learning_rate(step, self.training_images),
+            "examples": step * self.settings.global_batch,
+            "evaluated": int(count),
+        }
+        return Measurement(top1 / count, total_loss / count if finite else math.nan, columns)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        weights = self.network.state_dict(prefix=NETWORK_PREFIX)
+        parameters = self.network.named_parameters(prefix="momentum")
+        return weights | {name: self.momentum[p] for name, p in parameters}
+
+    def state(self) -> State:
+        return {name: tensor.cpu().numpy() for name, tensor in self._tensors().items()}
+
+    def restore(self, state: State) -> None:
+        # In place: fused SGD silently pairs the wrong elements if momentum and weights differ in layout.
+        for name, tensor in self._tensors().items():
+            tensor.copy_(torch.tensor(state[name]))
+
+    def close(self) -> None:
+        if self.batches:
+            self.batches.close()
+        self.held.close()
+
+
+def rank_of_label(scores: Tensor, labels: Tensor) -> Tensor:
+    """The label's place among the classes, from 0. Of equal scores the first class leads, as with argmax."""
+    order = scores.argsort(dim=1, descending=True, stable=True)
+    return (order == labels[:, None]).int().argmax(dim=1)

@@ -1,0 +1,50 @@
+"""What decides an LSTM run."""
+
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from bnrepro.models.norms import NORMS, Norm, check_batch_size
+from bnrepro.models.settings import DigitSettings
+from bnrepro.settings import EvalEvery, Seed, Steps
+
+
+class LstmSettings(DigitSettings):
+    command: ClassVar[str] = "train-lstm"
+    numerics_version: ClassVar[int] = 2
+
+    norm: Norm = "none"
+    statistics: Literal["per-step", "shared"] = Field(
+        default="per-step", description="Moving averages for each time step, or one set for all."
+    )
+    steps: Steps = 1000
+    seed: Seed = 0
+    lr: float = Field(default=0.002, gt=0, le=1e30, description="Adam's learning rate.")
+    batch_size: int = Field(default=60, gt=0, le=60_000, description="Examples a step.")
+    eval_every: EvalEvery = 250
+    width: int = Field(default=64, ge=1, le=2048, description="The LSTM's units.")
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        check_batch_size(self.norm, self.batch_size)
+        return self
+
+    @property
+    def has_statistics(self) -> bool:
+        return self.norm not in NORMS or NORMS[self.norm].uses_batch
+
+    @property
+    def base_name(self) -> str:
+        return self.variant_name
+
+    @property
+    def variant_name(self) -> str:
+        return f"lstm-{super().variant_name}"
+
+    @property
+    def title(self) -> str:
+        title = super().title
+        return f"LSTM {title[0].lower()}{title[1:]}" if title.startswith("With") else f"LSTM with {title}"
+
+    def describe_data(self, name: str, classes: int) -> str:
+        return f"{name}, row by row"

@@ -1,0 +1,148 @@
+"""Pick a figure's runs, describe them, and say how to make those that are missing."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bnrepro.errors import BadInput
+from bnrepro.models.inception.settings import InceptionSettings
+from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.paper import VARIANT_TITLES
+from bnrepro.runs.discovery import Found, no_runs, relative
+from bnrepro.runs.folder import DEFAULT_RUNS
+from bnrepro.runs.groups import (
+    Group,
+    ask_to_choose,
+    choose_each,
+    describe_data,
+    families,
+    group_runs,
+    presets_of,
+    where_flags,
+)
+from bnrepro.runs.placing import Parent
+from bnrepro.runs.run import Run
+from bnrepro.settings import Settings, spell_all
+
+log = logging.getLogger(__name__)
+
+MNIST_PAIR = ("no-bn", "bn")
+_PAPERS_FLOOR = 0.7
+_OPTIMIZERS = {"sgd": "SGD", "momentum": "SGD with momentum", "adagrad": "Adagrad", "adam": "Adam"}
+_PRESETS = {
+    "paper": "the paper preset (a fit to the paper's Figure 1)",
+    "plain": "the plain preset",
+    "tuned": "the tuned preset",
+}
+
+
+class NothingToDraw(BadInput):
+    """Without commands, it gets those of the figure's needs."""
+
+    def __init__(self, what: str, *commands: str) -> None:
+        super().__init__(no_runs(what, *commands))
+        self.what, self.commands = what, commands
+
+
+@dataclass(frozen=True)
+class OneRun:
+    settings: Settings
+
+    def remedy(self, found: Found) -> str:
+        return command_for(self.settings, found)
+
+
+DEFAULT_PAIR = [OneRun(MnistSettings(bn=bn)) for bn in (False, True)]
+
+
+def logged(runs: Iterable[Run]) -> list[Group]:
+    """The groups of those runs that have logged something. One whose log has gaps is named, and left out."""
+    runs = list(runs)
+    for run in runs:
+        if run.damage:
+            run.warn_once(("Left out: " if run.status == "damaged" else "") + run.damage)
+    return group_runs(run for run in runs if (len(run.metrics) or run.diverged) and run.status != "damaged")
+
+
+def logged_mnist(found: Found, having: Callable[[Run], object] = bool) -> list[Group]:
+    return logged(filter(having, found.of(MnistSettings.command)))
+
+
+def choose_variants(
+    found: Found, needed: Sequence[str], optional: Sequence[str] = (), having: Callable[[Run], object] = bool
+) -> dict[str, Group]:
+    variants = [*needed, *optional]
+    runs = [run for run in found.runs if run.settings.variant_name in variants and not run.in_race and having(run)]
+    chosen = choose_each(groups := logged(runs), variants)
+    beside = next(iter(chosen.values()), None)
+    if beside and (others := [group for group in groups if group.is_current != beside.is_current]):
+        _name_the_others(others)
+    missing = [variant for variant in needed if variant not in chosen]
+    commands = [command_for(_like(variant, beside), found, beside) for variant in missing]
+    if not chosen:
+        raise NothingToDraw("runs for this figure", *commands)
+    if missing:
+        titles = ", ".join(VARIANT_TITLES.get(variant, variant) for variant in missing)
+        log.warning("Drawn without: %s. To add:%s", titles, "".join(f"\n  {command}" for command in commands))
+    return chosen
+
+
+def _name_the_others(left_out: Sequence[Group]) -> None:
+    presets = presets_of(left_out)
+    values = {"preset": presets[0]} if presets else {"warmup": left_out[0].facts["warmup"]}
+    log.info("There are also runs with %s. To draw those, add: %s", spell_all(values), where_flags(values))
+
+
+def simplest_family(groups: Sequence[Group], *varied: str, rank: Callable[[Group], Any] = lambda _: 0) -> list[Group]:
+    """Of those alike but for the varied settings, one with several groups, the lowest rank, and the fewest changes."""
+
+    def standing(family: list[Group]) -> tuple[Any, ...]:
+        return len(family) < 2, rank(family[0]), len(family[0].changes), not family[0].is_current
+
+    best, *others = sorted(families(groups, *varied), key=standing)
+    if tied := [family for family in others if standing(family) == standing(best)]:
+        raise ask_to_choose("this figure", [family[0] for family in (best, *tied)], varied)
+    if others:
+        drawn = spell_all(best[0].changes) or "the default settings"
+        log.warning("Drawn from the runs with %s. There are others: choose with --where KEY=VALUE.", drawn)
+    return best
+
+
+def command_for(settings: Settings, found: Found, beside: Group | None = None) -> str:
+    """Trains on the data of the runs beside it, into a folder where the same search will find it."""
+    data = beside.runs[0].record.data if beside else None
+    fingerprint = data.fingerprint if data else settings.default_fingerprint or ""
+    out = None if found.home == DEFAULT_RUNS else Parent(found.home).folder_for(settings, fingerprint)
+    return settings.command_line(relative(data.path) if data and data.path else None, out=out and relative(out))
+
+
+def _like(variant: str, beside: Group | None) -> Settings:
+    if variant in MNIST_PAIR:
+        alike = beside.settings if beside else MnistSettings()
+        assert isinstance(alike, MnistSettings)
+        return alike.replace(bn=True, batch_size=max(2, alike.batch_size)) if variant == "bn" else alike.without_norm()
+    scale = ("steps", "eval_every", "batch_size", "width", "image_size", "holdout")
+    shared = {key: value for key, value in beside.changes.items() if key in scale} if beside else {}
+    return InceptionSettings(variant=variant, preset=beside.facts["preset"] if beside else "small", **shared)
+
+
+def accuracy_floor(groups: Sequence[Group]) -> float:
+    """The paper's axis, unless a run would be lost under it."""
+    lowest = min(run.metrics["accuracy"].max() for group in groups for run in group.runs) if groups else 1
+    return _PAPERS_FLOOR if lowest > _PAPERS_FLOOR + 0.05 else 0
+
+
+def describe_mnist(groups: Sequence[Group], varied: Sequence[str] = ()) -> str:
+    """The data and the settings: always those that the paper leaves open, and any other that was changed."""
+
+    def settings_of(group: Group) -> str:
+        keys = dict.fromkeys(["steps", "batch_size", "lr", "init_std", *group.changes])
+        return spell_all({key: group.facts[key] for key in keys if key not in ("data", "optimizer", *varied)})
+
+    described = {group.title: settings_of(group) for group in groups}
+    optimizers = dict.fromkeys(_OPTIMIZERS[group.facts["optimizer"]] for group in groups)
+    data = ", ".join([describe_data(groups), *(_PRESETS[name] for name in presets_of(groups)), *optimizers])
+    if len(set(described.values())) == 1:
+        return f"{data}, {settings_of(groups[0])}."
+    return f"{data}. " + " ".join(f"{title}: {text}." for title, text in described.items())

@@ -1,0 +1,108 @@
+"""A log's columns as checked NumPy arrays. A log as bnrepro wrote it needs no pandas, so listing is quick."""
+
+import io
+from collections.abc import Collection, Sequence
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from bnrepro.models.trainer import PERCENTILE_COLUMNS
+from bnrepro.runs.tables import Table, is_as_written, read_log, refuse
+
+Columns = dict[str, np.ndarray]
+
+_FRACTIONS = ("accuracy", "top5", "noisy_accuracy", "shifted_accuracy", "longer_accuracy")
+_METRICS = ("step", "loss", "train_loss", "lr", "examples", "evaluated", *_FRACTIONS, *PERCENTILE_COLUMNS)
+_MAY_BE_BLANK = ("train_loss", "gradient_norm", "saturated")
+_CELLS_AT_A_TIME = 100_000
+
+
+def read_metric_columns(path: Path, complete: bool, scored: bool = True) -> Columns:
+    """The columns of a metrics.csv. Unless it is `scored`, only `step` is required or checked."""
+    if not scored:
+        return read_columns(path, complete, keys=["step"])
+    metrics = read_columns(path, complete, keys=["step"], values=["accuracy", "loss"], known=_METRICS)
+    for name in _FRACTIONS:
+        if name in metrics and ((metrics[name] < 0) | (metrics[name] > 1)).any():
+            cause = f"its {name} runs from {metrics[name].min():g} to {metrics[name].max():g}"
+            raise refuse(path, f"{cause}, but must be a fraction from 0 to 1, not a percentage")
+    return metrics
+
+
+def read_columns(
+    path: Path, complete: bool, keys: Sequence[str], values: Sequence[str] = (), known: Collection[str] = ()
+) -> Columns:
+    """Every column of numbers, in the order of `keys`: whole numbers, which together tell the rows apart.
+
+    The file must have `keys` and `values`, and may have the `known` columns. Any other column is the user's: it may
+    have blanks, and is left out if it holds text. A file that does not exist has no rows.
+    Raises BadInput if the file cannot be read with certainty.
+    """
+    checked = {*keys, *values, *known}
+    columns = _numbers(path, complete, [*keys, *values], checked)
+    for name, column in columns.items():
+        if name in checked and name not in _MAY_BE_BLANK and not np.isfinite(column).all():
+            raise refuse(path, f"a row has no {name}")
+    for name in keys:
+        if (wrong := (columns[name] % 1 != 0) | (columns[name] < 0) | (columns[name] > 2**53)).any():
+            raise refuse(path, f"its {name} {columns[name][wrong][0]:g} is not a whole number")
+
+    order = np.lexsort([columns[name] for name in reversed(keys)])
+    columns = {name: column[order].astype(int) if name in keys else column[order] for name, column in columns.items()}
+    repeated = np.logical_and.reduce([columns[name][1:] == columns[name][:-1] for name in keys])
+    if repeated.any():
+        raise refuse(path, f"it has step {columns['step'][repeated.argmax()]} twice")
+    return columns
+
+
+def _numbers(path: Path, complete: bool, required: list[str], checked: set[str]) -> Columns:
+    content = read_log(path) if path.exists() else b""
+    table = Table(path, content, required, checked)
+    if table.last_may_be_cut and (last_line := 1 + max(content.rfind(b"\n"), content.rfind(b"\r"))):
+        # Some editors leave out the last line end, so in a complete log only a missing number shows a cut.
+        lacks_a_number = content.endswith(b",") and content.count(b",", last_line) < table.least_cells
+        if not complete or lacks_a_number:
+            content = content[:last_line]
+            table = Table(path, content, required, checked)
+    columns = _all_at_once(table, content) or _cell_by_cell(table, checked)
+    spelling = dict(zip(table.header, table.titles, strict=True))
+    return {name if name in checked else spelling[name]: column for name, column in columns.items()}
+
+
+def _all_at_once(table: Table, content: bytes) -> Columns | None:
+    """The quick way, for a log that is as bnrepro wrote it. None for any other."""
+    header = ",".join(table.titles).encode() + b"\n"
+    if not (is_as_written(content) and content.startswith(header) and content[len(header) : len(header) + 1].isdigit()):
+        return None
+    filled = content.replace(b",,", b",nan,")  # step 0 has no training loss
+    try:
+        rows = np.loadtxt(io.BytesIO(filled), delimiter=",", skiprows=1, comments=None, ndmin=2, encoding="utf-8")
+        return dict(zip(table.header, rows.T, strict=True))
+    except ValueError:
+        return None
+
+
+def _cell_by_cell(table: Table, checked: set[str]) -> Columns:
+    """The way that allows for a spreadsheet, and can name the cell at fault."""
+    blocks = {name: [np.empty(0)] for name in table.header}
+    rows = iter(table)
+    while block := list(islice(rows, 1 + _CELLS_AT_A_TIME // len(table.header))):
+        for name, cells in zip(table.header, zip(*block, strict=True), strict=True):
+            if name not in blocks:
+                continue
+            try:
+                blocks[name].append(np.array([_number(cell) for cell in cells]))
+            except ValueError as fault:
+                if name in checked:
+                    raise refuse(table.path, f"its {name} {fault}") from None
+                del blocks[name]  # a column of the user's own notes is no fault
+    return {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell or "nan")
+    except ValueError:
+        kind = "unclear, because of its comma" if "," in cell else "not a plain number"
+        raise ValueError(f"{cell!r:.40} is {kind}") from None

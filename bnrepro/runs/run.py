@@ -1,0 +1,178 @@
+"""A run as analysis sees it. Its logs are read when first needed, and pandas is imported only for their tables."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Self
+
+from bnrepro.runs.columns import Columns, read_metric_columns
+from bnrepro.runs.folder import ACTIVATIONS, GRADIENTS, METRICS, QUANTILES, TIMING, RunFolder, missing_rows
+from bnrepro.runs.measurements import Finding, read_findings
+from bnrepro.runs.record import COMPLETE, ResultRecord, RunRecord
+from bnrepro.runs.tables import refuse
+from bnrepro.settings import Settings
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+log = logging.getLogger(__name__)
+
+
+def _frames() -> ModuleType:
+    from bnrepro.runs import frames
+
+    return frames
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    folder: Path
+    record: RunRecord
+    absent: bool = False  # a sweep lists it, but it has no folder
+    sweep: str | None = None
+    in_race: bool = False  # as a trial or a final run, which only the race's own figure and controls read
+    _said: set[str] = field(default_factory=set, repr=False)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.warning("%s", message)
+
+    @cached_property
+    def name(self) -> str:
+        return self.folder.resolve().name.encode(errors="backslashreplace").decode()
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        return cls(folder, RunFolder(folder).read_record())
+
+    @property
+    def settings(self) -> Settings:
+        return self.record.settings
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """Everything that tells this run from another: its settings, its data and its numerics."""
+        record = self.record
+        about = {"data": record.data.name, "fingerprint": record.data.fingerprint}
+        return {
+            "command": record.command,
+            **self.settings.model_dump(),
+            **about,
+            "numerics_version": record.numerics_version,
+        }
+
+    @cached_property
+    def status(self) -> str:
+        if self.absent:
+            return "missing"
+        if self.record.status == "running" and not RunFolder(self.folder).is_live():
+            return "interrupted"
+        if self.damage:
+            lacks_only_its_end = missing_rows(self.record, self.columns["step"].tolist())[0] > self.last_step
+            return "cut-off" if lacks_only_its_end and self.last_step else "damaged"
+        return self.record.status
+
+    @cached_property
+    def damage(self) -> str | None:
+        """What a complete run's metrics.csv lacks, and the remedy."""
+        if self.record.status not in COMPLETE:
+            return None
+        return RunFolder(self.folder).describe_damage(self.record, self.columns["step"].tolist())
+
+    @property
+    def engine(self) -> str:
+        return str(self.record.execution.get("engine") or self.facts.get("engine", ""))
+
+    @property
+    def complete(self) -> bool:
+        return self.status in COMPLETE
+
+    @property
+    def diverged(self) -> bool:
+        return self.record.status == "diverged"
+
+    @cached_property
+    def columns(self) -> Columns:
+        """Those of metrics.csv, as arrays."""
+        return read_metric_columns(self.folder / METRICS, self.record.status in COMPLETE, self.record.is_trained)
+
+    @cached_property
+    def metrics(self) -> "pd.DataFrame":
+        """Indexed by step."""
+        return _frames().by_step(dict(self.columns))
+
+    @property
+    def last_step(self) -> int:
+        return int(self.columns["step"].max(initial=0))
+
+    @property
+    def steps_done(self) -> int:
+        return max(self.last_step, self.record.steps_done)
+
+    @property
+    def step_size(self) -> float:
+        return self.settings.step_size
+
+    def curve(self, column: str = "accuracy") -> "pd.Series":
+        """A column against steps, which for Inception are steps of 32 examples."""
+        values = self.metrics[column].dropna()
+        return values.set_axis(values.index * self.step_size)
+
+    @property
+    def activations_file(self) -> Path:
+        plain, packed = self.folder / ACTIVATIONS, self.folder / f"{ACTIVATIONS}.gz"
+        return packed if packed.exists() and not plain.exists() else plain
+
+    @cached_property
+    def activations(self) -> "pd.DataFrame":
+        reader = _frames().read_activations if self.record.is_trained else _frames().read_tracked_activations
+        return self._read(reader, self.activations_file)
+
+    @cached_property
+    def gradients(self) -> "pd.DataFrame":
+        return self._read(_frames().read_gradients, self.folder / GRADIENTS)
+
+    @cached_property
+    def quantiles(self) -> "pd.DataFrame":
+        return self._read(_frames().read_quantiles, self.folder / QUANTILES)
+
+    @cached_property
+    def timing(self) -> "pd.DataFrame":
+        return self._read(_frames().read_timing, self.folder / TIMING)
+
+    def _read(self, reader: Callable[[Path, bool], "pd.DataFrame"], path: Path) -> "pd.DataFrame":
+        """A log beside metrics.csv. A complete run may lack it, but not a part of it."""
+        table = reader(path, self.record.status in COMPLETE)
+        steps = set(table["step"].unique() if "step" in table else table.index)
+        # An older run has these two only from where it was continued.
+        first = min(steps, default=0) if path.name in (TIMING, QUANTILES) else 0
+        missing = [step for step in self.columns["step"].tolist() if step >= first and step not in steps]
+        if steps and missing and self.complete and self.record.is_trained:
+            raise refuse(path, f"it lacks step {missing[0]:,}, which {METRICS} has")
+        return table
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """Those made on the network as it now stands."""
+        return [finding for finding in read_findings(self.folder) if finding.step == self.record.steps_done]
+
+    def completeness(self) -> tuple[Any, ...]:
+        """Of two copies of a run, the one with more to show counts."""
+        logs = self.activations_file.exists(), len(self.findings), self.facts.get("all_layers", False)
+        return self.complete, not self.absent, self.last_step, self.engine == "fused", *logs
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """Measurements with a folder of their own: an ensemble's, or an experiment's."""
+
+    folder: Path
+    record: ResultRecord
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return read_findings(self.folder)

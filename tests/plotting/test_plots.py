@@ -1,0 +1,173 @@
+import csv
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from bnrepro.claims.catalogue import CLAIMS, FIGURES, draw
+from bnrepro.claims.report import write_report
+from bnrepro.errors import BadInput
+from bnrepro.models.inception.settings import InceptionSettings
+from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.plotting.options import PlotOptions
+from bnrepro.runs.discovery import find
+from tests.helpers import REFERENCE, plot, write_run
+
+RUNS = Path("results/runs")
+HOSTILE = r"=<script>$x_{$[red]|&%\input"
+
+
+def mnist(name, top=0.9, status="finished", data="MNIST", **values):
+    return write_run(RUNS / name, MnistSettings(**values), {0: 0.1, 500: 0.8, 1000: top}, status, data, drift=[4, 1, 2])
+
+
+def inception(variant, accuracy, status="finished", data="photos", **values):
+    write_run(RUNS / variant, InceptionSettings(variant=variant, eval_every=500, **values), accuracy, status, data)
+
+
+def legend(axes):
+    return [text.get_text() for text in axes.get_legend().get_texts()]
+
+
+def test_figure_1_averages_seeds_but_shows_the_lowest_seeds_typical_unit():
+    mnist("a", 0.8, seed=3), mnist("b", 0.9, seed=1), mnist("c", bn=True), mnist("d", 0.2, lr=0.5)
+    figure = draw("fig1", find())
+    accuracy, plain, _ = figure.axes
+    assert accuracy.lines[0].get_ydata() == pytest.approx([0.1, 0.8, 0.85])
+    assert [line.get_ydata()[-1] for line in plain.lines] == [1, 2, 3]
+    caption = " ".join(figure.get_supxlabel().split())
+    assert "(b) seed 1, unit 2" in caption and "lr=0.12 init-std=0.05" in caption
+
+
+def test_half_a_pair_is_drawn_with_the_command_for_the_rest(caplog):
+    with pytest.raises(BadInput, match="train-mnist --no-bn\n  bnrepro train-mnist --bn"):
+        plot("fig1")
+    (mnist("a", lr=0.5) / "activations.csv").unlink()
+    assert legend(draw("fig1", find()).axes[0]) == ["Without BN"]
+    assert "bnrepro train-mnist --bn --lr 0.5" in caplog.text
+
+
+def test_unfinished_and_cut_off_runs_are_marked():
+    mnist("a", status="interrupted")
+    metrics = mnist("b", bn=True) / "metrics.csv"
+    metrics.write_bytes(metrics.read_bytes()[:-20])
+    assert legend(draw("fig1", find()).axes[0]) == [
+        "Without BN (interrupted at step 1,000)",
+        "With BN (cut-off at step 500)",
+    ]
+
+
+def test_a_run_killed_before_its_first_whole_row_is_passed_over():
+    mnist("a")
+    folder = mnist("b", seed=1, status="running")
+    (folder / "metrics.csv").write_text("step,acc"), (folder / "activations.csv").write_text("")
+    for name in ("fig1", "curves", "activations"):
+        assert plot(name)[0].exists()
+
+
+def test_size_and_formats():
+    mnist("a"), mnist("b", bn=True)
+    path, _ = plot("fig1", options=PlotOptions(size="8x4", font_scale=1.2))
+    assert Image.open(path).size == (1200, 600)
+    assert plot("curves", out=Path("a.PDF"))[0].read_bytes().startswith(b"%PDF")
+    assert (
+        plot("activations", out=Path("a.svg"))[0].read_bytes() == plot("activations", out=Path("b.svg"))[0].read_bytes()
+    )
+    for bad in ({"out": Path("a.gif")}, {"options": PlotOptions(size="1000x1000")}, {"where": ["seed=9"]}):
+        with pytest.raises(BadInput):
+            plot("fig1", **bad)
+
+
+def test_figure_3_worked_out_on_paper():
+    inception("inception", {0: 0.1} | dict.fromkeys(range(500, 4001, 500), 0.55) | {3000: 0.6})
+    inception("bn-x5", {0: 0.1, 500: 0.6, 1000: 0.7})
+    inception("bn-x30", {0: 0.1, 500: 0.65}, batch_size=64)
+    inception("bn-x5-sigmoid", {0: 0.1, 500: 0.2, 1000: 0.3})
+    inception("inception-x5", {0: 0.1}, "diverged")
+    rows = {row[0].split()[0]: row[2:4] + row[6:] for row in draw("fig3", find()).text_rows()}
+    assert rows["Inception"] == ["3,000", "1.0x", "60.0%", "3,000", "31,000,000", "1.0x", "72.2%"]
+    assert rows["BN-x5"] == ["500", "6.0x", "70.0%", "1,000", "2,100,000", "14.8x", "73.0%"]
+    assert rows["BN-x30"][:2] == ["1,000", "3.0x"]
+    assert (rows["BN-x5-Sigmoid"][0], rows["Inception-x5"][0]) == ("not within 1,000 steps", "diverged")
+    assert draw("fig3", find(), PlotOptions(target=0.7)).text_rows()[1][2:4] == ["1,000", ""]
+    diamonds = [
+        line.get_xydata()[0].tolist() for line in draw("fig2", find()).axes[0].lines if line.get_marker() == "D"
+    ]
+    assert diamonds == [[3000, 0.6], [500, 0.6], [1000, 0.6]]
+
+
+def test_on_imagenette_the_target_is_the_papers_and_a_speed_up_has_an_interval():
+    for seed, arrives in enumerate((2000, 2500, 3000)):
+        for variant, step in (("inception", arrives), ("bn-x5", 500), ("bn-x30", 9000)):
+            settings = InceptionSettings(variant=variant, eval_every=500, seed=seed, steps=3000)
+            curve = {at: 0.73 if at >= step else 0.1 for at in range(0, 3001, 500)}
+            write_run(RUNS / f"{variant}{seed}", settings, curve, data="imagenette2")
+    table = draw("fig3", find())
+    # The mean curve arrives with the slowest seed drawn, and one draw in 27 has only the quickest.
+    assert table.titles[2] == "Steps to\n72.2%" and table.rows[1][2:6] == [500, 6, 4, 6]
+    assert table.rows[2][2] == "not within 3,000 steps"
+
+
+def test_a_figure_never_takes_the_place_of_a_runs_file():
+    folder = mnist("a")
+    for write in (
+        lambda: plot("curves", out=folder / "metrics.csv"),
+        lambda: write_report(find(), out=folder / "run.json"),
+    ):
+        with pytest.raises(BadInput, match="another --out"):
+            write()
+    assert find().runs[0].status == "finished"
+
+
+def test_the_published_table_needs_no_runs():
+    _, table = plot("fig3", options=PlotOptions(paper=True))
+    assert table.text_rows()[-1] == ["BN-x5-Sigmoid", "never", "", "69.8%"]
+    _, table = plot("fig4", options=PlotOptions(paper=True))
+    assert [row[-2] for row in table.text_rows()] == ["25.2%", "21.99%", "20.1%"]
+
+
+def test_a_sweep_plot_finds_its_axes_and_never_averages_a_third_setting():
+    for number, (bn, lr, seed) in enumerate(
+        (bn, lr, seed) for bn in (False, True) for lr in (0.1, 1) for seed in (0, 1)
+    ):
+        mnist(str(number), number / 10, bn=bn, lr=lr, seed=seed)
+    lines = draw("sweep", find()).axes[0].lines
+    assert [line.get_xydata().round(6).tolist() for line in lines] == [
+        [[0.1, 0.05], [1, 0.25]],
+        [[0.1, 0.45], [1, 0.65]],
+    ]
+    mnist("x", lr=0.1, init_std=1), mnist("y", lr=1, init_std=1)
+    with pytest.raises(BadInput, match="--where init-std=1"):
+        draw("sweep", find(), PlotOptions(x="lr", by="bn"))
+
+
+@pytest.mark.posix
+def test_users_text_stays_text_everywhere():
+    write_run(
+        RUNS / "<script>", InceptionSettings(variant="inception", eval_every=500), {0: 0.1, 500: 0.5}, data=HOSTILE
+    )
+    saved = {suffix: plot("fig3", out=Path(f"table.{suffix}"))[0].read_text() for suffix in ("csv", "md", "tex")}
+    assert next(csv.DictReader(saved["csv"].splitlines()))["data"].startswith("'=<script>")
+    assert r"=\<script\>\$x\_{\$\[red\]\|\&%\\input" in saved["md"]
+    assert r"=\textless{}script\textgreater{}\$x\_\{\${[}red{]}\textbar{}\&\%\textbackslash{}input" in saved["tex"]
+    assert "$x_{$" in plot("fig2", out=Path("figure.svg"))[0].read_text()
+    page = write_report(find()).page.read_text()
+    assert "<script" not in page and "<pre>&lt;script&gt;</pre>" in page
+
+
+def test_a_logarithmic_axis_is_labelled_in_plain_numbers():
+    figure = draw("jacobian", find([REFERENCE / "runs" / "fig1-plain"]))
+    assert {"0.01", "1"} <= {label.get_text() for label in figure.axes[0].get_yticklabels()}
+
+
+def test_the_reference_report_has_every_figure_and_needs_no_network():
+    report = write_report(find([REFERENCE]), figures=Path("figures"))
+    without_runs = set() if find([REFERENCE]).races else {"race"}
+    assert {path.stem for path in report.figures} == FIGURES.keys() - {"curves", "sweep", *without_runs}
+    page = report.page.read_text()
+    assert (
+        page.count("<section") == len(CLAIMS)
+        and page.count('src="') == page.count('src="data:') == len(report.figures) - 2
+    )
+    assert "last feature maps are 2x2" in page
+    assert page.count('href="') == page.count('href="#')
