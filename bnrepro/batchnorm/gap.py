@@ -60,7 +60,13 @@ def distance(bn: Any, stored: Statistics, population: Statistics) -> float:
 def _row(bn: Any, population: Statistics) -> dict[str, Any]:
     gaps, ratios = _gaps(bn, (bn.running_mean, bn.running_var), population)
     worst = int(_squared_distances(gaps, ratios).argmax())  # NaN counts as the largest
-    values = (gaps.square().mean().sqrt(), ratios.log().mean().exp(), worst, gaps[worst], ratios[worst])
+    values: tuple[Any, ...] = (
+        gaps.square().mean().sqrt(),
+        ratios.log().mean().exp(),
+        worst,
+        gaps[worst],
+        ratios[worst],
+    )
     return dict(zip(_COLUMNS, map(float, values), strict=True))
 
 

@@ -36,13 +36,13 @@ def with_population_statistics(
     """
     original, result = measurable_copy(model), copy_of(model).eval()
     notices = Notices(result)
-    names = list(batch_norms(result))
-    if not names:
+    bns = batch_norms(result)
+    if not bns:
         notices.add("The model has no BN layers.")
     frozen = frozen_layers(model) if layers is None else []
     for name in frozen:
-        notices.about(result.get_submodule(name), "Left as it was, since it is frozen; layers= overrules that")
-    chosen = [name for name in names if name not in frozen] if layers is None else matching_layers(model, layers)
+        notices.about(bns[name], "Left as it was, since it is frozen; layers= overrules that")
+    chosen = [name for name in bns if name not in frozen] if layers is None else matching_layers(model, layers)
 
     survey = Survey(result, chosen, batches if chosen else [], forward)
     survey.require_batches()
@@ -57,7 +57,7 @@ def with_population_statistics(
         statistics = survey.statistics()
     store(result, statistics or {})
 
-    for bn in filter(has_broken_statistics, batch_norms(result).values()):
+    for bn in filter(has_broken_statistics, bns.values()):
         notices.about(bn, NOT_FINITE)
     if statistics and (harm := _harm(original, result, survey, forward)):
         notices.add(harm + (' So nothing was changed; layers="*" overrules that.' if layers is None else ""))

@@ -65,7 +65,7 @@ class Survey:
         self.count = self.too_small = self.not_finite = 0
         self.is_labelled = False
         self.model, self._forward = model, forward
-        self._names = {model.get_submodule(name): name for name in layers}
+        self._names = {bn: name for name, bn in model.named_modules() if name in layers}
         self._examples_are_known = True
         self._classes = ClassSpread()
         observer = BatchObserver([bn for bn in self._names if has_statistics(bn)])
@@ -77,7 +77,7 @@ class Survey:
         self.count += 1
         outputs = []
         try:
-            seen = observer.observe(lambda *given: outputs.append(run(*given, self._forward)), self.model, batch)
+            seen = observer.observe(lambda model, x: outputs.append(run(model, x, self._forward)), self.model, batch)
         except TooFewValues:
             self.too_small += 1
             self.sample.add(batch)

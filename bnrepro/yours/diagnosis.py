@@ -12,6 +12,7 @@ from torch import nn
 from bnrepro.batchnorm.exceptions import Notices
 from bnrepro.batchnorm.gap import gap_table
 from bnrepro.batchnorm.graph.batches import Forward
+from bnrepro.batchnorm.graph.frozen import batch_norms
 from bnrepro.batchnorm.graph.scores import Metric
 from bnrepro.yours.causes import Cause, find_causes
 from bnrepro.yours.examination import ADAPTED, AGAIN, STORED, TRAINING_MODE, Examination
@@ -78,6 +79,8 @@ def _layers(exam: Examination) -> pd.DataFrame:
 
 
 def _story(exam: Examination, causes: list[Cause]) -> list[str]:
+    if not causes and not exam.train.populations:
+        return [_symptom(exam, on_train=False), "No BN could be examined."]
     if not causes:
         verdict = "No known cause explains that" if exam.on_eval.beats(TRAINING_MODE, STORED) else "No problem found"
         return [_symptom(exam, on_train=False), f"{verdict}, and new statistics do not clearly help."]
@@ -119,11 +122,10 @@ def _shown(exam: Examination, score: float) -> str:
 
 
 def _left_out(exam: Examination) -> list[str]:
-    model = exam.train.model
-    notices = Notices(model)
+    notices, layers = Notices(exam.train.model), batch_norms(exam.train.model)
     exam.train.tell_of_exceptions(notices)
     for name in exam.frozen:
-        notices.about(model.get_submodule(name), "Not examined, since it is frozen")
+        notices.about(layers[name], "Not examined, since it is frozen")
     if not exam.layers:
         notices.add("The model has no BN layers that store statistics.")
     elif untried := [cure for cure in _CURES if cure not in exam.models]:

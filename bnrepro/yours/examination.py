@@ -81,7 +81,7 @@ class Examination:
             return {}
         model = copy_of(self.models[STORED]).train()
         for name in self.frozen:
-            model.get_submodule(name).eval()
+            batch_norms(model)[name].eval()
         try:
             return Survey(model, self.train.populations, self._train_batches, self._forward).statistics()
         except (BadArgument, AssertionError, TypeError, ValueError):  # a detector in train() wants its targets

@@ -93,4 +93,4 @@ def test_the_example_notebook_runs(monkeypatch):
     settings.source = "FIGURE_1_STEPS, DEEP_STEPS, RESNET_STEPS = 100, 50, 2"
     nbclient.execute(notebook, timeout=600, kernel_name="python3")
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 4

@@ -129,6 +129,12 @@ def test_frozen_layers_stay_and_the_others_see_them_as_inference_will(kind, free
     assert_close(cured.head[0].running_mean, model.body.eval()(X).mean(0))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_scripted_model_has_its_layers_named():
+    model, said = with_warning(with_population_statistics, torch.jit.script(nn.Sequential(nn.BatchNorm1d(4))), [X])
+    assert said.endswith(": 0.") and not model.state_dict()["0.running_mean"].any()
+
+
 def test_a_wholly_frozen_model_is_measured():
     assert with_population_statistics(body_and_head().requires_grad_(False).eval(), [X]).body[1].running_mean.all()
 

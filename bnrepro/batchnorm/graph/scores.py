@@ -115,7 +115,7 @@ def labels_in(batch: Any) -> Any:
     return last if whole and last.dim() else None
 
 
-def _hits(output: Any, labels: Tensor | None) -> list[float]:
+def _hits(output: Any, labels: Any) -> list[float]:
     """Each example's share of right answers, or nothing if the output is not a score for each class of each label."""
     if isinstance(output, Mapping):
         output = output.get("logits", output.get("out"))
