@@ -4,21 +4,29 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from bnrepro.batchnorm.common_errors import Problem, forward_error, gradient_error, relative_error
 from bnrepro.batchnorm.exceptions import BadArgument
 
 TOLERANCE = 1e-6
+_ALIKE = 1e-3  # loose enough for any usual eps
 _EXAMPLES, _FEATURES, _STEP, _EPS = 7, 4, 1e-5, 1e-5
 _STEPS_TO_SETTLE = 2000  # enough for a moving average that keeps 0.997 of its past
 _NO_TEST_MODE = "Not checked: the running statistics and the test mode."
 _GRADIENTS = ("dx", "dgamma", "dbeta")
 _FORWARD = "forward(x, gamma, beta) must return (y, cache), where x and y are [batch, feature] arrays"
 _BACKWARD = "backward(dy, cache) must return (dx, dgamma, dbeta)"
+
+
+class Problem(NamedTuple):
+    x: ndarray
+    gamma: ndarray
+    beta: ndarray
+    y: ndarray  # from the forward pass that is being checked
+    dy: ndarray
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +74,7 @@ def check_backward(forward: Callable[..., Any], backward: Callable[..., Any]) ->
     expected = _finite_differences(lambda *inputs: np.sum(dy * _run_forward(forward, *inputs)[0]), [x, gamma, beta])
 
     errors, wrong = {}, {}
-    if fault := forward_error(problem) or _eps_error(forward, problem):
+    if fault := _forward_error(problem) or _eps_error(forward, problem):
         wrong["forward"] = fault
     unchecked = _NO_TEST_MODE
     if not fault and "param" in _fourth_argument(forward):
@@ -75,9 +83,9 @@ def check_backward(forward: Callable[..., Any], backward: Callable[..., Any]) ->
                 wrong["test mode"] = fault
             unchecked = ""
     for name, given, right in zip(_GRADIENTS, gradients, expected, strict=True):
-        errors[name] = relative_error(given, right)
+        errors[name] = _relative_error(given, right)
         if not errors[name] <= TOLERANCE:
-            wrong[name] = gradient_error(name, given, right, problem)
+            wrong[name] = _gradient_error(name, given, right, problem)
     return BackwardCheck(errors, wrong, unchecked)
 
 
@@ -100,9 +108,9 @@ def _test_mode_error(forward: Callable[..., Any], problem: Problem) -> str | Non
     other, options["mode"] = 2 * x[:5] + 1, "test"
     result = forward(other.copy(), gamma.copy(), beta.copy(), options)
     y = np.array(result[0] if isinstance(result, tuple | list) else result, dtype=np.float64)
-    if any(relative_error(y, gamma * (other - x.mean(0)) / x.std(0, ddof=ddof) + beta) < 0.01 for ddof in (0, 1)):
+    if any(_relative_error(y, gamma * (other - x.mean(0)) / x.std(0, ddof=ddof) + beta) < 0.01 for ddof in (0, 1)):
         return None
-    if relative_error(y, gamma * (other - other.mean(0)) / other.std(0) + beta) < 0.01:
+    if _relative_error(y, gamma * (other - other.mean(0)) / other.std(0) + beta) < 0.01:
         return "it uses the batch's own statistics, where it should use the running mean and variance"
     return "y should be gamma * (x - running mean) / sqrt(running variance + eps) + beta; check how those are updated"
 
@@ -160,3 +168,89 @@ def _call(function: Callable[..., Any], arguments: list[Any], rule: str) -> Any:
     except TypeError as error:
         raise BadArgument(f"{rule}, but this one takes other arguments: {error}.") from None
     return function(*arguments)
+
+
+# The common errors, each recognised by the values that it gives.
+
+
+def _relative_error(given: ndarray, right: ndarray) -> float:
+    if given.shape != right.shape:
+        return np.inf
+    return float(np.abs(given - right).max() / max(np.abs(right).max(), 1e-8))
+
+
+def _forward_error(problem: Problem) -> str | None:
+    """Why y is not Algorithm 1's, or None if it is."""
+    x, gamma, beta, y, _ = problem
+    centred = x - x.mean(0)
+    if _relative_error(y, gamma * centred / x.std(0) + beta) < _ALIKE:
+        return None
+    errors = {
+        "it divides the variance by m - 1, where Algorithm 1 has m": centred / x.std(0, ddof=1),
+        "it divides by the variance, not by its square root": centred / x.var(0),
+        "it does not subtract the mean": x / x.std(0),
+        "it takes statistics over the features, not the batch (axis 0)": ((x.T - x.mean(1)) / x.std(1)).T,
+        "it takes statistics over the whole array, not each feature's (axis 0)": (x - x.mean()) / x.std(),
+    }
+    unknown = "y should be gamma * (x - mean) / sqrt(variance + eps) + beta, with statistics over axis 0"
+    return _first_alike((y - beta) / gamma, errors) or unknown
+
+
+def _gradient_error(name: str, given: ndarray, right: ndarray, problem: Problem) -> str:
+    """Why this gradient, "dx", "dgamma" or "dbeta", differs from the right one."""
+    if not np.isfinite(given).all():
+        return "it is None, NaN or infinite"
+    if given.shape != right.shape:
+        advice = "" if name == "dx" else "; sum over the batch (axis 0)"
+        return f"its shape is {given.shape}, not {right.shape}{advice}"
+    errors = {
+        "it is very nearly right; look for an eps that differs from the forward pass's, or a cast to float32": right,
+        "its sign is flipped": -right,
+        "it is m times too small; sum over the batch, and do not average": right / len(problem.x),
+        "it is m times too large; a factor 1 / m is missing": right * len(problem.x),
+        **(_errors_in_dx(right, problem) if name == "dx" else _errors_in_parameters(name, problem)),
+    }
+    return _first_alike(given, errors) or "this is none of the common errors; compare each step with section 3"
+
+
+def _errors_in_dx(right: ndarray, problem: Problem) -> dict[str, ndarray]:
+    x, gamma, beta, y, dy = problem
+    m, x_hat = len(x), (y - beta) / gamma
+    std = x.std(0) / np.maximum(x_hat.std(0), 1e-8)
+    # dx is the sum of three paths from x to y: straight, through the mean, and through the variance.
+    straight, by_mean, by_var = (gamma / std * path for path in (dy, -dy.mean(0), -x_hat * (dy * x_hat).mean(0)))
+    return {
+        "it treats the mean and the variance as constants, though both depend on x": straight,
+        "it treats the mean as a constant, though that depends on x": straight + by_var,
+        "it treats the variance as a constant, though that depends on x": straight + by_mean,
+        "the factor gamma is missing": right / gamma,
+        "the factor 1 / sqrt(variance + eps) is missing": right * std,
+        "it divides by the variance, not by its square root": right / std,
+        "the term through the mean has the wrong sign": straight - by_mean + by_var,
+        "the term through the variance has the wrong sign": straight + by_mean - by_var,
+        "the term through the mean lacks its 1 / m": straight + m * by_mean + by_var,
+        "the term through the variance lacks its 1 / m": straight + by_mean + m * by_var,
+        "the terms through the mean and the variance lack their 1 / m": straight + m * (by_mean + by_var),
+        "the term through the variance lacks the 2 from the square": straight + by_mean + by_var / 2,
+        "the term through the variance lacks the 1 / 2 from the square root": straight + by_mean + by_var * 2,
+        "the term through the variance divides by m - 1, not m": straight + by_mean + by_var * m / (m - 1),
+        "the term through the variance has the power -1/2, not -3/2": straight + by_mean + by_var * std**2,
+    }
+
+
+def _errors_in_parameters(name: str, problem: Problem) -> dict[str, ndarray]:
+    x, gamma, beta, y, dy = problem
+    x_hat, swapped = (y - beta) / gamma, "return (dx, dgamma, dbeta) in that order"
+    if name == "dbeta":
+        return {f"it is dgamma; {swapped}": (dy * x_hat).sum(0), "it has a factor gamma too many": (dy * gamma).sum(0)}
+    return {
+        f"it is the plain sum of dy, which is dbeta; weigh by x_hat, and {swapped}": dy.sum(0),
+        "it weighs dy by x, not by the normalized x_hat": (dy * x).sum(0),
+        "it weighs dy by x - mean, not by the normalized x_hat": (dy * (x - x.mean(0))).sum(0),
+        "it weighs dy by y, not by the normalized x_hat": (dy * y).sum(0),
+        "it has a factor gamma too many": (dy * gamma * x_hat).sum(0),
+    }
+
+
+def _first_alike(given: ndarray, errors: dict[str, ndarray]) -> str | None:
+    return next((error for error, values in errors.items() if _relative_error(given, values) < _ALIKE), None)
