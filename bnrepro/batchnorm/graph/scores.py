@@ -110,7 +110,7 @@ def labels_in(batch: Any) -> Any:
     """The integer tensor that the batch ends in, or None."""
     if isinstance(batch, Mapping):
         batch = [*batch.values(), *(batch[name] for name in LABEL_NAMES if name in batch)]
-    last = batch[-1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+    last: Any = batch[-1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
     whole = isinstance(last, Tensor) and not last.is_floating_point() and last.dtype is not torch.bool
     return last if whole and last.dim() else None
 
