@@ -50,10 +50,17 @@ def test_a_kernel_with_a_wrong_backward_pass_is_caught(monkeypatch):
         gradient_check.check_gradients(BN_X5, ACCELERATOR)
 
 
-@pytest.mark.parametrize(("variant", "seed"), [("bn-x5", 51), ("inception", 0), ("inception-sigmoid", 0)])
-def test_other_rounding_is_no_fault(monkeypatch, variant, seed):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        InceptionSettings(variant="bn-x5", init="xavier", seed=51),  # its first batch is 13% off
+        InceptionSettings(variant="inception", width=0.0625),
+        InceptionSettings(variant="inception-sigmoid", width=0.0625),
+    ],
+)
+def test_other_rounding_is_no_fault(monkeypatch, settings):
     on_the_accelerator(monkeypatch, lambda _, network, images: (copy.deepcopy(network).double(), images.double()))
-    gradient_check.check_gradients(InceptionSettings(variant=variant, width=0.0625, seed=seed), ACCELERATOR)
+    gradient_check.check_gradients(settings, ACCELERATOR)
 
 
 def test_one_batch_that_is_off_is_no_fault(monkeypatch):
