@@ -64,6 +64,10 @@ def spell_flags(values: Mapping[str, object]) -> list[str]:
     ]
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The rest of a message that refuses `word`."""
     known = list(known)

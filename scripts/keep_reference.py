@@ -32,7 +32,7 @@ from bnrepro.runs.run import Run
 REFERENCE = Path("results/reference/runs")
 _SWEEPS_WITH_DRIFT = (
     *("fig1", "fig1-plain", "fig1-high-rate", "tuned-rates"),
-    *("noise", "activations", "placement", "scale-and-shift"),
+    *("noise", "slow-noise", "activations", "placement", "scale-and-shift"),
 )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bnrepro import paper
 from bnrepro.claims.experiments import run_experiment
-from bnrepro.claims.inception.variants import GRADIENT_RATIO
+from bnrepro.claims.inception.variants import WEIGHT_NORMS
 from bnrepro.claims.report import write_report
 from bnrepro.claims.suites import Suite
 from bnrepro.errors import BnreproError, RunFailed
@@ -44,8 +44,7 @@ def main() -> None:
         failures = Suite("all", work, data=given.data, rehearse=given.rehearse).reproduce(progress).failures
         if failures:
             raise RunFailed(f"{len(failures)} runs failed, so the reference stays. The same command tries them again.")
-        if not given.rehearse:
-            run_experiment(GRADIENT_RATIO, [work / "runs"], data=given.data, progress=progress)
+        run_experiment(WEIGHT_NORMS, [work / "runs"], (), given.data, progress, given.rehearse)
         for name, data, target in (
             ("imagenette", given.data, paper.TARGET_ACCURACY),
             ("tiny-imagenet", given.tiny, None),

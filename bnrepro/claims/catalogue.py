@@ -11,7 +11,7 @@ from bnrepro.claims.method import algebra, construction, depth, jacobian, rates,
 from bnrepro.claims.mnist import activations, figure1, fit, speed_and_drift
 from bnrepro.claims.needs import Experiment
 from bnrepro.claims.verdicts import Claim, Judgement, Reading, read
-from bnrepro.claims.why import shift
+from bnrepro.claims.why import rank, self_tuning, shift, smoothness
 from bnrepro.errors import BadInput
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.plotting import curves, sweep
@@ -32,7 +32,7 @@ Named = TypeVar("Named", Drawing, Sweep, Experiment)
 # A topic is a module. Whatever figures, sweeps and experiments it holds are found, and so is its list CLAIMS.
 _METHOD = (algebra, depth, construction, jacobian, rates, regularisation)
 _MNIST = (figure1, speed_and_drift, activations, fit)
-_WHY = (shift,)
+_WHY = (shift, self_tuning, rank, smoothness)
 _INCEPTION = (inception_figures, ensemble, variants, crops, race_figures, speed_up)
 _LIMITS = (statistics, recurrent, batches, gradient_growth)
 # In the order in which a newcomer needs them.

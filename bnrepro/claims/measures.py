@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from bnrepro.data.record import MNIST_FINGERPRINT
 from bnrepro.runs.copies import conflict, findings_disagree
-from bnrepro.runs.curves import beats_guessing, fair_target, final_accuracy, steps_to_target
+from bnrepro.runs.curves import beats_guessing, best_accuracy, fair_target, final_accuracy, steps_to_target
 from bnrepro.runs.discovery import Found, some
 from bnrepro.runs.drift import EARLY, median_drift
 from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided, finding, paired
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Result, Run
+from bnrepro.settings import counted
 
+HELD_OUT = 10_000  # of MNIST's training images, on which rates are chosen
 TRAINS = 0.95  # the final accuracy from which a run counts as having trained
 
 
@@ -84,10 +87,23 @@ def standalone_log(found: Found, experiment: str) -> pd.DataFrame:
     return log.pivot_table("value", ["network", "seed", "step"], "quantity")
 
 
-def steps_needed(groups: Sequence[Group]) -> tuple[Sample, np.ndarray]:
-    """Steps to the first group's target as [seed, group], and which of those runs missed it."""
+def own_sample(evidence: Evidence, experiment: str, values: ArrayLike, ours: str = "") -> Sample:
+    """Of an experiment that trains its own networks, which on MNIST have the plain preset."""
+    return Sample(np.asarray(values), ours=ours, data=standalone_result(evidence.found, experiment).record.data.name)
+
+
+def describe_own(found: Found, experiment: str) -> str:
+    data, seeds = (
+        standalone_result(found, experiment).record.data.name,
+        standalone_log(found, experiment).index.unique("seed"),
+    )
+    return f"{data}, the plain preset. Lines are means of {counted(len(seeds), 'seed')}, and bands their range."
+
+
+def steps_needed(groups: Sequence[Group], target: float | None = None) -> tuple[Sample, np.ndarray]:
+    """Steps to the target, or else the first group's, as [seed, group], and which of those runs missed it."""
     seeds, notes = paired(groups)
-    target = fair_target([runs[0] for runs in seeds])
+    target = target or fair_target([runs[0] for runs in seeds])
     crossings = np.array([[steps_to_target(run, target) for run in runs] for runs in seeds])
     steps, missed = crossings[..., 0], crossings[..., 1].astype(bool)
     if not (steps.all() and beats_guessing(target, seeds[0][0])):
@@ -101,9 +117,17 @@ def steps_needed(groups: Sequence[Group]) -> tuple[Sample, np.ndarray]:
 
 
 def speed_up(groups: Sequence[Group]) -> Sample:
-    """The first group's steps to its own target, over the second's."""
+    """The first group's steps to its own target, over the second's.
+
+    A miss by the second must not read as a lead, so then the steps are to a target that every run reaches.
+    """
     sample, missed = steps_needed(groups)
-    sample.values, sample.counts_a_miss = sample.values[:, 0] / sample.values[:, 1], bool(missed[:, 1].any())
+    if misses := missed[:, 1].sum():
+        sample, _ = steps_needed(groups, min(best_accuracy(run) for runs in paired(groups)[0] for run in runs))
+        lowered = f"{groups[1].label} misses the target in {counted(misses, 'run')}, so this is to a lower one."
+        sample.notes.append(lowered)
+        sample.counts_a_miss = True
+    sample.values = sample.values[:, 0] / sample.values[:, 1]
     return sample
 
 

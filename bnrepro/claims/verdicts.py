@@ -98,7 +98,7 @@ class Reading:
         if self.estimate is None:
             return ""
         bounds = f" [{self._text(self.interval[0])}, {self._text(self.interval[1])}]" if self.interval else ""
-        miss = ", counting a miss" if self.sample and self.sample.counts_a_miss else ""
+        miss = ", with a miss" if self.sample and self.sample.counts_a_miss else ""
         return self._text(self.estimate) + unit + bounds + miss
 
     @property
@@ -114,7 +114,7 @@ class Reading:
 
     def _text(self, value: float) -> str:
         if self.test.scale == "points":
-            return f"{100 * value:+.{1 if abs(value) >= 0.1 else 2}f}"
+            return f"{100 * value:+z.{1 if abs(value) >= 0.1 else 2}f}"
         if self.test.scale == "ratio" and value >= 1000:
             return f"{float(f'{value:.3g}'):,.0f}x"
         return _FORMATS[self.test.scale].format(value)
@@ -189,7 +189,7 @@ def judge(test: Test, sample: Sample) -> Reading:
     if sample.doubt:
         reading.notes.append(sample.doubt)
     elif floor < low and high < ceiling and sample.counts_a_miss:
-        reading.notes.append("The interval clears the effect, but only by counting a miss as an arrival.")
+        reading.notes.append("The interval clears the effect, but a run missed the claim's own target.")
     elif floor < low and high < ceiling:
         reading.verdict = "holds"
     elif high <= floor or low >= ceiling:

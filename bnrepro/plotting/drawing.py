@@ -16,6 +16,7 @@ from bnrepro.plotting.choice import NothingToDraw
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Table
 from bnrepro.runs.discovery import Found, Need
+from bnrepro.runs.evidence import NotRun
 from bnrepro.runs.folder import refuse_to_overwrite_run_file
 from bnrepro.settings import dashed
 
@@ -61,11 +62,14 @@ def draw_from(drawing: Drawing, found: Found, options: PlotOptions) -> Drawn:
         options.given.keys() - {*_OF_EVERY_PICTURE, *(["paper"] if alone else drawing.takes)},
         drawing.name + " --paper" * alone,
     )
+    remedies = (need.remedy(found) for need in drawing.needs)
     with style.styled(options):
         try:
             drawn = drawing.draw(found, options)
+        except NotRun:
+            raise NothingToDraw("measurements for this figure", *remedies) from None
         except NothingToDraw as lack:
-            raise NothingToDraw(lack.what, *(lack.commands or (need.remedy(found) for need in drawing.needs))) from None
+            raise NothingToDraw(lack.what, *(lack.commands or remedies)) from None
     if options.ylim and isinstance(drawn, Table):
         warn_of_unused({"ylim"}, "a table")
     elif options.ylim and not isinstance(drawn, Table):

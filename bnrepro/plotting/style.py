@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 import pandas as pd
 
 from bnrepro.errors import BadInput
@@ -54,11 +55,25 @@ def variant_line(variant: str) -> dict[str, Any]:
 
 
 def lines_for(groups: Sequence[Group]) -> list[dict[str, Any]]:
-    """Each group's variant's own line, unless two would then look the same."""
+    """Each group has its variant's colour. Where several share that, they differ in shade and dashes."""
     norms = {"none": "no-bn", "batch": "bn"}
     names = [g.variant if g.variant in _VARIANT_LINES else norms.get(n := g.facts.get("norm", ""), n) for g in groups]
-    lines = [variant_line(name) for name in names]
-    return lines if len({str(line) for line in lines}) == len(lines) else [nth_line(n) for n in range(len(lines))]
+    names = [name if name in _VARIANT_LINES else "" for name in names]
+    lines = {name: shades(variant_line(name), names.count(name)) for name in names}
+    return [lines[name].pop(0) for name in names]
+
+
+def shades(line: dict[str, Any], count: int) -> list[dict[str, Any]]:
+    """From light to dark, if there are several."""
+    from matplotlib.colors import to_hex, to_rgb
+
+    if count == 1:
+        return [line]
+    colour, darkest = np.array(to_rgb(line["color"])), 0 if count == 2 else -0.5
+    mixed = [colour + (1 - colour if white > 0 else colour) * white for white in np.linspace(0.55, darkest, count)]
+    return [
+        {"color": to_hex(tuple(each)), "linestyle": _DASHES[(count - n) % len(_DASHES)]} for n, each in enumerate(mixed)
+    ]
 
 
 def nth_line(number: int) -> dict[str, Any]:

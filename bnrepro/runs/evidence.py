@@ -32,7 +32,7 @@ class Sample:
     notes: list[str] = field(default_factory=list)
     paired_on: str = "seeds"
     data: str = ""  # where there are no groups to say
-    counts_a_miss: bool = False  # a miss counted at its last step, in the claim's favour
+    counts_a_miss: bool = False  # the network that should be faster missed the target, so the claim cannot hold
     doubt: str = ""  # why it can be no more than inconclusive
 
 

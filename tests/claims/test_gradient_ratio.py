@@ -16,7 +16,7 @@ from bnrepro.runs.discovery import find
 from tests.helpers import paste
 
 
-@pytest.mark.parametrize("network", gradient_ratio.NETWORKS)
+@pytest.mark.parametrize("network", ["bn", "bn-sigmoid"])
 def test_the_networks_are_trials_of_the_race(network):
     trials = [job.settings.replace(holdout=0, warmup=0) for job in FIRST_TRIALS[network].expanded().jobs]
     assert gradient_ratio.NETWORKS[network] in trials

@@ -1,8 +1,10 @@
-"""Does one rate suit all of Inception? A step changes weights W by about lr * |gradient| / |W| of their size."""
+"""What the first steps do inside Inception with BN, at a rate of 0.045."""
 
 from collections.abc import Iterator
 from contextlib import closing
 from statistics import geometric_mean
+
+from torch import Tensor
 
 from bnrepro.claims.trained import Measure, OwnNetworks
 from bnrepro.data.photos.image_set import ImageSet
@@ -13,40 +15,55 @@ from bnrepro.models.inception.trainer import InceptionTrainer
 from bnrepro.models.trainer import Team
 from bnrepro.runs.measurements import Finding
 
-# The tuned race's two entrants with BN, as in their first trials at BN-x5's rate.
+_TRIAL = InceptionSettings(
+    variant="bn-x5", warmup=0, lr=0.045, dropout=0.2, weight_decay=2e-4, steps=20_000, decay_steps=20_000
+)
 NETWORKS = {
-    name: InceptionSettings(
-        variant=variant, warmup=0, lr=0.045, dropout=0.2, weight_decay=2e-4, steps=20_000, decay_steps=20_000
-    )
-    for name, variant in (("bn", "bn-x5"), ("bn-sigmoid", "bn-x5-sigmoid"))
+    "bn": _TRIAL,
+    "bn-sigmoid": _TRIAL.replace(variant="bn-x5-sigmoid", activation="sigmoid"),
+    "bn-warm-up": _TRIAL.replace(warmup=300),
+    "bn-beta-1": _TRIAL.replace(initial_beta=1.0),
 }
 _EARLY_STEPS = (0, 10, 100)
 
-
-def ratios_in_step(trainer: InceptionTrainer, step: int) -> dict[str, float]:
-    """Take the step. For the stem and each module, the geometric mean of the ratio over its convolutions."""
-    blocks = {
-        name: [layer.weight for _, layer in weighted_layers(block)]
-        for name, block in trainer.network.get_submodule("body").named_children()
-    }
-    sizes = {weight: weight.norm().item() for weights in blocks.values() for weight in weights}
-    trainer.advance(step, 1)
-    return {
-        name: geometric_mean(weight.grad.norm().item() / sizes[weight] for weight in weights if weight.grad is not None)
-        for name, weights in blocks.items()
-    }
+Blocks = dict[str, list[Tensor]]
 
 
-def gradient_ratio(images: ImageSet, network: str, seed: int, steps: int) -> Iterator[Finding]:
+def _steps_to_look_at(
+    images: ImageSet, network: str, seed: int, last: int
+) -> Iterator[tuple[int, Blocks, dict[Tensor, float]]]:
+    """Just after each: the convolutions' weights in the stem and in each module, and their norms before that step."""
     settings, done = NETWORKS[network].replace(seed=seed), 0
     backend = choose_backend(Execution(device="cpu", precision="fp32", threads=1), settings)
     with closing(InceptionTrainer(settings, images, backend, Team())) as trainer:
-        for step in (*(early for early in _EARLY_STEPS if early < steps), steps):
+        body = trainer.network.get_submodule("body").named_children()
+        blocks: Blocks = {name: [layer.weight for _, layer in weighted_layers(block)] for name, block in body}
+        for step in (*(early for early in _EARLY_STEPS if early < last), last):
             if step > done:
                 trainer.advance(done, step - done)
-            for block, ratio in ratios_in_step(trainer, step).items():
-                yield Finding(step, "gradient-ratio", f"{network} seed={seed}", block, ratio)
+            norms = {weight: weight.norm().item() for weights in blocks.values() for weight in weights}
+            trainer.advance(step, 1)
             done = step + 1
+            yield step, blocks, norms
 
 
-MEASURES: dict[str, Measure] = {"gradient-ratio": OwnNetworks(gradient_ratio, tuple(NETWORKS), 1000)}
+def gradient_ratio(images: ImageSet, network: str, seed: int, steps: int) -> Iterator[Finding]:
+    """A step changes weights W by about lr * |gradient| / |W| of their size. This is that ratio."""
+    for step, blocks, norms in _steps_to_look_at(images, network, seed, steps):
+        for name, weights in blocks.items():
+            ratios = (weight.grad.norm().item() / norms[weight] for weight in weights if weight.grad is not None)
+            yield Finding(step, "gradient-ratio", f"{network} seed={seed}", name, geometric_mean(ratios))
+
+
+def weight_norms(images: ImageSet, network: str, seed: int, steps: int) -> Iterator[Finding]:
+    for step, blocks, norms in _steps_to_look_at(images, network, seed, steps):
+        for name, weights in blocks.items():
+            yield Finding(
+                step, "weight-norms", f"{network} seed={seed}", name, geometric_mean(map(norms.__getitem__, weights))
+            )
+
+
+MEASURES: dict[str, Measure] = {
+    "gradient-ratio": OwnNetworks(gradient_ratio, ("bn", "bn-sigmoid"), 1000),
+    "weight-norms": OwnNetworks(weight_norms, tuple(NETWORKS), 500),
+}

@@ -9,7 +9,7 @@ from bnrepro.claims.needs import SEEDS, Experiment
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.race.figures import Race, race_figure
-from bnrepro.race.results import tuned_races
+from bnrepro.race.results import TunedRace, tuned_races
 from bnrepro.race.speed_up import speed_up_figure
 from bnrepro.runs.curves import best_accuracy
 from bnrepro.runs.discovery import some
@@ -60,6 +60,7 @@ INCEPTION_LOW_RATE_X5 = Sweep(
     {"seed": range(3)},
     "imagenet-variant",
 )
+WEIGHT_NORMS = Experiment("weight-norms", "How far the first steps inflate Inception's weights.", on_photographs=True)
 GRADIENT_RATIO = Experiment("gradient-ratio", "Whether one rate suits all of Inception's layers.", on_photographs=True)
 
 
@@ -113,10 +114,10 @@ def _thorough_shuffling(evidence: Evidence) -> Sample:
 
 def _tuned(effect: float) -> Test:
     measure = "In the tuned race, where both get the same care: steps without BN / with BN"
-    return Test(measure, _tuned_speed_up, "ratio", effect, [Race()])
+    return Test(measure, lambda evidence: _race(evidence).speed_up("bn"), "ratio", effect, [Race()])
 
 
-def _tuned_speed_up(evidence: Evidence) -> Sample:
+def _race(evidence: Evidence) -> TunedRace:
     """On the data of the paper's own protocol, if there is a race on it."""
     races = [race for race in tuned_races(evidence.found) if race.finals]
     data = {group.facts["fingerprint"] for group in evidence.groups}
@@ -126,7 +127,18 @@ def _tuned_speed_up(evidence: Evidence) -> Sample:
         raise NotRun
     if len(races) > 1:
         raise Undecided(f"There are several races: {some([str(race.folder) for race in races])}. Give one's folder.")
-    return races[0].speed_up("bn")
+    return races[0]
+
+
+def _lead_of_best_trial(evidence: Evidence) -> Sample:
+    """The winners were picked for their speed, so their final runs do not show how high each entrant can end."""
+    race = _race(evidence)
+    if not (race.trials("no-bn") and race.trials("bn")):
+        raise NotRun
+    best = [max(race.trials(entrant), key=best_accuracy) for entrant in ("no-bn", "bn")]
+    if any(trial.last_step < race.record.settings.steps for trial in best):
+        raise Undecided("The race's trials stop at the target, so they do not show how high they would end.")
+    return gain([Group([trial]) for trial in best], best_accuracy)
 
 
 def _published_steps(variant: str) -> str:
@@ -198,7 +210,21 @@ CLAIMS = [
                 "points",
                 0,
                 [INCEPTION],
-            )
+            ),
+            Test(
+                "BN-x30's best accuracy minus Inception's",
+                lambda evidence: gain(evidence.variants("inception", "bn-x30"), best_accuracy),
+                "points",
+                0,
+                [INCEPTION],
+            ),
+            Test(
+                "In the tuned race: the best trial with BN minus the best without, on held-out images",
+                _lead_of_best_trial,
+                "points",
+                0,
+                [Race()],
+            ),
         ],
         figures=[fig2_figure],
     ),

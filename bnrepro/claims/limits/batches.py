@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bnrepro.claims.measures import difference_in_drops, measured, per_seed
+from bnrepro.claims.measures import difference_in_drops, gain, measured, per_seed
 from bnrepro.claims.needs import BOTH, Experiment, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.models.norms import NORM_TITLES
@@ -17,6 +17,7 @@ from bnrepro.runs.groups import choose_family, families
 from bnrepro.settings import is_other_norm
 
 REMEDIES = ("layer", "group", "renorm")
+_REMEDY_TITLES = {norm: NORM_TITLES[norm] for norm in REMEDIES}
 FEW_CLASSES = 2
 BATCH_DEPENDENCE = plain_sweep(
     "batch-dependence",
@@ -28,7 +29,7 @@ BATCH_DEPENDENCE = plain_sweep(
 NORMS_SWEEP = plain_sweep(
     "norms",
     "The normalizations, over the batch size.",
-    {"norm": ["batch", "layer", "group", "renorm"], "batch_size": [2, 8, 60]},
+    {"norm": ["none", "batch", "layer", "group", "renorm"], "batch_size": [2, 8, 60]},
     steps=10000,
     eval_every=500,
 )
@@ -51,15 +52,19 @@ def _leans_on_its_batch(evidence: Evidence) -> Sample:
 
 
 def _accuracy_kept(norms: tuple[str, ...], evidence: Evidence) -> Sample:
-    """BN's drop from a batch of 60 to 2, minus the largest of these normalizations' drops."""
+    """The share of BN's drop from a batch of 60 to 2 that the worst of these normalizations avoids."""
     wanted = ({"norm": norm, "batch_size": size} for norm in ("batch", *norms) for size in (60, 2))
     sample = per_seed(evidence.groups_at(*wanted), final_accuracy)
     drops = sample.values[:, ::2] - sample.values[:, 1::2]
     listed = (
         f"{NORM_TITLES[norm]} {100 * drop:.1f}" for norm, drop in zip(("batch", *norms), drops.mean(0), strict=True)
     )
-    sample.values, sample.ours = drops[:, 0] - drops[:, 1:].max(axis=1), f"The drop in points: {'; '.join(listed)}."
+    sample.values, sample.ours = 1 - drops[:, 1:].max(axis=1) / drops[:, 0], f"The drop in points: {'; '.join(listed)}."
     return sample
+
+
+def _gain_over_no_norm(norm: str, evidence: Evidence) -> Sample:
+    return gain(evidence.groups_at(*({"norm": each, "batch_size": 2} for each in ("none", norm))), final_accuracy)
 
 
 @figure("norms", "The normalizations, against the batch size.", ("best",), [NORMS_SWEEP])
@@ -100,17 +105,31 @@ CLAIMS = [
     Claim(
         "small-batch-remedies",
         "later work",
-        "Layer, group and batch renormalization keep the accuracy that BN loses at small batches.",
+        "Layer, group and batch renormalization each keep most of the accuracy that BN loses at small batches.",
         Test(
-            "The drop in final accuracy from a batch of 60 to 2, with BN minus with the worst of those three",
+            "The share of BN's drop from a batch of 60 to 2 that the worst of those three avoids",
             partial(_accuracy_kept, REMEDIES),
-            "points",
-            0,
+            "percent",
+            0.5,
             [NORMS_SWEEP],
         ),
         controls=[
-            Test(f"With {NORM_TITLES[norm]} alone", partial(_accuracy_kept, (norm,)), "points", 0, [NORMS_SWEEP])
-            for norm in REMEDIES
+            *(
+                Test(
+                    f"{title} alone", partial(_accuracy_kept, (norm,)), "percent", 0.5, [NORMS_SWEEP], short_name=title
+                )
+                for norm, title in _REMEDY_TITLES.items()
+            ),
+            *(
+                Test(
+                    f"At a batch of 2, accuracy with {title} minus with no normalization",
+                    partial(_gain_over_no_norm, norm),
+                    "points",
+                    0,
+                    [NORMS_SWEEP],
+                )
+                for norm, title in _REMEDY_TITLES.items()
+            ),
         ],
         figures=[norms_figure],
         is_papers_result=False,

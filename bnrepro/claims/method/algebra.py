@@ -2,17 +2,14 @@
 
 from functools import partial
 
-import numpy as np
-
-from bnrepro.claims.measures import measured, standalone_log, standalone_result
+from bnrepro.claims.measures import measured, own_sample, standalone_log, standalone_result
 from bnrepro.claims.needs import FIG1_PLAIN, Experiment
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.plotting import style
-from bnrepro.plotting.choice import NothingToDraw
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import Found
-from bnrepro.runs.evidence import Evidence, NotRun, Sample
+from bnrepro.runs.evidence import Evidence, Sample
 
 TOLERANCE = 1e-9  # in float64
 BIAS_GROWTH = Experiment("bias-growth", "One linear layer, normalized outside the gradient step or inside it.")
@@ -29,25 +26,25 @@ _LINES = {
 _PANELS = {"bias": "Norm of the bias", "loss": "Loss", "weights": "Norm of the weights"}
 
 
-def _data(evidence: Evidence) -> str:
-    return standalone_result(evidence.found, "bias-growth").record.data.name
-
-
 def _second_half(evidence: Evidence, quantity: str) -> Sample:
     by_step = standalone_log(evidence.found, "bias-growth").xs("centred-outside")[quantity].unstack("step")
     halfway, end = by_step.iloc[:, by_step.shape[1] // 2], by_step.iloc[:, -1]
     ours = f"The {quantity} is {halfway.mean():.3g} at step {halfway.name:,} and {end.mean():.3g} at step {end.name:,}."
-    return Sample((end / halfway).to_numpy(), ours=ours, data=_data(evidence))
+    return own_sample(evidence, BIAS_GROWTH.name, end / halfway, ours)
 
 
 def _blow_up(evidence: Evidence, quantity: str) -> Sample:
     ends = standalone_log(evidence.found, "bias-growth")[quantity].groupby(["network", "seed"]).last()
     outside, inside = ends["scaled-outside"], ends["bn"]
-    return Sample(
-        np.asarray(outside / inside),
-        ours=f"{outside.mean():.3g} outside the step, {inside.mean():.3g} inside.",
-        data=_data(evidence),
-    )
+    ours = f"{outside.mean():.3g} outside the step, {inside.mean():.3g} inside."
+    return own_sample(evidence, BIAS_GROWTH.name, outside / inside, ours)
+
+
+def _unsteady_growth(evidence: Evidence) -> Sample:
+    """The bias's gradient never changes, so in twice the steps it grows twice as far. That is algebra, not a result."""
+    sample = _second_half(evidence, "bias")
+    sample.values = abs(sample.values / 2 - 1)
+    return sample
 
 
 def _algebraic(name: str, section: str, says: str, measure: str) -> Claim:
@@ -61,10 +58,7 @@ def _algebraic(name: str, section: str, says: str, measure: str) -> Claim:
 
 @figure("bias-growth", "The bias that grows while the loss stands still.", needs=[BIAS_GROWTH])
 def bias_growth_figure(found: Found, options: PlotOptions) -> Drawn:
-    try:
-        log = standalone_log(found, "bias-growth")
-    except NotRun:
-        raise NothingToDraw("measurements of the growing bias") from None
+    log = standalone_log(found, BIAS_GROWTH.name)
     chart = style.new_figure(options, 11, 3.9)
     panels = chart.subplots(1, len(_PANELS))
     for axes, (quantity, title) in zip(panels, _PANELS.items(), strict=True):
@@ -89,12 +83,11 @@ CLAIMS = [
         "2",
         "Centre outside the gradient step, and the bias grows without bound while the loss stands still; "
         "scale there too, and the model blows up.",
-        # Steady growth gives 2, and a bias that has settled gives 1.
         Test(
-            "The bias's norm at the end / at halfway",
-            partial(_second_half, quantity="bias"),
-            "ratio",
-            1.5,
+            "The largest relative error of the bias's final norm, against twice its norm at halfway",
+            _unsteady_growth,
+            "error",
+            1e-3,  # it trains in float32
             [BIAS_GROWTH],
         ),
         controls=[

@@ -1,8 +1,10 @@
 """Section 3: the reasons that the paper gives for building BN as it does."""
 
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
-from bnrepro.claims.measures import TRAINS, drift_ratio, gain, has_activations, per_seed, ratio
+from bnrepro.claims.measures import HELD_OUT, TRAINS, drift_ratio, gain, has_activations, per_seed, ratio
 from bnrepro.claims.needs import BOTH, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.runs.curves import final_accuracy, last_value
@@ -35,6 +37,24 @@ PLACEMENT = plain_sweep(
     bn=True,
 )
 
+PLACEMENT_RATES = (0.03, 0.1, 0.3, 1, 3, 10)
+_BOTH_SIDES: dict[str, Sequence[Any]] = {"placement": ["before", "after"]}
+PLACEMENT_HOLDOUT = plain_sweep(
+    "placement-holdout",
+    "Both placements over the rate, judged on held-out training images.",
+    _BOTH_SIDES | {"lr": PLACEMENT_RATES, "seed": range(3)},
+    bn=True,
+    steps=10_000,
+    holdout=HELD_OUT,
+)
+PLACEMENT_TUNED = plain_sweep(
+    "placement-tuned",
+    "Both placements, at the rates that placement-holdout chose.",
+    _BOTH_SIDES | {"lr": PLACEMENT_RATES},
+    bn=True,
+    steps=10_000,
+)
+
 
 def _bn_with(setting: str, values: tuple[object, object], evidence: Evidence) -> list[Group]:
     return evidence.groups_at(*({"bn": True, setting: value} for value in values))
@@ -42,6 +62,16 @@ def _bn_with(setting: str, values: tuple[object, object], evidence: Evidence) ->
 
 _after_and_before = partial(_bn_with, "placement", ("after", "before"))
 _fixed_and_learned = partial(_bn_with, "affine", (False, True))
+
+
+def _at_own_best_rates(evidence: Evidence) -> list[Group]:
+    """After the nonlinearity, and before it. The test images play no part in the choice."""
+    sides = [{"bn": True, "placement": side} for side in ("after", "before")]
+    tried = evidence.groups_at(*(side | {"lr": lr, "holdout": HELD_OUT} for side in sides for lr in PLACEMENT_RATES))
+    best = per_seed(tried, final_accuracy).values.mean(axis=0).reshape(2, -1).argmax(axis=1)
+    return evidence.groups_at(
+        *(side | {"lr": PLACEMENT_RATES[n], "holdout": 0} for side, n in zip(sides, best, strict=True))
+    )
 
 
 def _final_spread(run: Run) -> float:
@@ -112,11 +142,11 @@ CLAIMS = [
         ),
         controls=[
             Test(
-                "Final accuracy with BN before minus after",
-                lambda evidence: gain(_after_and_before(evidence), final_accuracy),
+                "Final accuracy with BN before minus after, each at its own best rate",
+                lambda evidence: gain(_at_own_best_rates(evidence), final_accuracy),
                 "points",
                 None,
-                [PLACEMENT],
+                [PLACEMENT_HOLDOUT, PLACEMENT_TUNED],
             )
         ],
     ),

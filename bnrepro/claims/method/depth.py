@@ -102,9 +102,9 @@ depth_figure = against("depth", "depth", DEPTH)
 
 CLAIMS = [
     Claim(
-        "saturation",
+        "gradient-flow",
         "1, 3.3",
-        "BN keeps a sigmoid's input out of the flat ends, so gradients still reach the first layers of a deep network.",
+        "With BN, gradients still reach the first layers of a deep network of sigmoids.",
         Test(
             "Ten layers at initialisation: the first layer's gradient norm relative to the last's, with BN / without",
             lambda evidence: ratio(_deep_pair(evidence)[::-1], _reach, has_gradients),
@@ -114,20 +114,6 @@ CLAIMS = [
         ),
         controls=[
             Test(
-                "Saturation is the cause: the share of inputs in the flat ends, without BN minus with",
-                partial(_less_saturated, 0.1),
-                "points",
-                0,
-                [DEPTH],
-            ),
-            Test(
-                "That share with initial weights ten times as large",
-                partial(_less_saturated, 1),
-                "points",
-                0,
-                [SATURATION],
-            ),
-            Test(
                 "Final accuracy with BN minus without",
                 lambda evidence: gain(_deep_pair(evidence), final_accuracy),
                 "points",
@@ -136,5 +122,28 @@ CLAIMS = [
             ),
         ],
         figures=[gradients_figure, depth_figure],
+    ),
+    Claim(
+        "saturation",
+        "1, 3.3",
+        "That is because BN keeps a sigmoid's input out of the flat ends.",
+        Test(
+            "Ten layers: the share of inputs in the flat ends, without BN minus with",
+            partial(_less_saturated, 0.1),
+            "points",
+            0,
+            [DEPTH],
+        ),
+        controls=[
+            Test(
+                "With initial weights ten times as large",
+                partial(_less_saturated, 1),
+                "points",
+                0,
+                [SATURATION],
+                short_name="large weights",
+            ),
+        ],
+        figures=[gradients_figure],
     ),
 ]

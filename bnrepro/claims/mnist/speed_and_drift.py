@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from bnrepro.claims.measures import accuracies, drift_ratio, gain, speed_up
+from bnrepro.claims.measures import HELD_OUT, accuracies, drift_ratio, gain, speed_up
 from bnrepro.claims.method.rates import INITIALISATION, LEARNING_RATE, RATES
 from bnrepro.claims.mnist.activations import activations_figure, drift_figure, histogram_figure
 from bnrepro.claims.mnist.figure1 import fig1_figure
@@ -17,7 +17,6 @@ from bnrepro.runs.evidence import Evidence, Sample
 from bnrepro.runs.groups import Group
 from bnrepro.sweeps.grid import Sweep
 
-HELD_OUT = 10_000
 FIG1 = Sweep("fig1", "Figure 1, on ten seeds that the fit never saw.", {}, {"bn": BOTH, "seed": range(10)})
 FIG1_HIGH_RATE = plain_sweep(
     "fig1-high-rate", "Figure 1 at a higher learning rate, which the paper leaves open.", {"bn": BOTH}, lr=0.5

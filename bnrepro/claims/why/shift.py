@@ -8,12 +8,12 @@ from bnrepro.claims.measures import (
     drift_ratio,
     gain,
     has_activations,
+    own_sample,
     per_seed,
     standalone_log,
-    standalone_result,
     steps_needed,
 )
-from bnrepro.claims.needs import FIG1_PLAIN, Experiment, plain_sweep
+from bnrepro.claims.needs import BOTH, FIG1_PLAIN, Experiment, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.plotting import style
 from bnrepro.plotting.choice import MNIST_PAIR, NothingToDraw, accuracy_floor, describe_mnist, logged_mnist
@@ -28,16 +28,22 @@ from bnrepro.runs.groups import Group, choose_family, families
 NOISE = plain_sweep(
     "noise", "BN with the shift put back, as noise that changes every step.", {"noise": [0.125, 0.25, 0.5, 1]}, bn=True
 )
+SLOW = 1000
+SLOW_NOISE = plain_sweep(
+    "slow-noise", "BN with the shift put back, as noise that drifts.", {"noise": [0.5, 1, 2]}, bn=True, noise_every=SLOW
+)
 GRADIENT_SHIFT = Experiment("gradient-shift", "A layer's gradient, before and after the layers below it are updated.")
 _WITH_NOISE = [FIG1_PLAIN, NOISE]
 
 
-def noise_series(evidence: Evidence, *levels: float) -> list[Group]:
+def noise_series(evidence: Evidence, *levels: float, every: int = 1) -> list[Group]:
     """Without BN, with BN, and with BN and each level of noise: those given, or all that were run."""
-    levels = levels or tuple(sorted({group.facts.get("noise", 0) for group in evidence.groups} - {0}))
+    tried = {group.facts["noise"] for group in evidence.groups if group.facts.get("noise_every") == every}
+    levels = levels or tuple(sorted(tried - {0}))
     if not levels:
         raise NotRun
-    return evidence.groups_at({"bn": False, "noise": 0}, *({"bn": True, "noise": level} for level in (0, *levels)))
+    quiet = ({"bn": bn, "noise": 0, "noise_every": 1} for bn in BOTH)
+    return evidence.groups_at(*quiet, *({"bn": True, "noise": level, "noise_every": every} for level in levels))
 
 
 def gain_and_drift(groups: list[Group]) -> tuple[Sample, np.ndarray]:
@@ -49,9 +55,9 @@ def gain_and_drift(groups: list[Group]) -> tuple[Sample, np.ndarray]:
     return steps, drift
 
 
-def _gain_lost_at_equal_drift(evidence: Evidence) -> Sample:
+def _gain_lost_at_equal_drift(evidence: Evidence, every: int = 1) -> Sample:
     """Each seed's steps are interpolated, on logarithmic scales, to the noise that brings back the drift without BN."""
-    sample, drift = gain_and_drift(groups := noise_series(evidence))
+    sample, drift = gain_and_drift(groups := noise_series(evidence, every=every))
     shares = []
     for (plain, *steps), (plain_drift, *drifts) in zip(np.log(sample.values), np.log(drift), strict=True):
         if not min(drifts) <= plain_drift <= max(drifts) or plain <= steps[0]:
@@ -81,8 +87,9 @@ def _drift_put_back(noise: float, evidence: Evidence) -> Sample:
 def _gradient_shift(quantity: str, evidence: Evidence) -> Sample:
     means = standalone_log(evidence.found, "gradient-shift")[quantity].groupby(["network", "seed"]).mean()
     plain, bn = means["no-bn"], means["bn"]
-    data = standalone_result(evidence.found, "gradient-shift").record.data.name
-    return Sample(np.asarray(plain / bn), ours=f"With BN: {bn.mean():.3g}. Without: {plain.mean():.3g}.", data=data)
+    return own_sample(
+        evidence, GRADIENT_SHIFT.name, plain / bn, f"With BN: {bn.mean():.3g}. Without: {plain.mean():.3g}."
+    )
 
 
 @figure("noise", "BN with the shift put back: its speed against its drift.", needs=_WITH_NOISE)
@@ -133,6 +140,14 @@ CLAIMS = [
             _WITH_NOISE,
         ),
         controls=[
+            Test(
+                "The same with noise that drifts slowly, from one draw to the next over 1,000 steps",
+                partial(_gain_lost_at_equal_drift, every=SLOW),
+                "percent",
+                0.5,
+                [FIG1_PLAIN, SLOW_NOISE],
+                short_name="slow noise",
+            ),
             *(
                 test
                 for noise in (0.5, 1)

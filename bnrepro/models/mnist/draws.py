@@ -30,8 +30,15 @@ class Perturbations(NamedTuple):
 
 def noise_at(settings: MnistSettings, step: int) -> np.ndarray:
     """A new mean and variance for every unit: a scale of e^u and a shift of v, each uniform within +-noise."""
-    random = generator(Purpose.NOISE, settings.seed, step)
-    noise = random.uniform(-settings.noise, settings.noise, (settings.depth, 2, settings.width))
+
+    def draw(number: int) -> np.ndarray:
+        random = generator(Purpose.NOISE, settings.seed, number)
+        return random.uniform(-settings.noise, settings.noise, (settings.depth, 2, settings.width))
+
+    number, since = divmod(step, settings.noise_every)
+    noise = draw(number)
+    if since:
+        noise += (draw(number + 1) - noise) * since / settings.noise_every
     noise[:, 0] = np.exp(noise[:, 0])
     return noise.astype(np.float32)
 

@@ -22,7 +22,17 @@ PRESETS: dict[str, dict[str, Any]] = {
 # The fused engine takes any value of these settings. Of the others it takes only the default, and BN.
 _FUSED_TAKES = (
     *("steps", "seed", "eval_every", "lr", "init_std", "batch_size", "engine", "unit", "all_layers", "dropout"),
-    *("noise", "train_size", "holdout", "depth", "activation", "classes_per_batch", "percentiles", "gradients"),
+    *(
+        "noise",
+        "noise_every",
+        "train_size",
+        "holdout",
+        "depth",
+        "activation",
+        "classes_per_batch",
+        "percentiles",
+        "gradients",
+    ),
 )
 _USUAL_RATES = {"momentum": 0.01, "adagrad": 0.01, "adam": 0.001}
 
@@ -74,7 +84,10 @@ class MnistSettings(DigitSettings):
         default=0.0,
         ge=0,
         le=100,
-        description="The size of noise after BN, whose mean and variance change every step.",
+        description="The size of noise after BN, which changes each unit's mean and variance.",
+    )
+    noise_every: int = Field(
+        default=1, gt=0, description="Steps between two draws of the noise. It glides from one to the next."
     )
     train_size: int = Field(default=0, ge=0, description="Train on N images only. 0 takes them all.")
     holdout: int = Field(default=0, ge=0, description="Keep N training images out, and evaluate on them instead.")
@@ -110,6 +123,7 @@ class MnistSettings(DigitSettings):
         check_batch_size(self.norm, self.batch_size)
         faults = {
             "noise is added after BN, so it needs --bn": self.noise and not self.bn,
+            "noise-every needs some noise": self.noise_every > 1 and not self.noise,
             "noise goes between BN and the nonlinearity, so it needs placement before": (
                 self.noise and self.placement == "after"
             ),

@@ -150,7 +150,9 @@ class MnistTrainer:
         noisy = {}
         if settings.noise:  # the drift that the noise adds shows only while it is on
             logits = self.engine.evaluate(noise_at(settings, step), evaluated_inputs)
-            noisy["noisy_accuracy"], _ = _score(logits, self.labels)
+            noisy["noisy_accuracy"], noisy_loss = _score(logits, self.labels)
+            if settings.noise_every > 1:  # the network adapts to slow noise, which so is a part of it
+                accuracy, loss = noisy["noisy_accuracy"], noisy_loss
         by_layer, quantiles = self._pooled_spread(step) if settings.pooled_batches else self._spread_of(self.inputs)
         percentiles = dict(zip(settings.logged_layers, by_layer, strict=True))
         unit = dict(zip(PERCENTILE_COLUMNS, percentiles[settings.depth][settings.unit].tolist(), strict=True))
