@@ -1,10 +1,9 @@
 """What the settings of all experiments share: checking, comparing and naming."""
 
-import difflib
 import hashlib
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -13,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from bnrepro.errors import BadInput
 from bnrepro.paper import VARIANT_TITLES
+from bnrepro.text import suggest
 
 Seed = Annotated[int, Field(ge=0, lt=2**32, description="Decides the initial weights and the batches.")]
 Steps = Annotated[int, Field(gt=0, le=10**9, description="Updates to train for. A larger number continues a run.")]
@@ -62,17 +62,6 @@ def spell_flags(values: Mapping[str, object]) -> list[str]:
         for key, value in as_typed(values).items()
         if value is not None
     ]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """The rest of a message that refuses `word`."""
-    known = list(known)
-    nearest = difflib.get_close_matches(word.lower(), known, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
 
 
 def named(what: str, name: str, known: Mapping[str, T]) -> T:

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Literal
 
 from rich import box
 from rich.cells import cell_len
@@ -18,12 +19,11 @@ from rich.text import Text
 
 from bnrepro.errors import Stopped
 from bnrepro.progress import Progress, ProgressCallback, no_progress
+from bnrepro.text import printable
 
 _SECONDS_BETWEEN_LINES = 10
 _MOST_WRAPPED_ROWS = 200
 _PIPE_WIDTH = 1000  # so that a table's row stays one line
-
-_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def _silence_stderr() -> None:
@@ -52,11 +52,6 @@ _messages = _Messages(
 def speaks() -> bool:
     """Under torchrun, only the first process does."""
     return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
-
-
-def printable(text: str) -> str:
-    """Control codes and stray bytes in a user's names are spelled out, so that the terminal does not act on them."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _say(message: str, style: str | None = None) -> None:
@@ -88,11 +83,13 @@ def _results() -> Console:
 
 
 def _table(
-    titles: Sequence[str], rows: Sequence[Sequence[str | Text]], right: Sequence[int] = (), whole: Sequence[int] = ()
+    titles: Sequence[str], rows: Sequence[Sequence[str | Text]], right: Sequence[int], whole: Sequence[int], room: int
 ) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    widths = _widths(titles, rows, whole, room)
     for place, title in enumerate(titles):
-        table.add_column(title, justify="right" if place in right else "left", overflow="fold", no_wrap=place in whole)
+        justify: Literal["left", "right"] = "right" if place in right else "left"
+        table.add_column(title, justify=justify, overflow="fold", no_wrap=place in whole, width=widths[place])
     for row in rows:
         table.add_row(*(printable(cell) if isinstance(cell, str) else cell for cell in row))
     return table
@@ -111,10 +108,37 @@ def _aligned(titles: Sequence[str], rows: Sequence[Sequence[str | Text]], right:
     return "\n".join([header, "-" * (sum(widths) + 2 * len(widths) - 2), *lines])
 
 
+def _longest_words(titles: Sequence[str], rows: Sequence[Sequence[str | Text]], whole: Sequence[int]) -> list[int]:
+    """Of each column. A narrower one would break a name or a number in two."""
+    return [
+        max(
+            cell_len(word)
+            for cell in column
+            for word in re.split("\n" if place in whole else r"\s", printable(str(cell)))
+        )
+        for place, column in enumerate(zip(titles, *rows, strict=True))
+    ]
+
+
+def _longest_cells(titles: Sequence[str], rows: Sequence[Sequence[str | Text]]) -> list[int]:
+    columns = zip(titles, *rows, strict=True)
+    return [max(cell_len(line) for cell in column for line in printable(str(cell)).split("\n")) for column in columns]
+
+
+def _across(widths: Sequence[int]) -> int:
+    return sum(widths) + 2 * (len(widths) - 1)
+
+
+def _widths(titles: Sequence[str], rows: Sequence[Sequence[str | Text]], whole: Sequence[int], room: int) -> list[int]:
+    """The widest column that can wrap between words gives way first."""
+    widths, least = _longest_cells(titles, rows), _longest_words(titles, rows, whole)
+    while _across(widths) > room and widths != least:
+        widths[max(range(len(widths)), key=lambda place: widths[place] * (widths[place] > least[place]))] -= 1
+    return widths
+
+
 def table_fits(titles: Sequence[str], rows: Sequence[Sequence[str | Text]]) -> bool:
-    console = _results()
-    unlimited = console.options.update_width(_PIPE_WIDTH)
-    return console.measure(_table(titles, rows), options=unlimited).maximum <= console.width
+    return _across(_longest_cells(titles, rows)) <= _results().width
 
 
 def print_table(
@@ -126,8 +150,9 @@ def print_table(
 ) -> None:
     """The columns in `whole` are never wrapped."""
     console = _results()
-    if console.is_terminal and len(rows) <= _MOST_WRAPPED_ROWS:
-        console.print(_table(titles, rows, right, whole))
+    wraps_cleanly = _across(_longest_words(titles, rows, whole)) <= console.width
+    if console.is_terminal and len(rows) <= _MOST_WRAPPED_ROWS and wraps_cleanly:
+        console.print(_table(titles, rows, right, whole, console.width))
     else:
         print(_aligned(titles, rows, right))
     if note:

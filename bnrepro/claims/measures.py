@@ -16,7 +16,7 @@ from bnrepro.runs.drift import EARLY, median_drift
 from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided, finding, paired
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Result, Run
-from bnrepro.settings import counted
+from bnrepro.text import counted
 
 HELD_OUT = 10_000  # of MNIST's training images, on which rates are chosen
 TRAINS = 0.95  # the final accuracy from which a run counts as having trained

@@ -2,8 +2,7 @@
 
 import base64
 import logging
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ import jinja2
 
 import bnrepro
 from bnrepro import paper
+from bnrepro.claims.answer import TITLES, Answer
 from bnrepro.claims.catalogue import draw, verify
 from bnrepro.claims.verdicts import HOLM_NOTE, Judgement
 from bnrepro.errors import BadInput
@@ -56,8 +56,9 @@ def write_report(found: Found, out: Path | None = None, figures: Path | None = N
         lstrip_blocks=True,
     )
     page = templates.get_template("report.html").render(
-        judgements=judgements,
-        tally=Counter(judgement.reading.verdict for judgement in judgements),
+        answer=Answer(judgements),
+        answer_titles=TITLES,
+        parts=_parts(judgements),
         exhibits=exhibits,
         compute=_compute(found),
         names=sorted({run.name for run in found.runs}),
@@ -68,6 +69,17 @@ def write_report(found: Found, out: Path | None = None, figures: Path | None = N
     )
     saved = [figures / f"{name}.png" for name, exhibit in exhibits.items() if figures and "problem" not in exhibit]
     return Report(save(out or DEFAULT_REPORT, page), saved, judgements)
+
+
+def _parts(judgements: Sequence[Judgement]) -> dict[str, list[Judgement]]:
+    """Algebra cannot fail as a result can, so the two are never counted together."""
+    exact = [each for each in judgements if each.claim.test.scale == "error"]
+    measured = [each for each in judgements if each.claim.test.scale != "error"]
+    return {
+        "The paper's results": [each for each in measured if each.claim.is_papers_result],
+        "The paper's algebra, checked exactly": exact,
+        "Beyond the paper": [each for each in measured if not each.claim.is_papers_result],
+    }
 
 
 @contextmanager

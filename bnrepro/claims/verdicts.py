@@ -20,7 +20,7 @@ Scale = Literal["ratio", "points", "number", "share", "percent", "error"]
 
 HOLM_MARK = " (H)"
 HOLM_NOTE = "(H) This verdict would not survive Holm's correction for all the intervals judged."
-_FORMATS = {"ratio": "{:.3g}x", "number": "{:.3g}", "share": "{:.0%}", "percent": "{:.1%}", "error": "{:.0e}"}
+_FORMATS = {"ratio": "{:.3g}x", "number": "{:z.3g}", "share": "{:.0%}", "percent": "{:z.1%}", "error": "{:.0e}"}
 
 
 @dataclass(frozen=True)
@@ -97,9 +97,9 @@ class Reading:
     def _measured(self, unit: str) -> str:
         if self.estimate is None:
             return ""
-        bounds = f" [{self._text(self.interval[0])}, {self._text(self.interval[1])}]" if self.interval else ""
+        bounds = f" [{self.text(self.interval[0])}, {self.text(self.interval[1])}]" if self.interval else ""
         miss = ", with a miss" if self.sample and self.sample.counts_a_miss else ""
-        return self._text(self.estimate) + unit + bounds + miss
+        return self.text(self.estimate) + unit + bounds + miss
 
     @property
     def needed(self) -> str:
@@ -107,12 +107,10 @@ class Reading:
         if effect is None:
             return ""
         if self.test.ceiling is not None:
-            return f"{self._text(effect)} to {self._text(self.test.ceiling)}"
-        return (
-            f"> {100 * effect:g}" if scale == "points" else f"{'<' if scale == 'error' else '>'} {self._text(effect)}"
-        )
+            return f"{self.text(effect)} to {self.text(self.test.ceiling)}"
+        return f"> {100 * effect:g}" if scale == "points" else f"{'<' if scale == 'error' else '>'} {self.text(effect)}"
 
-    def _text(self, value: float) -> str:
+    def text(self, value: float) -> str:
         if self.test.scale == "points":
             return f"{100 * value:+z.{1 if abs(value) >= 0.1 else 2}f}"
         if self.test.scale == "ratio" and value >= 1000:

@@ -12,7 +12,8 @@ from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import find, no_runs
 from bnrepro.runs.listing import differences, list_runs
 from bnrepro.settings import spell_all
-from bnrepro.terminal import print_json, print_table, printable, table_fits
+from bnrepro.terminal import print_json, print_table, table_fits
+from bnrepro.text import printable
 
 log = logging.getLogger(__name__)
 

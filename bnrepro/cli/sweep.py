@@ -12,7 +12,8 @@ from bnrepro.cli.flags import Folders, Jobs, Json, Quiet, TensorBoard, Where, fl
 from bnrepro.errors import RESUMES, RunFailed
 from bnrepro.models.inception.settings import Execution
 from bnrepro.race.record import RaceSettings
-from bnrepro.terminal import print_json, print_table, printable
+from bnrepro.terminal import print_json, print_table
+from bnrepro.text import counted, printable
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ def sweep(
         if outcome.summary:
             print(printable(str(outcome.summary)))
     if failed:
-        raise RunFailed(f"{failed} of {outcome.runs} runs failed. {RESUMES}")
+        raise RunFailed(f"{failed} of {counted(outcome.runs, 'run')} failed. {RESUMES}")
 
 
 def _list_sweeps() -> None:

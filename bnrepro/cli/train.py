@@ -19,7 +19,8 @@ from bnrepro.runs.discovery import relative
 from bnrepro.runs.listing import list_runs
 from bnrepro.runs.run import Run
 from bnrepro.settings import dashed, spell, spell_flags
-from bnrepro.terminal import print_json, print_table, printable, speaks
+from bnrepro.terminal import print_json, print_table, speaks
+from bnrepro.text import printable
 
 Given = dict[str, Any]
 RunOut = Annotated[Path | None, typer.Option(metavar="RUN", help="The run's folder. Default: in results/runs.")]

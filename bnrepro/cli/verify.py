@@ -10,7 +10,8 @@ from rich.text import Text
 import bnrepro
 from bnrepro.cli.flags import Folders, Jobs, Json, Quiet, Reference, Where
 from bnrepro.errors import BnreproError, RunFailed
-from bnrepro.terminal import print_json, print_table, printable
+from bnrepro.terminal import print_json, print_table
+from bnrepro.text import counted, printable
 
 if TYPE_CHECKING:
     from bnrepro.claims.verdicts import Judgement, Reading
@@ -30,8 +31,9 @@ def verify(
     reference: Reference = False,
     as_json: Json = False,
 ) -> None:
-    """Give a verdict on each of the paper's claims."""
+    """Answer whether the paper was right, with a verdict on each claim."""
     from bnrepro.api.reading import check_required, judge_claims
+    from bnrepro.claims.answer import Answer
 
     judgements = judge_claims(folders, claim or [], require or [], where, reference)
     if as_json:
@@ -40,6 +42,7 @@ def verify(
         for judgement in judgements:
             _print_in_detail(judgement)
     else:
+        print(printable(Answer(judgements).text()), end="\n\n")
         _print_summary(judgements)
     check_required(judgements, require or [])
 
@@ -51,6 +54,7 @@ def _row(name: str, verdict: str, reading: "Reading", basis: str) -> list[str | 
 
 def _print_summary(judgements: list["Judgement"]) -> None:
     from bnrepro.claims.verdicts import HOLM_NOTE
+    from bnrepro.runs.evidence import UNPAIRED
 
     data = list(dict.fromkeys(each.reading.data for each in judgements if each.reading.data))
     rows, remarks = [], [f"[{number}] {name}" for number, name in enumerate(data, start=1)]
@@ -62,8 +66,8 @@ def _print_summary(judgements: list["Judgement"]) -> None:
         rows.append(_row(marked, each.summary, reading, f"{source} {reading.settings}".strip()))
         beside = [control for control in each.controls if control.test.short_name and control.sample]
         rows += [_row(f"  {control.test.short_name}", control.marked_verdict, control, "") for control in beside]
-        if reading.notes:
-            remarks.append(f"{name}: {' '.join(reading.notes)}")
+        if notes := [note for note in reading.notes if not note.startswith(UNPAIRED)]:  # --claim has those
+            remarks.append(f"{name}: {' '.join(notes)}")
         remarks += [f"{name}: A control does not hold. {c.test.measure}: {c.measured}." for c in each.caveats]
         if reading.verdict == "not-run":
             commands.setdefault(" && ".join(reading.commands), []).append(name)
@@ -131,7 +135,7 @@ def reproduce(
         _print_summary(judged)
         print("", *files, sep="\n")
     if made.failures:
-        raise RunFailed(f"{len(made.failures)} runs failed. The same command tries them again.")
+        raise RunFailed(f"{counted(len(made.failures), 'run')} failed. The same command tries them again.")
 
 
 def compare(

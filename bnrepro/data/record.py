@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from bnrepro.text import printable
+
 if TYPE_CHECKING:
     from bnrepro.data.digits.images import Digits
 
@@ -26,8 +28,8 @@ class DataRecord(BaseModel):
     @field_validator("name")
     @classmethod
     def _as_text(cls, name: str) -> str:
-        """A folder's name need not be UTF-8."""
-        return name.encode(errors="backslashreplace").decode()
+        """A folder's name need not be UTF-8, nor free of control codes."""
+        return printable(name)
 
     @classmethod
     def of_digits(cls, digits: "Digits", training_images: int, evaluated_images: int) -> Self:

@@ -9,7 +9,7 @@ from bnrepro.errors import BadInput
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.paper import VARIANT_TITLES
-from bnrepro.runs.discovery import Found, no_runs, relative
+from bnrepro.runs.discovery import Found, no_runs, relative, some
 from bnrepro.runs.folder import DEFAULT_RUNS
 from bnrepro.runs.groups import (
     Group,
@@ -86,6 +86,11 @@ def choose_variants(
         titles = ", ".join(VARIANT_TITLES.get(variant, variant) for variant in missing)
         log.warning("Drawn without: %s. To add:%s", titles, "".join(f"\n  {command}" for command in commands))
     return chosen
+
+
+def name_left_out(groups: Sequence[Group], why: str) -> None:
+    if groups:
+        log.warning("Left out, %s: %s.", why, some(list(dict.fromkeys(group.label for group in groups))))
 
 
 def _name_the_others(left_out: Sequence[Group]) -> None:

@@ -19,6 +19,7 @@ from bnrepro.runs.discovery import Found, Need
 from bnrepro.runs.evidence import NotRun
 from bnrepro.runs.folder import refuse_to_overwrite_run_file
 from bnrepro.settings import dashed
+from bnrepro.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -97,9 +98,14 @@ def render(drawn: Drawn, suffix: str, options: PlotOptions = _DEFAULTS) -> bytes
     if suffix not in _PICTURE_FORMATS:
         formats = ", ".join([*_PICTURE_FORMATS, *_TABLE_FORMATS])
         raise BadInput(f"This cannot be saved as '{suffix}'. End --out with one of: {formats}.")
+    from matplotlib.text import Text
+
     picture = io.BytesIO()
     with style.styled(options), _in_plain_words():
-        as_figure(drawn, options).savefig(picture, format=suffix[1:], metadata=_PICTURE_FORMATS[suffix])
+        chart = as_figure(drawn, options)
+        for text in chart.findobj(Text):
+            text.set_text(printable(text.get_text()))
+        chart.savefig(picture, format=suffix[1:], metadata=_PICTURE_FORMATS[suffix])
     return picture.getvalue()
 
 

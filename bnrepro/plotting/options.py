@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -27,6 +27,7 @@ class PlotOptions(UnitChoice):
     )
     paper: bool = Field(default=False, description="fig1 to fig4: the paper's own alone, which needs no runs.")
     overlay: bool = Field(default=False, description="fig1, fig2: the paper's curves too, in grey.")
+    panel: Literal["a", "b", "c"] | None = Field(default=None, description="fig1: only this panel, for a slide.")
     ylim: str | None = Field(default=None, description="LOW,HIGH of the first panel's y axis, such as 0.9,1.")
 
     @field_validator("ylim")

@@ -1,5 +1,6 @@
 """A result against one setting, with a line for each value of another and a band over seeds."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import mean
 from typing import Any
@@ -10,7 +11,7 @@ from bnrepro.errors import BadInput
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.norms import NORM_TITLES
 from bnrepro.plotting import style
-from bnrepro.plotting.choice import DEFAULT_PAIR, NothingToDraw, describe_mnist, logged_mnist
+from bnrepro.plotting.choice import DEFAULT_PAIR, NothingToDraw, describe_mnist, logged_mnist, name_left_out
 from bnrepro.plotting.curves import check_line_count, groups_with
 from bnrepro.plotting.drawing import Drawing, Drawn, figure
 from bnrepro.plotting.options import PlotOptions
@@ -48,7 +49,9 @@ def sweep_figure(found: Found, options: PlotOptions) -> Drawn:
         raise BadInput(f"These runs have no setting '{dashed(x)}'. Choose another --x.")
     if len(several or candidates) > 1:
         raise ask_to_choose("this sweep", [family[0] for family in several or candidates], varied)
-    return draw_against((several or candidates)[0], x, by, column, options)
+    family = (several or candidates)[0]
+    name_left_out([group for group in groups if group not in family], "as they differ in other settings or data")
+    return draw_against(family, x, by, column, options)
 
 
 def against(setting: str, name: str, sweep: Need) -> Drawing:
@@ -61,7 +64,10 @@ def against(setting: str, name: str, sweep: Need) -> Drawing:
         if most < 2:
             raise NothingToDraw(f"runs at several values of {dashed(setting)}")
         family = choose_family([each for count, each in counted if count == most], "norm", setting)
-        return draw_against(family, setting, "norm", "accuracy", options)
+        points = Counter(group.facts["norm"] for group in family)
+        lines = [group for group in family if points[group.facts["norm"]] > 1] or family
+        name_left_out([group for group in family if group not in lines], f"with only one {dashed(setting)}")
+        return draw_against(lines, setting, "norm", "accuracy", options)
 
     return Drawing(name, f"Final accuracy against --{dashed(setting)}.", draw_one, ("best",), [sweep])
 
@@ -104,7 +110,7 @@ def draw_against(groups: list[Group], x: str, by: str | None, column: str, optio
     named = by in ("norm", "variant")
     order = list(dict.fromkeys(group.facts.get(by) for group in groups)) if by and named else sorted(lines)
     firsts = [lines[value][0] for value in order]
-    looks = style.lines_for(firsts) if named else list(map(style.nth_line, range(len(order))))
+    looks = style.lines_for(firsts) if x not in ("norm", "variant") else list(map(style.nth_line, range(len(order))))
     for value, line in zip(order, looks, strict=True):
         members = lines[value]
         label = members[0].title if not by or by in members[0].settings.variant_keys else spell_all({by: value})

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from bnrepro.runs.tables import to_csv
+from bnrepro.text import printable
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
@@ -23,7 +24,7 @@ class Column(NamedTuple):
 
     def text(self, cell: str | float | None) -> str:
         if cell is None or isinstance(cell, str):
-            return cell or ""
+            return printable(cell or "")
         return self.number_format(cell) if callable(self.number_format) else self.number_format.format(cell)
 
 

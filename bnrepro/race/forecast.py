@@ -35,8 +35,9 @@ def forecast(wanted: RaceRecord, earlier: RaceRecord, runs: Sequence[Run], final
     counts = [left + finals_left for left in trials_left]
     times = [duration(steps * _pace(settings, runs)) for steps in steps_in_turn]
     how_many, how_long = (" to ".join(dict.fromkeys(map(str, each))) for each in (counts, times))
+    runs_left = "1 run" if how_many == "1" else f"{how_many} runs"
     return (
-        f"The race has {how_many} runs of at most {settings.steps:,} steps to go. That should take about {how_long}, "
+        f"The race has {runs_left} of at most {settings.steps:,} steps to go. That should take about {how_long}, "
         f"with {at_a_time} at a time. The same command resumes it."
     )
 

@@ -30,6 +30,7 @@ from bnrepro.settings import spell_all
 from bnrepro.sweeps.grid import Grid, Job
 from bnrepro.sweeps.launch import Launch
 from bnrepro.sweeps.plan import plan
+from bnrepro.text import counted
 
 log = logging.getLogger(__name__)
 
@@ -255,7 +256,7 @@ class _Race:
         self._list_trials()
         self._save()
         if failures := replace(self.launch, part=slice(None)).train(name, tasks, self.out, self.progress).failures:
-            raise RunFailed(f"{len(failures)} runs of the race failed. The same command tries them again.")
+            raise RunFailed(f"{counted(len(failures), 'run')} of the race failed. The same command tries them again.")
         if not all(each.is_done() for each in owed):
             raise RunFailed(f"A run in {self.out} lacks rows of its log. Remove its folder, and call this again.")
         if not all(each.is_done() for each in planned):

@@ -75,9 +75,14 @@ def _all_at_once(table: Table, content: bytes) -> Columns | None:
     header = ",".join(table.titles).encode() + b"\n"
     if not (is_as_written(content) and content.startswith(header) and content[len(header) : len(header) + 1].isdigit()):
         return None
-    filled = content.replace(b",,", b",nan,")  # step 0 has no training loss
     try:
-        rows = np.loadtxt(io.BytesIO(filled), delimiter=",", skiprows=1, comments=None, ndmin=2, encoding="utf-8")
+        if "unit" in table.header:  # the one long log. pandas takes a quarter of the time, and its reader needs it
+            import pandas as pd
+
+            rows = pd.read_csv(io.BytesIO(content), dtype=float, header=None, skiprows=1, na_filter=False).to_numpy()
+        else:
+            filled = content.replace(b",,", b",nan,")  # step 0 has no training loss
+            rows = np.loadtxt(io.BytesIO(filled), delimiter=",", skiprows=1, comments=None, ndmin=2, encoding="utf-8")
         return dict(zip(table.header, rows.T, strict=True))
     except ValueError:
         return None

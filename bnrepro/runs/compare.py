@@ -18,6 +18,7 @@ from bnrepro.settings import spell_all
 
 log = logging.getLogger(__name__)
 
+_OF_THE_CODE = ("numerics_version", "layer_digest")
 _ONLY_LOGGED = ("eval_every", "unit", "percentiles")  # these settings leave the training as it is
 
 
@@ -86,11 +87,11 @@ def _groups(folder: Path, is_old: bool = False) -> list[Group]:
 
 
 def _counterpart(group: Group, others: list[Group], own: list[Group]) -> Group | None:
-    """The most alike of those that train the same. A nightly job should see across a change of numerics."""
+    """The most alike of those that train the same. A nightly job should see across a change of the code."""
     keys: tuple[str, ...] = _ONLY_LOGGED
     if not group.runs[0].record.is_trained:  # a tracked run is named after its folder, which may be OLD or NEW itself
         keys += ("layers", "steps", "label") if len(others) == len(own) == 1 else ("layers", "steps")
-    for ignoring in ((), ("numerics_version",), ("numerics_version", *keys)):
+    for ignoring in ((), _OF_THE_CODE, (*_OF_THE_CODE, *keys)):
         for other in others:
             if identity(other.runs[0], *ignoring) == identity(group.runs[0], *ignoring):
                 return other

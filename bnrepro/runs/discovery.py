@@ -14,7 +14,8 @@ from bnrepro.models.norms import NORMS
 from bnrepro.runs.folder import DEFAULT_RUNS, FINALS, MANIFEST, RACE, RECORD, RESULT, TRIALS
 from bnrepro.runs.record import SETTINGS_MODELS, Manifest, ResultRecord, RunRecord
 from bnrepro.runs.run import Result, Run
-from bnrepro.settings import NORM_OF_BN, dashed, spell, spell_flags, suggest
+from bnrepro.settings import NORM_OF_BN, dashed, spell, spell_flags
+from bnrepro.text import suggest
 
 log = logging.getLogger(__name__)
 

@@ -13,6 +13,8 @@ from bnrepro.runs.discovery import Found, some
 from bnrepro.runs.groups import Group, choose_each, choose_family, families, group_runs
 from bnrepro.runs.run import Run
 
+UNPAIRED = "Left out, since some of the groups lack them"
+
 
 class NotRun(Exception):
     """The runs or measurements are not there."""
@@ -95,7 +97,7 @@ def paired(groups: Sequence[Group], usable: Callable[[Run], object] = bool) -> t
     if not seeds:
         raise Undecided(" ".join(["No seed is complete in every group.", *notes]))
     if unpaired := sorted(set().union(*by_seed).difference(seeds)):
-        notes.append(f"Left out, since some of the groups lack them: seeds {some(list(map(str, unpaired)))}.")
+        notes.append(f"{UNPAIRED}: seeds {some(list(map(str, unpaired)))}.")
     if diverged := [each[seed].name for seed in seeds for each in by_seed if each[seed].diverged]:
         notes.append(f"Diverged: {some(diverged)}.")
     return [[each[seed] for each in by_seed] for seed in seeds], notes

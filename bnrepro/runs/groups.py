@@ -201,12 +201,16 @@ def choose_family(candidates: Sequence[list[Group]], *varied: str, plain: bool =
 
 
 def describe_data(groups: Iterable[Group]) -> str:
+    groups = list(groups)
+    precisions = sorted(
+        {str(run.record.execution.get("precision", "fp32")) for group in groups for run in group.runs if not run.absent}
+    )
     described = (
         group.settings.describe_data(group.facts["data"], group.runs[0].record.data.classes)
         + f", {FORMER_DEFAULTS}" * group.has_former_defaults
         for group in groups
     )
-    return "; ".join(dict.fromkeys(described))
+    return "; ".join(dict.fromkeys(described)) + f", mixing {' and '.join(precisions)}" * (len(precisions) > 1)
 
 
 def presets_of(groups: Iterable[Group]) -> list[str]:

@@ -14,6 +14,7 @@ from bnrepro.runs.measurements import Finding, read_findings
 from bnrepro.runs.record import COMPLETE, ResultRecord, RunRecord
 from bnrepro.runs.tables import refuse
 from bnrepro.settings import Settings
+from bnrepro.text import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,7 +44,7 @@ class Run:
 
     @cached_property
     def name(self) -> str:
-        return self.folder.resolve().name.encode(errors="backslashreplace").decode()
+        return printable(self.folder.resolve().name)
 
     @classmethod
     def open(cls, folder: Path) -> Self:

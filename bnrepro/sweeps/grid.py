@@ -17,7 +17,8 @@ from bnrepro.models.inception.settings import Execution, InceptionSettings
 from bnrepro.models.kinds import KINDS, Kind
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.runs.discovery import Found
-from bnrepro.settings import Settings, dashed, spell, spell_all, suggest
+from bnrepro.settings import Settings, dashed, spell, spell_all
+from bnrepro.text import suggest
 
 MOST_RUNS = 10_000
 MOST_FILE_BYTES = 1_000_000

@@ -22,9 +22,9 @@ from bnrepro.errors import BadInput, RunFailed, Stopped
 from bnrepro.files import write_whole
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.signals import deferred_signals
-from bnrepro.settings import suggest
 from bnrepro.sweeps.plan import Task
 from bnrepro.sweeps.tally import Tally
+from bnrepro.text import suggest
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from bnrepro.runs.logs import Logs
 from bnrepro.runs.record import RunRecord, Status
 from bnrepro.runs.tables import read_cells, to_csv
 from bnrepro.runs.tracked import TrackSettings
-from bnrepro.settings import suggest
+from bnrepro.text import suggest
 from bnrepro.yours.watching import Layer, Watcher, layer_names
 
 _UNKNOWN_DATA = DataRecord(

@@ -38,7 +38,7 @@ def _dropouts_gain(evidence: Evidence) -> Sample:
     sample = accuracies(evidence, "dropout", (0, DROPOUT_SHARE), train_size=FEW_IMAGES)
     plain, bn = np.diff(sample.values, axis=2)[..., 0].T
     sample.values = plain - bn
-    sample.ours = f"Dropout adds {100 * bn.mean():+.2f} points with BN and {100 * plain.mean():+.2f} without."
+    sample.ours = f"Dropout adds {100 * bn.mean():+z.2f} points with BN and {100 * plain.mean():+z.2f} without."
     return sample
 
 

@@ -6,7 +6,8 @@ from pydantic import Field, model_validator
 
 from bnrepro.models.norms import Norm, check_batch_size
 from bnrepro.models.settings import NormalizedSettings, with_norm
-from bnrepro.settings import Checked, EvalEvery, Seed, Steps, suggest
+from bnrepro.settings import Checked, EvalEvery, Seed, Steps
+from bnrepro.text import suggest
 
 PAPER_BATCH = 32
 

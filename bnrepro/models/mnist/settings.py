@@ -6,7 +6,8 @@ from pydantic import Field, model_validator
 
 from bnrepro.models.norms import NORM_TITLES, Norm, check_batch_size
 from bnrepro.models.settings import DigitSettings
-from bnrepro.settings import EvalEvery, Seed, Steps, is_other_norm, suggest
+from bnrepro.settings import EvalEvery, Seed, Steps, is_other_norm
+from bnrepro.text import suggest
 
 HIDDEN_LAYERS, HIDDEN_UNITS = 3, 100  # the paper's
 DEEPEST, WIDEST, MOST_UNITS = 100, 4096, 20_000

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, Field
 
-from bnrepro.settings import suggest
+from bnrepro.text import suggest
 
 
 class BuiltIn(NamedTuple):
