@@ -39,5 +39,8 @@ def comparison_table(changes: Sequence[Change], tolerance: float) -> Table:
         f"{tolerance:g}, and more than the seeds explain. A pass says nothing of a fall under the smallest visible. "
         "Steps to the target and drift are new over old."
     )
-    notes = [f"{change.group}: {change.note}" for change in changes if change.note]
+    groups_by_note: dict[str, list[str]] = {}
+    for change in changes:
+        groups_by_note.setdefault(change.note, []).append(change.group)
+    notes = [f"{', '.join(groups)}: {note}" for note, groups in groups_by_note.items() if note]
     return Table("Comparison", _COLUMNS, rows, " ".join([caption, *notes]))
