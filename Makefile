@@ -25,7 +25,7 @@ test-lowest: $(LOWEST)/installed-dev
 test-slurm: $(VENV)/installed-dev
 	$(BIN)/pytest -m slurm
 
-# PARTS picks some: see docs/performance.md. DATA is a folder of photographs.
+# PARTS picks some: see docs/development.md. DATA is a folder of photographs.
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m tests.benchmarks $(PARTS) $(if $(DATA),--data "$(DATA)")
 
@@ -33,13 +33,13 @@ bench: $(VENV)/installed-bench
 profile: $(VENV)/installed-dev
 	$(BIN)/python -m tests.benchmarks.profile $(if $(DATA),--data "$(DATA)")
 
-# Replaces results/reference, in about a day. DATA is Imagenette, and TINY is Tiny-ImageNet.
+# Replaces results/reference, in some days. DATA is Imagenette, and TINY is Tiny-ImageNet.
 reference: $(VENV)/installed
 	$(BIN)/python -m scripts.make_reference $(if $(DATA),--data "$(DATA)") $(if $(TINY),--tiny "$(TINY)") $(FLAGS)
 
 # Writes the docs' tables, and the reference's figures, from the reference's logs.
 docs: $(VENV)/installed
-	$(BIN)/bnrepro report results/reference --figures results/reference/figures
+	$(BIN)/bnrepro report --reference --figures results/reference/figures
 	$(BIN)/python -m scripts.write_tables
 
 $(VENV)/installed: pyproject.toml

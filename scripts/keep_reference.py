@@ -1,4 +1,4 @@
-"""Copy runs into the reference, as small as the verdicts allow: python -m scripts.keep_reference results/runs
+"""Copy runs into the reference, as small as the verdicts allow: python -m scripts.keep_reference results/runs [TARGET]
 
 Checkpoints, unfinished runs and the data's path stay behind, and each other log is kept only where something reads it.
 Runs that are already there stay, so seeds can be added.
@@ -92,6 +92,6 @@ def keep(source: Path, target: Path = REFERENCE) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) not in (2, 3):
         sys.exit(__doc__)
-    keep(Path(sys.argv[1]))
+    keep(*map(Path, sys.argv[1:]))

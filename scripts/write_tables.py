@@ -7,22 +7,29 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from statistics import geometric_mean, mean
+from statistics import mean
+from types import ModuleType
 
 import numpy as np
 
-from bnrepro.claims.catalogue import draw, verify
+from bnrepro.claims.answer import TITLES, Answer
+from bnrepro.claims.catalogue import EXPERIMENTS, draw, verify
+from bnrepro.claims.inception import crops, variants
+from bnrepro.claims.limits import batches, gradient_growth, recurrent, statistics
 from bnrepro.claims.measures import standalone_log, steps_needed
+from bnrepro.claims.method import algebra, construction, depth, jacobian, rates, regularisation
+from bnrepro.claims.mnist import speed_and_drift
 from bnrepro.claims.mnist.fit import fits, gaps_to_paper, papers_relative_drift, rank_of_papers_unit, rms
 from bnrepro.claims.mnist.speed_and_drift import at_own_best_rates
 from bnrepro.claims.verdicts import Judgement
+from bnrepro.claims.why import rank, self_tuning, shift, smoothness
 from bnrepro.models.mnist.settings import PRESETS
 from bnrepro.paper.departures import DEPARTURES
 from bnrepro.plotting.drawing import table_to_show
 from bnrepro.plotting.table import Table
 from bnrepro.race.record import ENTRANTS
 from bnrepro.race.results import tuned_races
-from bnrepro.runs.curves import fair_target, final_accuracy, steps_to_target
+from bnrepro.runs.curves import best_accuracy, fair_target, final_accuracy, steps_to_target
 from bnrepro.runs.discovery import find
 from bnrepro.runs.drift import median_drift
 from bnrepro.runs.evidence import Evidence, paired
@@ -71,7 +78,15 @@ class Tables:
         return _MARKED.sub(lambda found: f"{found[1]}{getattr(self, found[2].replace('-', '_'))()}\n{found[3]}", page)
 
     def fig3(self) -> str:
-        keys = ("model", "steps_to_target", "speed_up", "best_accuracy", "paper_speed_up", "paper_best_accuracy")
+        keys = (
+            "model",
+            "steps_to_target",
+            "speed_up",
+            "best_accuracy",
+            "paper_steps_to_target",
+            "paper_speed_up",
+            "paper_best_accuracy",
+        )
         return excerpt(draw("fig3", self.found), keys, rows=5)
 
     def race(self) -> str:
@@ -93,19 +108,24 @@ class Tables:
                         f"{race.trials_at(race.target, entrant)} of {len(race.trials(entrant))}",
                         *(f"{winner.facts[key]:,g}" for key in ("lr", "decay_steps", "dropout")),
                         f"{steps_to_target(winner, race.target).steps:,.0f}",
+                        f"{max(map(best_accuracy, race.trials(entrant))):.1%}",
                         f"{mean(map(late_gain, finals)):+.1f}" if finals else "",
                     ]
                 )
-        titles = ["Trials at target", "Winner's rate", "Decay", "Dropout", "Its steps as a trial", "Late gain"]
+        titles = [
+            "Trials at target",
+            "Winner's rate",
+            "Decay",
+            "Dropout",
+            "Its steps as a trial",
+            "Best trial",
+            "Late gain",
+        ]
         return markdown(["Data", "Entrant", *titles], rows)
 
-    def verdicts(self) -> str:
-        by_verdict: dict[str, list[str]] = {name: [] for name in ("holds", "inconclusive", "does-not-hold")}
-        for each in self.judgements:
-            if each.claim.is_papers_result:
-                marks = " (H)" * each.reading.fails_holm + " (C)" * bool(each.caveats)
-                by_verdict.setdefault(str(each.reading.verdict), []).append(f"`{each.claim.id}`{marks}")
-        return markdown(["Verdict", "The paper's claims"], [(name, ", ".join(ids)) for name, ids in by_verdict.items()])
+    def answer(self) -> str:
+        answer = Answer(self.judgements)
+        return f"{markdown(TITLES, [['<br>'.join(cell) for cell in row] for row in answer.rows])}\n\n{answer.note}"
 
     def _claims(self, judgements: Iterable[Judgement]) -> str:
         rows = []
@@ -116,16 +136,30 @@ class Tables:
                 rows.append([name, reading.test.measure, reading.measured, reading.needed, reading.count, verdict])
         return markdown(["Claim", "Measure, then its controls", "Measured [95%]", "Needs", "On", "Verdict"], rows)
 
+    def _claims_of(self, *topics: ModuleType) -> str:
+        ids = {claim.id for topic in topics for claim in topic.CLAIMS}
+        return self._claims(each for each in self.judgements if each.claim.id in ids)
+
+    def exact_claims(self) -> str:
+        return self._claims_of(algebra)
+
     def mnist_claims(self) -> str:
-        return self._claims(
-            j for j in self.judgements if j.claim.is_papers_result and not j.claim.section.startswith("4.2")
-        )
+        return self._claims_of(speed_and_drift, depth, construction, jacobian, rates, regularisation)
+
+    def shift_claims(self) -> str:
+        return self._claims_of(shift)
+
+    def why_claims(self) -> str:
+        return self._claims_of(self_tuning, rank, smoothness)
 
     def inception_claims(self) -> str:
-        return self._claims(each for each in self.judgements if each.claim.section.startswith("4.2"))
+        return self._claims_of(variants, crops)
 
     def other_claims(self) -> str:
-        return self._claims(each for each in self.judgements if not each.claim.is_papers_result)
+        return self._claims_of(statistics, recurrent, batches, gradient_growth)
+
+    def experiments(self) -> str:
+        return markdown(["Experiment", "Measures"], [(f"`{name}`", each.purpose) for name, each in EXPERIMENTS.items()])
 
     def settings(self) -> str:
         def row(name: str, pair: list[Group]) -> list[object]:
@@ -186,18 +220,27 @@ class Tables:
         ]
         return markdown(["Preset", "Network", "Seeds", *titles], rows)
 
-    def gradient_ratio(self) -> str:
+    def weight_norms(self) -> str:
+        norms = np.log(standalone_log(self.found, "weight-norms"))
+        names = {
+            "bn": "ReLU",
+            "bn-warm-up": "ReLU and a warm-up",
+            "bn-beta-1": "ReLU, beta from 1",
+            "bn-sigmoid": "Sigmoids",
+        }
         rows = []
-        for (network, step), seeds in standalone_log(self.found, "gradient-ratio").groupby(["network", "step"]):
-            spreads = seeds.max(axis=1) / seeds.min(axis=1)
-            ends = (f"{geometric_mean(seeds[block]):.3f}" for block in ("stem", "5b"))
-            activation = {"bn": "ReLU", "bn-sigmoid": "Sigmoid"}[str(network)]
-            rows.append([activation, f"{step:,}", *ends, f"{spreads.min():.1f} to {spreads.max():.1f}"])
-        return markdown(["BN with", "Step", "Stem", "Last module", "Largest over smallest, by seed"], rows)
+        for network, name in names.items():
+            by_step = norms.xs(network).groupby("step").mean()
+            grown = np.exp(by_step - by_step.iloc[0])
+            cells = [grown["stem"].iloc[1], grown["stem"].iloc[-1], grown["5b"].iloc[-1]]
+            rows.append([name, *(f"{cell:.2f}x" for cell in cells)])
+        steps = by_step.index
+        titles = [f"First layers, step {steps[1]}", f"First layers, step {steps[-1]}", f"Last module, step {steps[-1]}"]
+        return markdown(["BN with", *titles], rows)
 
     def departures(self) -> str:
         return "\n\n".join(
-            f"## {topic}\n\n" + "\n".join(f"- {item}" for item in items) for topic, items in DEPARTURES.items()
+            f"### {topic}\n\n" + "\n".join(f"- {item}" for item in items) for topic, items in DEPARTURES.items()
         )
 
     def benchmarks(self) -> str:

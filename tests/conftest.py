@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from bnrepro.errors import BnreproError
 from bnrepro.machine import cache_folder
-from tests.helpers import write_idx, write_photos
+from tests.helpers import run_here, write_idx, write_photos
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -43,15 +42,6 @@ def photos():
 @pytest.fixture
 def no_workers(monkeypatch):
     """Sweeps train in this process, which saves starting others."""
-
-    def run_here(tally, *_):
-        for task in tally.pending:
-            try:
-                task.train()
-                tally.end(task, None)
-            except BnreproError as error:
-                tally.end(task, str(error))
-
     monkeypatch.setattr("bnrepro.sweeps.launch.run_locally", run_here)
 
 

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from bnrepro.api.reading import find_and_draw
 from bnrepro.cli import app
 from bnrepro.data.record import MNIST_FINGERPRINT, DataRecord
+from bnrepro.errors import BnreproError
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.record import RunRecord
 
@@ -48,6 +49,15 @@ def paste(command):
     program, *arguments = shlex.split(command)
     assert program == "bnrepro"
     return invoke(*arguments)
+
+
+def run_here(tally, *_):
+    for task in tally.pending:
+        try:
+            task.train()
+            tally.end(task, None)
+        except BnreproError as error:
+            tally.end(task, str(error))
 
 
 def write_sweep(text, command="train-mnist"):

@@ -1,18 +1,21 @@
 """The reference logs, and what the docs say of them."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from bnrepro.claims.catalogue import CLAIMS, FIGURES
+from bnrepro.claims.answer import Answer
 from bnrepro.claims.mnist.fit import fits, gaps_to_paper, rms
 from bnrepro.models.mnist.settings import PRESETS, MnistSettings
-from bnrepro.plotting.drawing import Drawing
 from bnrepro.runs.discovery import find
 from scripts import make_reference
 from scripts.write_tables import PAGES, Tables
-from tests.helpers import REFERENCE, ROOT, paste, write_run
+from tests.helpers import REFERENCE, ROOT, write_run
 
 ON_THE_REFERENCE = pytest.mark.xdist_group("reference")
 
@@ -27,8 +30,12 @@ def tables():
 def test_the_tables_are_those_of_the_logs_and_the_links_lead_somewhere(tables, page):
     text = page.read_text(encoding="utf-8")
     assert tables.filled_in(text) == text, "run `make docs`"
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        assert (target := page.parent / (link or page.name)).exists(), link
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else []
+        assert not anchor or anchor in {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}, (
+            anchor
+        )
 
 
 @ON_THE_REFERENCE
@@ -39,7 +46,7 @@ def test_the_reference_settles_every_claim_and_control(tables):
     counts = {each.claim.id: each.reading.count for each in tables.judgements}
     assert (counts["mnist-stable"], counts["recurrent"], counts["ensemble"]) == ("10 seeds", "5 seeds", "1,000 images")
     assert counts["x5-diverges"] == "6 seeds"
-    assert sum(path.stat().st_size for path in REFERENCE.rglob("*") if path.is_file()) < 35e6
+    assert sum(path.stat().st_size for path in REFERENCE.rglob("*") if path.is_file()) < 38e6
 
 
 @ON_THE_REFERENCE
@@ -53,6 +60,12 @@ def test_the_preset_is_the_fits_winner_and_holds_on_other_seeds(tables):
         )
 
 
+@ON_THE_REFERENCE
+def test_the_answer_fits_one_screen_and_has_every_finding(tables):
+    lines = Answer(tables.judgements).text().splitlines()
+    assert len(lines) <= 30 and max(map(len, lines)) <= 80 and "Not run" not in "".join(lines)
+
+
 def test_the_old_reference_stays_until_the_new_is_whole(monkeypatch):
     old = write_run(Path("reference/runs/old"), MnistSettings(), {0: 0.1})
     write_run(Path("next/runs/new"), MnistSettings(), {0: 0.1})
@@ -64,16 +77,27 @@ def test_the_old_reference_stays_until_the_new_is_whole(monkeypatch):
     assert [run.name for run in find([Path("reference")]).runs] == ["new"] and not list(Path().glob(".reference*"))
 
 
-def test_the_worked_examples_run(own_module, no_workers, idx, monkeypatch):
-    """Each block that starts with a file's name is saved. The commands get short runs on small data."""
-    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("your-layer.md", "extending.md"))
+def test_the_worked_examples_run_on_a_copy_of_the_package(idx):
+    """Each file is saved, and each diff is applied. The commands get short runs on small data."""
+    text = re.sub(r"steps( = |=| )\d+", r"steps\g<1>4", (ROOT / "docs" / "extending.md").read_text(encoding="utf-8"))
+    shutil.copytree(ROOT / "bnrepro", "bnrepro")
     for name, source in re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", text, re.DOTALL):
-        Path(name).write_text(re.sub(r"steps = \d+", "steps = 4", source))
-    monkeypatch.syspath_prepend(".")
-    monkeypatch.setitem(CLAIMS, "rms-small-batch", __import__("rms_claims").CLAIMS[0])
-    monkeypatch.setitem(FIGURES, "losses", Drawing(__import__("losses").draw))
-    printed = [
-        paste(line + f" --data {idx}" * (" sweep " in line)) for line in re.findall(r"^bnrepro .*", text, re.MULTILINE)
-    ]
-    assert "45 trained" in printed[1] and "On 5 seeds" in printed[3]
-    assert {path.stem for path in Path("results/figures").iterdir()} == {"norms", "losses"}
+        Path(name).write_text(source)
+    for name, anchor, added in re.findall(r"```diff\n--- (\S+)\n(?: (.*\n))?((?:\+.*\n)+)```", text):
+        before, found, after = Path(name).read_text().partition(anchor or "\0")
+        assert found == anchor
+        Path(name).write_text(before + found + re.sub(r"(?m)^\+", "", added) + after)
+    lines = re.findall(r"^bnrepro (.*)", text, re.MULTILINE)
+    commands = [line + f" --data {idx}" * line.startswith(("sweep", "train")) for line in lines]
+    script = f"""if True:
+        import bnrepro.sweeps.launch, shlex
+        from bnrepro.cli import app
+        from tests.helpers import run_here
+        bnrepro.sweeps.launch.run_locally = run_here
+        for command in {commands}:
+            app(shlex.split(command), standalone_mode=False)"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([".", str(ROOT)])}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert all(part in done.stdout for part in ("45 trained", "10 trained", "On 5 seeds", "clip-0.5"))
+    assert {path.stem for path in Path("results/figures").iterdir()} == {"norms", "halves"}

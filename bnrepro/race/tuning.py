@@ -1,4 +1,4 @@
-"""The race's rules: when a trial stops, which one wins, and what to try next. docs/race.md states them."""
+"""The race's rules: when a trial stops, which one wins, and what to try next. docs/inception.md states them."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -16,7 +16,7 @@ from tests.helpers import ROOT, TINY_FLAGS, invoke
 
 @pytest.fixture
 def documented_layer(own_module):
-    page = (ROOT / "docs" / "your-layer.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
     own_module(re.search(r"# mine\.py\n(.*?)```", page, re.DOTALL)[1])
     return "mine:RmsNorm"
 
