@@ -84,7 +84,7 @@ def pick(scores: Night, seeds: list[int]) -> dict[int, Score]:
 def main(folders: list[Path]) -> None:
     groups = group_runs(run for run in find(folders, reference=not folders).runs if not run.in_race)
     print("Groups", "Preset", "Seeds to draw from", "Unchanged", *FAULTS, "Unchanged, cut short", sep=" | ")
-    for sweep in families([group for group in groups if len(group.runs) >= 2 * SEEDS], "bn"):
+    for sweep in families([group for group in groups if len(group.runs) >= 2 * SEEDS], "norm"):
         shares = [false_alarms(sweep), *(caught(sweep, *fault) for fault in FAULTS.values())]
         shares.append(false_alarms(sweep, lambda run: with_log(run, run.metrics.loc[:EARLY_STEP])))
         labels = ", ".join(group.label for group in sweep)

@@ -1,7 +1,7 @@
 """Whether a group's new seeds are worse than its old ones: in accuracy, in steps to the target or in drift."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from statistics import mean, median, stdev
 from typing import NamedTuple
 
@@ -42,7 +42,7 @@ Night = Mapping[int, Score]  # by seed
 
 
 class Worsening(NamedTuple):
-    """Of one measure's mean."""
+    """Of one measure, over the seeds."""
 
     size: float
     tolerated: float
@@ -81,15 +81,16 @@ def worsenings(old: Night, new: Night, tolerance: float, groups: int) -> dict[st
     """By the outcome that each would give. A fall is in points, and the other two are logarithms of ratios."""
     risk = FALSE_ALARMS / groups  # half of it goes to the fall, and a quarter to each of the others
     scores = [*old.values(), *new.values()]
-    found = {"fell": _of_the_mean(_errors(old), _errors(new), tolerance, risk / 2)}
+    found = {"fell": _test(_errors(old), _errors(new), tolerance, risk / 2)}
     if all(score.curve is not None for score in scores):
         targets = median(curve.max() for curve in _curves(old).values()) - TARGET_MARGINS
         # A curve that ends lower also reaches the targets later, and that fall has been judged already.
         lowered = targets - max(0, found["fell"].size) / 100
         steps = _log_steps(old, targets), _log_steps(new, lowered)
-        found["slower"] = _of_the_mean(*steps, math.log(TOLERATED_RATIO), risk / 4)
+        found["slower"] = _test(*steps, math.log(TOLERATED_RATIO), risk / 4)
     if all(score.drift for score in scores):
-        found["drifted"] = _of_the_mean(_log_drifts(old), _log_drifts(new), math.log(TOLERATED_RATIO), risk / 4)
+        # By the median, since at a high rate the odd healthy seed drifts five times as far as the rest.
+        found["drifted"] = _test(_log_drifts(old), _log_drifts(new), math.log(TOLERATED_RATIO), risk / 4, median)
     return found
 
 
@@ -115,7 +116,9 @@ def _steps_to(curve: pd.Series, targets: np.ndarray) -> np.ndarray:
     return np.interp(targets - 1e-9, best_so_far, steps, right=2 * steps[-1]).clip(1)
 
 
-def _of_the_mean(old: dict[int, float], new: dict[int, float], tolerated: float, risk: float) -> Worsening:
+def _test(
+    old: dict[int, float], new: dict[int, float], tolerated: float, risk: float, centre: Callable[..., float] = mean
+) -> Worsening:
     """By Student's t on the old runs' spread, since new runs that go wrong would excuse themselves with theirs."""
     sample = list((old if len(old) > 1 else new).values())
     spread = stdtrit(len(sample) - 1, 1 - risk) * stdev(sample) if len(sample) > 1 else math.inf
@@ -124,8 +127,8 @@ def _of_the_mean(old: dict[int, float], new: dict[int, float], tolerated: float,
         explained = spread * math.sqrt(2) if len(sample) > 1 else 0  # a lone seed should repeat itself
         if len(changes) > 1:  # equal seeds mostly change alike, which shows smaller changes
             explained = min(explained, stdtrit(len(changes) - 1, 1 - risk) * stdev(changes))
-        tests.append(Worsening(mean(changes), tolerated, float(explained) / math.sqrt(len(changes))))
+        tests.append(Worsening(centre(changes), tolerated, float(explained) / math.sqrt(len(changes))))
     if len(changes) < len(new):
         explained = spread * math.sqrt(1 / len(old) + 1 / len(new))
-        tests.append(Worsening(mean(new.values()) - mean(old.values()), tolerated, float(explained)))
+        tests.append(Worsening(centre(new.values()) - centre(old.values()), tolerated, float(explained)))
     return max(tests, key=lambda test: test.excess)

@@ -74,6 +74,11 @@ def test_twice_the_drift_fails():
     assert (change.outcome, change.drift_ratio, change.steps_ratio) == ("drifted", pytest.approx(2), pytest.approx(1))
 
 
+def test_one_seed_that_drifts_far_is_no_fault():
+    night(OLD, STEADY, drift=[1]), night(NEW, STEADY[:2], drift=[1]), night(NEW, [0.9], first_seed=20, drift=[9])
+    assert outcomes() == ["ok"]
+
+
 def test_the_smallest_visible_fall_is_scipys():
     old, new = [0.8, 0.85, 0.9], [0.79, 0.82, 0.89]
     night(OLD, old), night(NEW, new, first_seed=0), night(Path("unpaired"), new, first_seed=5)
