@@ -31,7 +31,8 @@ def test_the_tables_are_those_of_the_logs_and_the_links_lead_somewhere(tables, p
     text = page.read_text(encoding="utf-8")
     assert tables.filled_in(text) == text, "run `make docs`"
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        assert (target := page.parent / (link or page.name)).exists(), link
+        target = page.parent / (link or page.name)
+        assert target.exists(), link
         headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else []
         assert not anchor or anchor in {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}, (
             anchor

@@ -1,31 +1,25 @@
 """Draw how far each BN's stored statistics are from those of the training and the evaluation data."""
 
-import io
-
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-_DATA = {"": ("Training batches", "#0072B2", -0.15), "eval_": ("Evaluation data", "#D55E00", 0.15)}
+from bnrepro.plotting import style
+from bnrepro.plotting.chart import Chart
+
+_DATA = {"": ("Training batches", style.BLUE, -0.15), "eval_": ("Evaluation data", style.VERMILION, 0.15)}
 _PANELS = {
     "mean_gap": ("Stored mean's error,\nin standard deviations", 0),
     "variance_ratio": ("Stored variance\nover the data's", 1),
 }
 
 
-class _Shown(Figure):
-    def _repr_png_(self) -> bytes:
-        """For notebooks, which otherwise show a figure only once pyplot has been used."""
-        self.savefig(picture := io.BytesIO(), format="png", dpi=100)
-        return picture.getvalue()
-
-
 def draw_gaps(layers: pd.DataFrame) -> Figure:
-    figure = _Shown((8, 2 + 0.25 * len(layers)), layout="constrained")
+    figure = Chart((8, 2 + 0.25 * len(layers)), layout="constrained")
     means, variances = figure.subplots(1, 2, sharey=True)
     rows = np.arange(len(layers))
     for axes, (column, (title, right)) in zip((means, variances), _PANELS.items(), strict=True):
-        axes.axvline(right, color="#666666", linewidth=1)
+        axes.axvline(right, color=style.GREY, linewidth=1)
         for prefix, (label, colour, offset) in _DATA.items():
             typical, worst = layers[prefix + column], layers[f"{prefix}worst_{column}"]
             axes.plot(typical, rows + offset, "o", color=colour, label=f"{label}: all features")

@@ -11,7 +11,6 @@ from bnrepro.batchnorm import layers
 from bnrepro.claims.catalogue import verify
 from bnrepro.claims.limits import experiments as statistics
 from bnrepro.claims.method import experiments as method
-from bnrepro.claims.method.experiments import algebra
 from bnrepro.claims.trained import Trained
 from bnrepro.claims.why import experiments as why
 from bnrepro.data.digits.loading import load_digits
@@ -45,9 +44,9 @@ def test_each_algebraic_check_fails_on_a_wrong_implementation(idx, monkeypatch):
         return gamma * x + beta, *right(x, gamma, beta, dims, eps)[1:]
 
     monkeypatch.setattr(layers, "batch_normalize", neither_centred_nor_scaled)
-    monkeypatch.setattr(algebra, "batch_normalize", neither_centred_nor_scaled)
+    monkeypatch.setattr(method, "batch_normalize", neither_centred_nor_scaled)
     monkeypatch.setattr(
-        algebra,
+        method,
         "fold_batch_norm",
         lambda net: nn.Sequential(*(each for each in net if not isinstance(each, layers.BatchNorm))),
     )

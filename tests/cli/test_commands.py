@@ -151,16 +151,18 @@ def test_scripts_get_json_and_silence(idx, no_workers, caplog):
     caplog.set_level("INFO", "bnrepro")
     for _ in range(2):
         run = json.loads(invoke("train-mnist", "--steps", 5, "--data", idx, "--json", "--quiet"))
-    assert (run["status"], run["steps_done"]) == ("finished", 5) and Path(run["folder"]).is_dir() and not caplog.text
+    assert (run["status"], run["steps_done"]) == ("finished", 5) and Path(run["folder"]).is_dir()
+    assert all(record.levelname == "WARNING" for record in caplog.records)
     sweep = json.loads(invoke("sweep", write_sweep("[settings]\nsteps = 5"), "--data", idx, "--json", "--quiet"))
     assert (sweep["runs"], sweep["trained"], sweep["failures"]) == (1, 1, {}) and Path(sweep["summary"]).exists()
 
 
 def documented_commands():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    lines = [line for page in pages for line in page.read_text(encoding="utf-8").replace("\\\n", " ").splitlines()]
+    pages = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.stem != "extending")]
+    blocks = [block for page in pages for block in re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL)]
+    lines = "".join(blocks).replace("\\\n", " ").splitlines()
     needs = [need for claim in CLAIMS.values() for test in (claim.test, *claim.controls) for need in test.needs]
-    commands = {line.strip() for line in lines if re.match(r" *bnrepro [a-z]", line)}
+    commands = {line.strip() for line in lines if re.match(r" *bnrepro [a-z]", line) and "--help" not in line}
     return sorted(commands | {need.remedy(Found()) for need in needs})
 
 

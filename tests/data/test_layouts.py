@@ -316,7 +316,7 @@ def test_a_folder_named_in_latin_1_has_a_printable_name_and_a_path_that_reopens(
 
 def test_reading_data_imports_neither_torch_nor_pandas():
     program = (
-        "import sys, bnrepro.inception.dataset, bnrepro.data.digits.loading as mnist; mnist.load_digits();"
+        "import sys, bnrepro.models.inception.dataset, bnrepro.data.digits.loading as mnist; mnist.load_digits();"
         "sys.exit('torch' in sys.modules or 'pandas' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0

@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from bnrepro import files
 from bnrepro.errors import BadInput, RunFailed
 from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.runs import loop
 from bnrepro.runs.folder import CHECKPOINT
 from tests.helpers import COMMAND, rows
 from tests.runs.test_loop import Counter, train
@@ -19,12 +20,12 @@ from tests.runs.test_loop import Counter, train
 
 @pytest.mark.parametrize("place", [0, 0.01, 0.5, 0.9])
 def test_a_checkpoint_with_a_zeroed_block_is_refused(idx, place):
-    checkpoint = train(MnistSettings(steps=5), idx) / CHECKPOINT
+    checkpoint = loop.train(MnistSettings(steps=5), idx) / CHECKPOINT
     with checkpoint.open("r+b") as file:
         file.seek(int(place * checkpoint.stat().st_size))
         file.write(bytes(512))
     with pytest.raises(BadInput, match=r"checkpoint.*--force"):
-        train(MnistSettings(steps=9), idx)
+        loop.train(MnistSettings(steps=9), idx)
 
 
 def test_a_file_that_a_reader_holds_for_a_moment_is_still_replaced(monkeypatch):
@@ -60,7 +61,9 @@ def test_running_out_of_memory_is_explained(error):
 
 
 def test_a_cut_off_kernel_cache_is_compiled_again():
-    Path("tiny.py").write_text("from bnrepro.simd.jit import kernel\n@kernel\ndef f(x):\n    return x + 1\nprint(f(1))")
+    Path("tiny.py").write_text(
+        "from bnrepro.models.simd.jit import kernel\n@kernel\ndef f(x):\n    return x + 1\nprint(f(1))"
+    )
     for suffix in ("none", "nbc", "nbi"):
         for file in Path("cache").rglob(f"*.{suffix}"):
             file.write_bytes(file.read_bytes()[:50])
@@ -74,7 +77,7 @@ def test_a_cut_off_kernel_cache_is_compiled_again():
 def test_a_closed_stderr_stops_nothing(idx, how):
     if how == "2>/dev/full" and not Path("/dev/full").exists():
         pytest.skip("there is no /dev/full")
-    train(MnistSettings(steps=1), idx, Path("run"))  # so that there is something to say before training
+    loop.train(MnistSettings(steps=1), idx, Path("run"))  # so that there is something to say before training
     reader, writer = os.pipe()
     os.close(reader)
     command = [
@@ -98,7 +101,7 @@ def test_a_closed_stderr_stops_nothing(idx, how):
 
 def test_tensorboard_has_the_csvs_numbers_once_each_after_a_resume(idx):
     for steps, tensorboard in ((30, True), (70, False), (120, True), (130, True), (130, True)):
-        folder = train(MnistSettings(steps=steps), idx, tensorboard=tensorboard)
+        folder = loop.train(MnistSettings(steps=steps), idx, tensorboard=tensorboard)
         if not tensorboard:
             continue
         events = EventAccumulator(str(folder / "tensorboard"), {"tensors": 0}, purge_orphaned_data=False).Reload()
@@ -110,5 +113,5 @@ def test_tensorboard_has_the_csvs_numbers_once_each_after_a_resume(idx):
 def test_without_tensorboard_the_flag_is_refused_first(idx, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(BadInput, match="pip install"):
-        train(MnistSettings(), idx, tensorboard=True)
+        loop.train(MnistSettings(), idx, tensorboard=True)
     assert not Path("results").exists()

@@ -107,7 +107,7 @@ def test_accuracies_are_read_without_pandas():
     columns = read_metric_columns(Path("metrics.csv"), True)
     assert (columns["step"].tolist(), columns["accuracy"].tolist()) == ([0, 500, 1500], [0.1, 0.75, 0.875])
     program = (
-        "import sys, pathlib; from bnrepro.analysis import columns; from bnrepro.runs import tables;"
+        "import sys, pathlib; from bnrepro.runs import columns; from bnrepro.runs import tables;"
         "path = pathlib.Path(sys.argv[1]); columns.read_metric_columns(path, True); tables.read_cells(path, ['step']);"
         "sys.exit('pandas' in sys.modules)"
     )

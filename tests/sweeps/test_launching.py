@@ -37,7 +37,7 @@ def test_a_run_that_another_sweep_holds_is_waited_for(idx, no_workers, caplog):
     caplog.set_level("INFO")
     grid, out = write_sweep(GRID), Path("out")
     folder = RunFolder(Path(invoke("sweep", grid, "--dry-run", "--data", idx, "--out", out).split()[-1].strip("'")))
-    second = threading.Thread(target=run_sweep, args=(grid, out), kwargs={"data": idx})
+    second = threading.Thread(target=run_sweep, args=[grid], kwargs={"out": out, "data": idx})
     with folder.locked():
         second.start()
         while "Waiting for it" not in caplog.text and second.is_alive():

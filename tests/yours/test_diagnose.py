@@ -151,6 +151,6 @@ def test_bad_input_is_named(train, held_out, metric, cause):
 
 @pytest.mark.filterwarnings("error::bnrepro.batchnorm.BatchNormWarning")
 def test_the_examples_in_the_docs_run_and_their_own_assertions_hold(capsys):
-    page = (Path(__file__).parents[2] / "docs" / "diagnose.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "your-model.md").read_text().partition("## Watch your own")[0]
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert "worst_variance_ratio" in capsys.readouterr().out

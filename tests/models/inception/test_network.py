@@ -67,7 +67,7 @@ def test_initial_weights_have_their_variance_and_do_not_depend_on_bn():
         network = build_network(InceptionSettings(**{"variant": "bn-x5"} | values), 10)
         return network.get_submodule("body.5b.three.0").weight.detach()
 
-    assert weights().var() == pytest.approx(1 / 256, rel=0.05)
+    assert weights(init="xavier").var() == pytest.approx(1 / 256, rel=0.05)
     assert weights(init="he", init_gain=3).var() == pytest.approx(9 * 2 / 256, rel=0.05)
     assert torch.equal(weights(), weights(variant="inception"))
 

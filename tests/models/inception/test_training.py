@@ -95,7 +95,7 @@ def can_isolate_the_network():
 
 @pytest.mark.skipif(not can_isolate_the_network(), reason="torchrun listens on every interface, so needs unshare")
 def test_two_processes_train_resume_and_end_with_equal_weights(photos):
-    script = ROOT / "tests" / "inception" / "under_torchrun.py"
+    script = ROOT / "tests" / "models" / "inception" / "under_torchrun.py"
     finished = subprocess.run(
         ["unshare", "-rn", sys.executable, script, "launch", photos], capture_output=True, text=True, timeout=300
     )
@@ -137,7 +137,7 @@ def test_killed_with_a_holdout_and_a_decay_it_resumes_and_its_clock_keeps_counti
     process.communicate()
     invoke(*flags)
     whole = train(tiny("bn-x5", holdout=6, decay_steps=40, steps=80, eval_every=10), photos, None, ON_CPU)
-    assert logs("killed") == logs(whole) and float(rows(whole)[-1]["lr"]) == pytest.approx(0.0075 / 100)
+    assert logs("killed") == logs(whole) and float(rows(whole)[-1]["lr"]) == pytest.approx(0.075 * 81 / 300 / 100)
     timing = rows("killed", "timing.csv")
     assert [row["step"] for row in timing] == [row["step"] for row in rows(whole)]
     assert all(float(a["seconds"]) < float(b["seconds"]) for a, b in itertools.pairwise(timing))

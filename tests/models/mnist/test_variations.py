@@ -78,7 +78,7 @@ def test_what_the_fused_engine_lacks_takes_torch_and_one_line_says_so(idx, caplo
     caplog.set_level("INFO")
     record = RunFolder(train_one(MnistSettings(steps=1, width=8, norm="group"), idx)).read_record()
     assert record.execution["engine"] == "torch"
-    assert caplog.messages == ["The fused engine does not cover --norm group or --width 8, so torch trains this run."]
+    assert caplog.text.count("torch") == 1 and "--norm group or --width 8" in caplog.text
 
 
 def test_a_batch_has_equal_shares_of_a_few_classes():

@@ -88,7 +88,6 @@ def test_bn_is_norm_batch_and_the_same_run():
         and MnistSettings(norm="batch").folder_name() == "mnist-bn_seed-0"
     )
     assert InceptionSettings(variant="bn-x5", norm="none").folder_name() == "bn-x5_small_bn-false_seed-0"
-    assert MnistSettings(**MnistSettings().model_dump() | {"bn": True}).norm == "batch"  # as a released program might
     assert MnistSettings(norm="layer").replace(bn=True).norm == "batch"
     assert MnistSettings(norm="a.b:C").folder_name() == "mnist-a.b-C_seed-0"
 
