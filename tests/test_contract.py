@@ -76,7 +76,8 @@ def test_a_suite_gives_each_of_its_claims_what_it_needs(suite, request, no_worke
         reading
         for judgement in made.report.judgements
         for reading in (judgement.reading, *judgement.controls)
-        if commands >= {need.remedy(Found()) for need in reading.test.needs}
+        if judgement.claim.id != "ensemble"  # which takes two seeds
+        and commands >= {need.remedy(Found()) for need in reading.test.needs}
     ]
     assert not made.failures and len(covered) > 10
     assert not [reading.test.measure for reading in covered if reading.verdict == "not-run"]

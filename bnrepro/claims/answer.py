@@ -109,14 +109,14 @@ class Answer:
         judgement = self._judgements[source.claim]
         readings = judgement.controls if source.control else [judgement.reading]
         reading = next(each for each in readings if each.test.measure.startswith(source.control))
-        if not reading.sample or reading.estimate is None:
+        if not (sample := reading.sample) or reading.estimate is None:
             return None if reading.verdict == "not-run" else f"{source.label}: {_WORDS['inconclusive']}"
-        if (settings := _settings_of(reading.sample)) not in self._settings:
+        if (settings := _settings_of(sample)) not in self._settings:
             self._settings.append(settings)
         value = reading.text(-reading.estimate if source.is_cost else reading.estimate)
         if source.effect is not None:
-            reading = judge(replace(reading.test, effect=source.effect), reading.sample)
-        word = _WORDS[str(reading.verdict)] if reading.interval else counted(len(reading.sample.values), "seed")
+            reading = judge(replace(reading.test, effect=source.effect), sample)
+        word = _WORDS[str(reading.verdict)] if reading.interval else counted(len(sample.values), "seed")
         return f"{source.label}: {word}, {value} [{self._settings.index(settings) + 1}]"
 
     def text(self) -> str:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from bnrepro.errors import BadInput
+from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.norms import NORM_TITLES
 from bnrepro.paper import VARIANT_TITLES
 from bnrepro.runs.copies import in_order_of_preference, without_repeats
@@ -192,12 +193,18 @@ def choose_family(candidates: Sequence[list[Group]], *varied: str, plain: bool =
         candidates = [each for each in candidates if each[0].settings.has_preset("plain")] or candidates
     for harmless in (varied, (*varied, "eval_every"), None):
         fitting = [each for each in candidates if harmless is None or each[0].changes.keys() <= set(harmless)]
-        fitting = [each for each in fitting if each[0].is_current] or fitting
+        fitting = [each for each in fitting if _is_preferred(each[0], plain)] or fitting
         if len(fitting) > 1:
             raise ask_to_choose("this comparison", [family[0] for family in fitting], varied)
         if fitting:
             return fitting[0]
     return []
+
+
+def _is_preferred(group: Group, plain: bool) -> bool:
+    if plain and group.facts["command"] == MnistSettings.command:
+        return not group.is_current
+    return group.is_current
 
 
 def describe_data(groups: Iterable[Group]) -> str:
@@ -215,7 +222,7 @@ def describe_data(groups: Iterable[Group]) -> str:
 
 def presets_of(groups: Iterable[Group]) -> list[str]:
     """MNIST's. Among plain runs, a tuned one is just one more rate."""
-    presets = {group.settings.preset_name for group in groups if group.facts["command"] == "train-mnist"}
+    presets = {group.settings.preset_name for group in groups if group.facts["command"] == MnistSettings.command}
     return sorted(presets - {"tuned"} if "plain" in presets else presets)
 
 

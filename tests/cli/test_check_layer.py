@@ -42,7 +42,7 @@ def test_the_contest_chooses_rates_on_held_out_images_and_scores_other_seeds(
     small = {"DEPTHS": (1,), "RATES_BY_BATCH": {8: (1e-6, 0.3)}, "STEPS": 10, "HELD_OUT": 40, "SEEDS": (1, 2, 3)}
     for name, value in small.items():
         monkeypatch.setattr(layer_contest, name, value)
-    monkeypatch.setattr("bnrepro.models.mnist.train.load_digits", lambda _: load_digits(idx))
+    monkeypatch.setattr("bnrepro.data.digits.loading.load_digits", lambda _: load_digits(idx))
     found = json.loads(invoke("check-layer", documented_layer, "--json"))
     assert [(row["norm"], row["lr"]) for row in found["contest"]] == [
         (norm, 0.3) for norm in ("none", "batch", "layer", documented_layer)

@@ -1,5 +1,7 @@
 """Section 3.4: BN as a regulariser."""
 
+from typing import Any
+
 import numpy as np
 
 from bnrepro.claims.measures import accuracies, gain
@@ -55,7 +57,7 @@ def _gain_on_few_images(evidence: Evidence) -> Sample:
     return gain(_few_images(evidence), lambda run: accuracy(run) or 0, usable=accuracy)
 
 
-def _few_images(evidence: Evidence, **settings: float) -> list[Group]:
+def _few_images(evidence: Evidence, **settings: Any) -> list[Group]:
     return evidence.mnist_pair(train_size=FEW_IMAGES, dropout=0, **settings)
 
 

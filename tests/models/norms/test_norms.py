@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from bnrepro.api.training import train_lstm, train_mnist
 from bnrepro.claims.inception.evaluate import evaluate
 from bnrepro.errors import BadInput
 from bnrepro.models.inception.settings import Execution, InceptionSettings
@@ -120,10 +119,10 @@ def test_a_bad_layer_is_refused_before_training(own_module, name, source, messag
 
 def test_a_users_layer_resumes_is_named_in_the_legend_and_is_not_imported_to_read(idx, own_module):
     own_module(RANDOM_LAYER)
-    for train, settings in ((train_mnist, MnistSettings), (train_lstm, LstmSettings)):
-        whole = train(settings(norm="mine:Shaky", steps=6), idx, Path(settings.command))
+    for settings in (MnistSettings, LstmSettings):
+        whole = train_one(settings(norm="mine:Shaky", steps=6), idx, Path(settings.command))
         for steps in (2, 6):
-            parts = train(settings(norm="mine:Shaky", steps=steps), idx)
+            parts = train_one(settings(norm="mine:Shaky", steps=steps), idx)
         assert logs(parts) == logs(whole)
     del sys.modules["mine"]
     Path("mine.py").write_text("raise SystemExit")

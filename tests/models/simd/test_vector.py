@@ -49,7 +49,8 @@ def test_cache_notices_an_edit_to_an_inlined_file_and_can_be_done_without(monkey
     part = "from bnrepro.models.simd.jit import inline\n@inline\ndef part():\n    return {}\n"
     Path("toy_part.py").write_text(part.format(1))
     Path("toy_kernel.py").write_text(
-        "from bnrepro.models.simd.jit import kernel\nfrom toy_part import part\n@kernel\ndef answer():\n    return part()\n"
+        "from bnrepro.models.simd.jit import kernel\n"
+        "from toy_part import part\n@kernel\ndef answer():\n    return part()\n"
     )
     assert [run_toy_kernel(), run_toy_kernel()] == [(1, 0), (1, 1)]
     Path("toy_part.py").write_text(part.format(22))
