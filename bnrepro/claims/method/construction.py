@@ -49,7 +49,7 @@ PLACEMENT_HOLDOUT = plain_sweep(
 )
 PLACEMENT_TUNED = plain_sweep(
     "placement-tuned",
-    "Both placements, at the rates that placement-holdout chose.",
+    "The same rates, judged on the test images.",
     _BOTH_SIDES | {"lr": PLACEMENT_RATES},
     bn=True,
     steps=10_000,

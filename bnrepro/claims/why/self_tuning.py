@@ -55,7 +55,9 @@ def effective_rate_figure(found: Found, options: PlotOptions) -> Drawn:
         style.draw_band(effective, logged["effective-rate"][f"bn@{rate}"].unstack("seed"), line, f"{rate:g}")
     effective.set_title("(a) With BN: the rate / a unit's squared weight norm")
     effective.legend(title="Rate", ncols=3, loc="upper right")
-    style.steps_axis(effective)
+    effective.set_xscale("symlog", linthresh=10)  # most of the fall comes in the first steps
+    effective.set(xlabel="Steps", xlim=(0, None))
+    effective.xaxis.set_major_formatter(style.short_count)
     style.log_y_axis(effective)
     for network, (label, line) in _NETWORKS.items():
         style.draw_band(
