@@ -92,8 +92,11 @@ def _draw_trials(axes: style.Panel, race: TunedRace, entrant: str) -> None:
 
 
 def describe(race: TunedRace) -> str:
-    runs = [*(trial for name in ENTRANTS for trial in race.trials(name)), *(g.runs[0] for g in race.finals.values())]
-    precisions = " and ".join(sorted({str(run.record.execution.get("precision", "fp32")) for run in runs}))
+    runs = [
+        *(trial for name in ENTRANTS for trial in race.trials(name)),
+        *(run for group in race.finals.values() for run in group.runs),
+    ]
+    precisions = " and ".join(sorted({each for run in runs for each in run.record.precisions})) or "fp32"
     warmup = f"a warm-up of {race.record.settings.warmup:,} steps" if race.record.settings.warmup else "no warm-up"
     data = runs[0].settings.describe_data(race.record.data.name, race.record.data.classes)
     return f"{data}; {warmup}, in {precisions}."

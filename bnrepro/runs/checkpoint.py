@@ -35,7 +35,7 @@ def load_checkpoint(path: Path) -> tuple[Position, State]:
         with safetensors.safe_open(path, framework="numpy") as file:
             names = file.keys()
             described = json.loads(file.metadata()["position"])
-            checksum = described.pop("checksum", None)  # the first release wrote none
+            checksum = described.pop("checksum", None)
             position, state = Position(**described), {name: file.get_tensor(name) for name in names}
         if checksum not in (None, _checksum(position, state)):
             raise ValueError("it is damaged, since its content does not match its checksum")

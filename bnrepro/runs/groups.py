@@ -209,9 +209,7 @@ def _is_preferred(group: Group, plain: bool) -> bool:
 
 def describe_data(groups: Iterable[Group]) -> str:
     groups = list(groups)
-    precisions = sorted(
-        {str(run.record.execution.get("precision", "fp32")) for group in groups for run in group.runs if not run.absent}
-    )
+    precisions = sorted({each for group in groups for run in group.runs for each in run.record.precisions})
     described = (
         group.settings.describe_data(group.facts["data"], group.runs[0].record.data.classes)
         + f", {FORMER_DEFAULTS}" * group.has_former_defaults

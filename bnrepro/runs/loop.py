@@ -96,7 +96,7 @@ def train_run(
             settings=settings,
             data=data,
             accuracy=earlier.accuracy if earlier else None,
-            execution=trainer.execution,
+            execution=trainer.execution | _other_precision(earlier, trainer),
             timings=earlier.timings if earlier else Timings(),
         )
         writer = Writer()
@@ -119,6 +119,12 @@ def train_run(
                 raise RunFailed(f"{path} stopped: {error}. Mend that. {RESUMES}") from error
             raise
         team.maximum(0)  # no process returns before the record is complete
+
+
+def _other_precision(earlier: RunRecord | None, trainer: Trainer) -> dict[str, str | int]:
+    """A run that goes on in another precision has had both, and figures say so."""
+    before = earlier.precisions - {trainer.execution.get("precision")} if earlier and earlier.steps_done else set()
+    return {"earlier_precision": before.pop()} if before else {}
 
 
 def _revisit(folder: RunFolder, settings: Settings, tensorboard: bool) -> None:

@@ -102,6 +102,10 @@ class RunRecord(Record):
         return settings.listed()
 
     @property
+    def precisions(self) -> set[str]:
+        return {str(self.execution[key]) for key in ("precision", "earlier_precision") if key in self.execution}
+
+    @property
     def is_trained(self) -> bool:
         """By our own loop, which logs an accuracy and a loss at known steps. A tracked run is not."""
         return self.command in KINDS

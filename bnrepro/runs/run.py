@@ -149,7 +149,7 @@ class Run:
         """A log beside metrics.csv. A complete run may lack it, but not a part of it."""
         table = reader(path, self.record.status in COMPLETE)
         steps = set(table["step"].unique() if "step" in table else table.index)
-        # An older run has these two only from where it was continued.
+        # These two may start where the run was continued.
         first = min(steps, default=0) if path.name in (TIMING, QUANTILES) else 0
         missing = [step for step in self.columns["step"].tolist() if step >= first and step not in steps]
         if steps and missing and self.complete and self.record.is_trained:

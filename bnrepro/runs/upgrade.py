@@ -1,4 +1,7 @@
-"""What folders from earlier releases need. No other file knows of one."""
+"""What folders from earlier releases need. No other file knows of one.
+
+A run from 0.1 also lacks its checkpoint's checksum, timing.csv and quantiles.csv, which every reader does without.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress

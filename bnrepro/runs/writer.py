@@ -115,7 +115,7 @@ class TrainingClock:
         """Go on from the checkpoint at `step`, and drop the rows that were logged after it."""
         self.path = folder / TIMING
         rows = _rows_before(self.path, step) if step and self.path.exists() else []
-        # A run from before this file existed knows only its whole time, evaluations included.
+        # Without its time of training, a run's whole time is the nearest to go on from.
         recorded = timings.seconds if timings.training_seconds is None else timings.training_seconds
         self.seconds = max([recorded, *(seconds for _, seconds in rows)]) if step else 0.0
         write_whole(self.path, to_csv(TIMING_COLUMNS, rows))

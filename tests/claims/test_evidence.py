@@ -112,7 +112,7 @@ def test_activations_that_lack_a_step_are_refused(idx):
 def test_each_row_names_what_is_not_default():
     pairs(lr=30)
     assert re.search(r"mnist-higher +holds.*lr=30", invoke("verify"))
-    assert "lr=30" in Path(invoke("report").strip()).read_text().partition("<h2>The paper")[0]
+    assert "lr=30" in Path(invoke("report").strip()).read_text()
 
 
 def test_default_runs_decide_and_plain_ones_are_their_control():

@@ -68,7 +68,7 @@ def test_a_miss_is_counted_and_marked_but_cannot_win():
     assert (found.verdict, found.sample.values.tolist()) == ("holds", [4, 5, 5, 10])
     assert "Missed the target" in found.notes[0] and "plain3" in found.notes[0]
     assert judge([6, 6.1, 6.2], "ratio", 5, counts_a_miss=True).verdict == "inconclusive"
-    assert judge([6], "ratio", 5, counts_a_miss=True).measured == "6x, counting a miss"
+    assert judge([6], "ratio", 5, counts_a_miss=True).measured == "6x, with a miss"
 
 
 def test_runs_with_other_settings_are_not_paired_and_unfinished_ones_are_left_out():
@@ -159,7 +159,7 @@ def swap_logs(first, second):
         ("fig1", "mnist-bn_*", "mnist-no-bn_*", [*FIGURE_1]),
         ("initialisation", "mnist-bn_*", "mnist-no-bn_*", ["initialisation"]),
         ("batch-size", "mnist-bn_*", "mnist-no-bn_*", ["small-batch"]),
-        ("depth", "mnist-bn_*", "mnist-no-bn_*", ["saturation"]),
+        ("depth", "mnist-bn_*", "mnist-no-bn_*", ["gradient-flow"]),
         ("batch-dependence", "mnist-bn_*", "mnist-no-bn_*", ["batch-dependence"]),
         ("inception", "bn-x5-sigmoid_*", "inception-sigmoid_*", ["sigmoid"]),
     ],

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 import typer
+from rich.console import Console
 from typer.testing import CliRunner
 
+from bnrepro import terminal
 from bnrepro.claims.catalogue import CLAIMS, SWEEPS
 from bnrepro.claims.suites import Suite
 from bnrepro.cli import app
@@ -129,6 +131,14 @@ def test_figure_3_fits_a_narrow_terminal_without_breaking_a_number():
     printed = bnrepro("plot", "fig3", REFERENCE, FORCE_COLOR="1", TERM="xterm", COLUMNS="80").stdout
     assert printed.count("BN-x5-Sigmoid") == 2 and "31,000,000" in printed
     assert invoke("plot", "fig3", REFERENCE).count("BN-x5-Sigmoid") == 1
+
+
+@pytest.mark.parametrize("length", [50, 90])
+def test_a_narrow_terminal_breaks_no_name(length, monkeypatch, capsys):
+    monkeypatch.setattr(terminal, "_results", lambda: Console(force_terminal=True, width=80, color_system=None))
+    terminal.print_table(["Run", "Differs by"], [["n" * length, "some=word " * 12]])
+    printed = capsys.readouterr().out
+    assert "n" * length in printed and printed.count("some=word") == 12
 
 
 def test_reproduce_trains_only_what_is_missing_and_says_how_long_that_takes(monkeypatch):

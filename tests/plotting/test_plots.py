@@ -1,7 +1,9 @@
 import csv
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
+from matplotlib.colors import to_rgb
 from PIL import Image
 
 from bnrepro.claims.catalogue import CLAIMS, FIGURES, draw
@@ -171,3 +173,32 @@ def test_the_reference_report_has_every_figure_and_needs_no_network():
     )
     assert "last feature maps are 2x2" in page
     assert page.count('href="') == page.count('href="#')
+
+
+@pytest.mark.parametrize("panel", "abc")
+def test_a_panel_is_that_part_of_figure_1_with_no_legend_over_it(panel):
+    mnist("a"), mnist("b", 0.95, bn=True)
+    whole, (alone,) = draw("fig1", find()).axes["abc".index(panel)], draw("fig1", find(), PlotOptions(panel=panel)).axes
+    assert [line.get_xydata().tolist() for line in alone.lines] == [line.get_xydata().tolist() for line in whole.lines]
+    assert alone.get_ylim() == whole.get_ylim() and not alone.get_legend()
+
+
+def test_a_variant_keeps_its_colour_among_several_of_its_kind():
+    mnist("a"), mnist("b", lr=1), mnist("c", lr=3), mnist("d", bn=True)
+    colours = [to_rgb(line.get_color()) for line in draw("curves", find()).axes[0].lines]
+    assert [red > blue for red, _, blue in colours] == [True, True, True, False] and len(set(colours)) == 4
+
+
+def test_what_a_figure_leaves_out_is_named(caplog):
+    mnist("a"), mnist("b", bn=True), mnist("c", depth=1), mnist("d", norm="mine:Own")
+    draw("fig1", find())
+    assert "mine:Own" in caplog.messages[-1]
+    assert len(draw("depth", find()).axes[0].lines) == 1 and "With BN" in caplog.messages[-1]
+
+
+@pytest.mark.posix
+def test_an_escape_code_in_a_name_is_spelled_out_in_every_format():
+    mnist("a\x1bb", status="interrupted", data="c\x1bd")
+    for suffix in ("svg", "csv", "md", "tex"):
+        assert "\x1b" not in plot("curves", out=Path(f"figure.{suffix}"))[0].read_text()
+    ElementTree.parse("figure.svg")

@@ -15,7 +15,9 @@ from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.trainer import Measurement
 from bnrepro.runs import writer
 from bnrepro.runs.folder import RunFolder
+from bnrepro.runs.groups import describe_data, group_runs
 from bnrepro.runs.loop import train_run
+from bnrepro.runs.run import Run
 from tests.helpers import logs, rows
 
 DATA = DataRecord(name="toy", fingerprint="aaaa", classes=2, training_images=1, evaluated_images=1)
@@ -194,3 +196,12 @@ def test_runs_at_once_share_the_cores(monkeypatch):
         with cores.using_a_core(), cores.using_a_core():
             assert cores.share_of_cores() == 2
         assert cores.share_of_cores() == 8
+
+
+def test_a_run_that_goes_on_in_another_precision_records_both():
+    for steps, precision in ((100, "bf16"), (200, "fp32"), (300, "fp32")):
+        trainer = Counter()
+        trainer.execution = {"precision": precision}
+        record = train(trainer=trainer, steps=steps)
+    assert record.precisions == {"bf16", "fp32"}
+    assert "mixing bf16 and fp32" in describe_data(group_runs([Run.open(RUN)]))

@@ -33,6 +33,16 @@ def test_a_file_that_no_sweep_wrote_is_not_overwritten(idx, name):
     assert Path(name).read_text() == "run,mine\n"
 
 
+def test_force_removes_nothing_if_any_folder_is_refused(idx, no_workers):
+    grid, out = write_sweep(GRID), Path("out")
+    run_sweep(grid, out=out, data=idx)
+    before = logs(out)
+    for folder in (path.parent for path in out.glob("*/run.json")):
+        with RunFolder(folder).locked(), pytest.raises(BadInput, match="Another process"):
+            run_sweep(grid, out=out, data=idx, force=True)
+        assert logs(out) == before
+
+
 def test_a_run_that_another_sweep_holds_is_waited_for(idx, no_workers, caplog):
     caplog.set_level("INFO")
     grid, out = write_sweep(GRID), Path("out")
