@@ -84,7 +84,7 @@ def keep(source: Path, target: Path = REFERENCE) -> None:
             else:
                 shutil.copyfile(path, twin(path))
         keep_record(run.record, run.folder / RECORD)
-    for result in found.results:
+    for result in (result for result in found.results if result.findings):
         shutil.copyfile(result.folder / MEASUREMENTS, twin(result.folder / MEASUREMENTS))
         keep_record(result.record, result.folder / RESULT)
     for path in (path for name in (MANIFEST, RACE) for path in source.rglob(name)):

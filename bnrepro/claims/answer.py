@@ -58,7 +58,11 @@ QUESTIONS = [
     Question(
         "Does it regularise?",
         "Yes",
-        [Source("On few images", "regulariser"), Source("At equal loss", "regulariser", "From all the images")],
+        [
+            Source("Few images", "regulariser"),
+            Source("Lower scale", "regulariser", "With moving averages, from"),
+            Source("Equal loss", "regulariser", "From all the images"),
+        ],
     ),
     Question(
         "Is internal covariate shift why?",
@@ -130,7 +134,7 @@ class Answer:
 
         rule = "-" * len("  ".join(" " * width for width in _WIDTHS))
         body = "\n\n".join(map(lines_of, self.rows))
-        return "\n".join([lines_of([[title] for title in TITLES]), rule, body, "", textwrap.fill(self.note, len(rule))])
+        return "\n".join([lines_of([[title] for title in TITLES]), rule, body, textwrap.fill(self.note, len(rule))])
 
 
 def _settings_of(sample: Sample) -> str:

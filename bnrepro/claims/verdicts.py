@@ -203,19 +203,22 @@ class Judgement:
 
     @property
     def caveats(self) -> list[Reading]:
-        """The controls that fail although the claim holds. A summary that left them out would say too much."""
+        """The controls that contradict the verdict. A summary that left them out would say too much."""
+        if self.reading.verdict == "does-not-hold":  # those without a name may only check that the test worked
+            return [control for control in self.controls if control.verdict == "holds" and control.test.short_name]
         failed = [control for control in self.controls if control.verdict == "does-not-hold"]
         return failed if self.reading.verdict == "holds" else []
 
     @property
+    def caveat(self) -> str:
+        verb = "fail" if self.reading.verdict == "holds" else "hold"
+        count = len(self.caveats)
+        return {0: "", 1: f"but a control {verb}s"}.get(count, f"but {count} controls {verb}")
+
+    @property
     def summary(self) -> str:
         """The verdict, with what must not be quoted without it."""
-        verdict = self.reading.marked_verdict
-        if not self.caveats:
-            return verdict
-        return f"{verdict}, but " + (
-            "a control fails" if len(self.caveats) == 1 else f"{len(self.caveats)} controls fail"
-        )
+        return ", ".join(filter(None, [self.reading.marked_verdict, self.caveat]))
 
     def as_json(self) -> dict[str, Any]:
         claim = self.claim

@@ -68,7 +68,8 @@ def _print_summary(judgements: list["Judgement"]) -> None:
         rows += [_row(f"  {control.test.short_name}", control.marked_verdict, control, "") for control in beside]
         if notes := [note for note in reading.notes if not note.startswith(UNPAIRED)]:  # --claim has those
             remarks.append(f"{name}: {' '.join(notes)}")
-        remarks += [f"{name}: A control does not hold. {c.test.measure}: {c.measured}." for c in each.caveats]
+        unlisted = [control for control in each.caveats if not control.test.short_name]
+        remarks += [f"{name}: A control does not hold. {c.test.measure}: {c.measured}." for c in unlisted]
         if reading.verdict == "not-run":
             commands.setdefault(" && ".join(reading.commands), []).append(name)
     remarks += [f"To get the runs for {', '.join(names)}:\n  {command}" for command, names in commands.items()]

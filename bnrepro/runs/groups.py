@@ -185,7 +185,7 @@ def _latest_layers(family: list[Group]) -> list[Group]:
 
 
 def choose_family(candidates: Sequence[list[Group]], *varied: str, plain: bool = True) -> list[Group]:
-    """The family that is otherwise at default settings, however often it logs; else the only one.
+    """The family that is otherwise at default settings, however often it logs; else the one that changes least.
 
     With `plain`, MNIST's other presets count only where no family has that one.
     """
@@ -194,6 +194,10 @@ def choose_family(candidates: Sequence[list[Group]], *varied: str, plain: bool =
     for harmless in (varied, (*varied, "eval_every"), None):
         fitting = [each for each in candidates if harmless is None or each[0].changes.keys() <= set(harmless)]
         fitting = [each for each in fitting if _is_preferred(each[0], plain)] or fitting
+        changed = [each[0].changes.keys() - set(varied) for each in fitting]
+        fitting = [
+            each for each, keys in zip(fitting, changed, strict=True) if not any(less < keys for less in changed)
+        ]
         if len(fitting) > 1:
             raise ask_to_choose("this comparison", [family[0] for family in fitting], varied)
         if fitting:
