@@ -68,11 +68,11 @@ QUESTIONS = [
         "Is internal covariate shift why?",
         "Yes",
         [
-            Source("Less shift", "mnist-stable"),
-            Source("Jitter undoes BN", "shift-is-cause"),
-            Source("Drift undoes BN", "shift-is-cause", "The same with noise that drifts"),
+            Source("It is the cause", "shift-is-cause"),
+            Source("Slow shift is", "shift-is-cause", "The same with noise that drifts"),
+            Source("BN has less", "mnist-stable"),
         ],
-        [Source("Less shift", "mnist-stable", "Tuned")],
+        [Source("BN has less", "mnist-stable", "Tuned")],
     ),
     Question(
         "Then what is?",
