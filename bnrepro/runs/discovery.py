@@ -130,7 +130,8 @@ def _as_planned(run: Run, planned: Run) -> Run:
 
 
 def _warn_of_unreadable(error: OSError) -> None:
-    log.warning("Skipping %s, which cannot be read: %s.", error.filename, error.strerror)
+    if not isinstance(error, FileNotFoundError):  # as results/runs is, before the first run
+        log.warning("Skipping %s, which cannot be read: %s.", error.filename, error.strerror)
 
 
 def _walk(folders: Sequence[Path]) -> Iterator[tuple[Path, list[str]]]:

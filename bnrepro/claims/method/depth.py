@@ -126,7 +126,7 @@ CLAIMS = [
     Claim(
         "saturation",
         "1, 3.3",
-        "That is because BN keeps a sigmoid's input out of the flat ends.",
+        "BN keeps a sigmoid's input out of the flat ends, where the network without it gets stuck.",
         Test(
             "Ten layers: the share of inputs in the flat ends, without BN minus with",
             partial(_less_saturated, 0.1),

@@ -131,7 +131,7 @@ CLAIMS = [
     Claim(
         "shift-is-cause",
         "title, 2",
-        "The gain comes from that stability: put the shift back, as noise after BN, and the gain goes.",
+        "BN is fast because it lessens the shift: put the shift back, as noise after BN, and the gain goes.",
         Test(
             "The share of BN's gain in log steps that is lost, once noise has brought back the drift without BN",
             _gain_lost_at_equal_drift,
