@@ -243,6 +243,7 @@ def test_named_classes_are_numbered_and_sizes_must_agree(photos):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems' file names are always Unicode")
-def test_digits_in_a_folder_named_in_latin_1(idx):
+def test_digits_in_a_folder_named_in_latin_1(idx, caplog):
+    caplog.set_level("CRITICAL", "bnrepro")  # pytest-xdist cannot pass on a log that holds such a name
     digits = load_digits(idx.rename(os.fsdecode(b"caf\xe9")))
     assert digits.name == "caf\ufffd" and digits.folder.is_dir()
