@@ -1,7 +1,7 @@
 """The kinds of comparison that several claims make."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from bnrepro.runs.discovery import Found, some
 from bnrepro.runs.drift import EARLY, median_drift
 from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided, finding, paired
 from bnrepro.runs.groups import Group
-from bnrepro.runs.run import Result, Run
+from bnrepro.runs.run import Result, Run, read_activations_of
 from bnrepro.text import counted
 
 HELD_OUT = 10_000  # of MNIST's training images, on which rates are chosen
@@ -53,6 +53,7 @@ def has_activations(run: Run) -> bool:
 
 def drift_ratio(groups: Sequence[Group], kind: str = "relative", start: float = EARLY) -> Sample:
     """The first group's drift divided by the second's."""
+    read_activations_of(run for group in groups for run in group.runs)
     for runs in paired(groups, has_activations)[0]:
         if len({tuple(run.activations["step"].unique()) for run in runs}) > 1:
             raise Undecided(f"{runs[0].name} and {runs[1].name} logged their activations at different steps.")
@@ -82,7 +83,12 @@ def standalone_result(found: Found, experiment: str) -> Result:
 
 def standalone_log(found: Found, experiment: str) -> pd.DataFrame:
     """Indexed by (network, seed, step), with a column for each quantity."""
-    log = pd.DataFrame(standalone_result(found, experiment).findings)
+    return _by_network(standalone_result(found, experiment))
+
+
+@lru_cache(maxsize=8)  # a claim and its controls ask for the same log many times
+def _by_network(result: Result) -> pd.DataFrame:
+    log = pd.DataFrame(result.findings)
     log[["network", "seed"]] = log["condition"].str.extract(r"(\S+) seed=(\d+)")
     return log.pivot_table("value", ["network", "seed", "step"], "quantity")
 

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 import bnrepro
-from bnrepro.api.training import train_any
 from bnrepro.cli.flags import Force, Json, Quiet, TensorBoard, flags_from
 from bnrepro.models.inception.settings import VARIANTS, EvaluationSettings, Execution, InceptionSettings
 from bnrepro.models.kinds import KINDS, Kind
@@ -54,6 +53,8 @@ def command_for(kind: Kind) -> Callable[..., None]:
         quiet: Quiet = False,
         as_json: Json = False,
     ) -> None:
+        from bnrepro.api.training import train_any
+
         run = train_any(kind.settings.command, settings, data, out, not quiet, force=force, tensorboard=tensorboard)
         _print_outcomes([run], out, as_json)
 

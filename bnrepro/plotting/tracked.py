@@ -2,8 +2,7 @@
 
 import logging
 import math
-
-from matplotlib.lines import Line2D
+from typing import TYPE_CHECKING
 
 from bnrepro.errors import BadInput
 from bnrepro.models.trainer import PERCENTILE_COLUMNS
@@ -13,6 +12,9 @@ from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.drift import EARLY, drift_of, logged_layers, unit_percentiles
 from bnrepro.runs.run import Run
+
+if TYPE_CHECKING:
+    from matplotlib.lines import Line2D
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ def tracked_figure(found: Found, options: PlotOptions) -> Drawn:
     )
 
 
-def _draw_unit(axes: style.Panel, run: Run, layer: int, unit: int | None, colour: str) -> Line2D:
+def _draw_unit(axes: style.Panel, run: Run, layer: int, unit: int | None, colour: str) -> "Line2D":
     """Returns the line of the median."""
     if unit is None:  # by this layer's own rows, since it may have run in only a few steps
         drift = drift_of(run.activations[run.activations["layer"] == layer], EARLY * run.settings.steps)

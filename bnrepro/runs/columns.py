@@ -45,15 +45,24 @@ def read_columns(
         if name in checked and name not in _MAY_BE_BLANK and not np.isfinite(column).all():
             raise refuse(path, f"a row has no {name}")
     for name in keys:
-        if (wrong := (columns[name] % 1 != 0) | (columns[name] < 0) | (columns[name] > 2**53)).any():
+        if (wrong := (np.floor(columns[name]) != columns[name]) | (columns[name] < 0) | (columns[name] > 2**53)).any():
             raise refuse(path, f"its {name} {columns[name][wrong][0]:g} is not a whole number")
 
-    order = np.lexsort([columns[name] for name in reversed(keys)])
+    places = [columns[name].astype(int) for name in keys]
+    order = slice(None) if _is_in_order(places) else np.lexsort(places[::-1])
     columns = {name: column[order].astype(int) if name in keys else column[order] for name, column in columns.items()}
     repeated = np.logical_and.reduce([columns[name][1:] == columns[name][:-1] for name in keys])
     if repeated.any():
         raise refuse(path, f"it has step {columns['step'][repeated.argmax()]} twice")
     return columns
+
+
+def _is_in_order(keys: Sequence[np.ndarray]) -> bool:
+    """As bnrepro writes a log. Looking takes a tenth of the time of sorting."""
+    rises = np.zeros(max(0, len(keys[0]) - 1), int)
+    for key in keys:
+        rises = np.where(rises, rises, np.diff(key))
+    return bool((rises > 0).all())
 
 
 def _numbers(path: Path, complete: bool, required: list[str], checked: set[str]) -> Columns:

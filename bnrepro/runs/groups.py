@@ -1,9 +1,9 @@
 """Runs that differ only by seed, and the rule for which of those groups a figure or a claim takes."""
 
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from bnrepro.errors import BadInput
@@ -46,6 +46,12 @@ class Group:
     @property
     def title(self) -> str:
         return self.settings.title
+
+    @cached_property
+    def identity(self) -> Callable[[tuple[str, ...]], Hashable]:
+        """But for the given settings. Every claim asks each group for it."""
+        first = self.runs[0]
+        return cache(lambda ignoring: identity(first, *ignoring))
 
     @cached_property
     def has_former_defaults(self) -> bool:
@@ -165,12 +171,14 @@ def families(groups: Iterable[Group], *varied: str) -> list[list[Group]]:
     alike: dict[Any, list[Group]] = {}
     follows_norm = ["layer_digest"] if "norm" in set(varied) else []
     for group in groups:
-        alike.setdefault(identity(group.runs[0], *varied, *follows_norm), []).append(group)
+        alike.setdefault(group.identity((*varied, *follows_norm)), []).append(group)
     return [family if "layer_digest" in varied else _latest_layers(family) for family in alike.values()]
 
 
 def _latest_layers(family: list[Group]) -> list[Group]:
     """Two versions of a user's layer must not share a line, so the one that was trained last stays."""
+    if not any(group.facts.get("layer_digest") for group in family):
+        return family
     runs = sorted((run for group in family for run in group.runs), key=lambda run: run.record.timings.started)
     latest = {run.facts.get("norm"): run for run in runs}
     kept = []

@@ -1,13 +1,14 @@
 """A run as analysis sees it. Its logs are read when first needed, and pandas is imported only for their tables."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
+from bnrepro.machine import usable_cores
 from bnrepro.runs.columns import Columns, read_metric_columns
 from bnrepro.runs.folder import ACTIVATIONS, GRADIENTS, METRICS, QUANTILES, TIMING, RunFolder, missing_rows
 from bnrepro.runs.measurements import Finding, read_findings
@@ -130,6 +131,9 @@ class Run:
 
     @cached_property
     def activations(self) -> "pd.DataFrame":
+        return self.read_activations()
+
+    def read_activations(self) -> "pd.DataFrame":
         reader = _frames().read_activations if self.record.is_trained else _frames().read_tracked_activations
         return self._read(reader, self.activations_file)
 
@@ -165,6 +169,16 @@ class Run:
         """Of two copies of a run, the one with more to show counts."""
         logs = self.activations_file.exists(), len(self.findings), self.facts.get("all_layers", False)
         return self.complete, not self.absent, self.last_step, self.engine == "fused", *logs
+
+
+def read_activations_of(runs: Iterable[Run]) -> None:
+    """On all cores, ahead of their use. Before Python 3.12 a cached property would let in one thread at a time."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    unread = [run for run in runs if "activations" not in vars(run) and run.status == "finished"]
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for run, table in zip(unread, pool.map(Run.read_activations, unread), strict=True):
+            vars(run)["activations"] = table
 
 
 @dataclass(frozen=True, eq=False)

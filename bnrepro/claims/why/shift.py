@@ -24,6 +24,7 @@ from bnrepro.runs.discovery import Found
 from bnrepro.runs.drift import median_drift
 from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided
 from bnrepro.runs.groups import Group, choose_family, families
+from bnrepro.runs.run import read_activations_of
 
 NOISE = plain_sweep(
     "noise", "BN with the shift put back, as noise that changes every step.", {"noise": [0.125, 0.25, 0.5, 1]}, bn=True
@@ -49,6 +50,7 @@ def noise_series(evidence: Evidence, *levels: float, every: int = 1) -> list[Gro
 def gain_and_drift(groups: list[Group]) -> tuple[Sample, np.ndarray]:
     """Steps to the target, and relative drift, each as [seed, group]."""
     steps, _ = steps_needed(groups)
+    read_activations_of(run for group in groups for run in group.runs)
     drift = per_seed(groups, median_drift, has_activations).values
     if drift.shape != steps.values.shape:
         raise Undecided("Some of the runs with noise diverged, or lack their activations.csv.")
