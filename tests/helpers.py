@@ -15,8 +15,9 @@ from typer.testing import CliRunner
 
 from bnrepro.api.reading import find_and_draw
 from bnrepro.cli import app
-from bnrepro.data.record import MNIST_FINGERPRINT, DataRecord
+from bnrepro.data.digits import MNIST_FINGERPRINT
 from bnrepro.errors import BnreproError
+from bnrepro.models.data_record import DataRecord
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.record import RunRecord
 

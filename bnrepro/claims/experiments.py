@@ -12,9 +12,9 @@ from bnrepro.claims.needs import SEEDS, Experiment
 from bnrepro.claims.trained import OwnNetworks, Trained
 from bnrepro.claims.why import experiments as why
 from bnrepro.data.digits.loading import load_digits
-from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput
 from bnrepro.machine import usable_cores
+from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.dataset import open_images
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.mnist.settings import MnistSettings

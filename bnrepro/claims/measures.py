@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from bnrepro.data.record import MNIST_FINGERPRINT
+from bnrepro.data.digits import MNIST_FINGERPRINT
 from bnrepro.runs.copies import conflict, findings_disagree
 from bnrepro.runs.curves import beats_guessing, best_accuracy, fair_target, final_accuracy, steps_to_target
 from bnrepro.runs.discovery import Found, some

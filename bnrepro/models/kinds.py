@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from bnrepro.data.record import DataRecord
+from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.settings import Execution, InceptionSettings
 from bnrepro.models.lstm.settings import LstmSettings
 from bnrepro.models.mnist.settings import MnistSettings

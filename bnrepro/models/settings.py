@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from pydantic import Field, model_validator
 from pydantic.fields import FieldInfo
 
-from bnrepro.data.record import MNIST_FINGERPRINT
+from bnrepro.data.digits import MNIST_FINGERPRINT
 from bnrepro.errors import BadInput
 from bnrepro.models.norms import NORM_TITLES
 from bnrepro.models.norms.own_layer import source_digest

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from bnrepro.data.record import DataRecord
+from bnrepro.models.data_record import DataRecord
 from bnrepro.settings import Settings
 
 T = TypeVar("T")

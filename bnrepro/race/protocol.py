@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bnrepro import paper
-from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput, RunFailed
 from bnrepro.machine import default_jobs, usable_cores
+from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.dataset import decoding_workers, open_images
 from bnrepro.models.inception.settings import Execution, InceptionSettings
 from bnrepro.models.trainer import next_row

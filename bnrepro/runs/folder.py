@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput, Busy
+from bnrepro.models.data_record import DataRecord
 from bnrepro.models.kinds import KINDS
 from bnrepro.models.trainer import State, rows_until
 from bnrepro.runs.checkpoint import load_checkpoint

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from bnrepro.data.record import DataRecord
 from bnrepro.errors import RESUMES, BadInput, RunFailed, Stopped, explaining_lack_of_memory
 from bnrepro.models.cores import using_a_core
+from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.settings import Execution
 from bnrepro.models.kinds import KINDS
 from bnrepro.models.trainer import POOLED, State, Team, Trainer, next_row

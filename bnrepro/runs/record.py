@@ -16,10 +16,10 @@ from pydantic import (
 )
 
 import bnrepro
-from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
 from bnrepro.machine import describe_hardware
+from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.kinds import KINDS
 from bnrepro.runs.tracked import TrackSettings

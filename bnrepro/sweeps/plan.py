@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput, Busy
+from bnrepro.models.data_record import DataRecord
 from bnrepro.progress import ProgressCallback, no_progress
 from bnrepro.runs.folder import RunFolder, needs_training
 from bnrepro.runs.loop import train

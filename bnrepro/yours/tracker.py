@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
+from bnrepro.models.data_record import DataRecord
 from bnrepro.models.trainer import PERCENTILES, percentiles_of
 from bnrepro.runs.folder import ACTIVATIONS, DEFAULT_RUNS, METRICS, RECORD, RunFolder
 from bnrepro.runs.logs import Logs

@@ -10,8 +10,8 @@ import pytest
 from bnrepro.data.photos import label_csv
 from bnrepro.data.photos.image_folder import list_images
 from bnrepro.data.photos.image_set import check_images
-from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput
+from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.dataset import most_images_in_memory, open_images
 from bnrepro.models.inception.settings import InceptionSettings
 from tests.helpers import ROOT, write_photos

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bnrepro.data.digits import MNIST_FINGERPRINT
 from bnrepro.data.digits.loading import load_digits
-from bnrepro.data.record import MNIST_FINGERPRINT
 from bnrepro.errors import BadInput
 from tests.helpers import idx_bytes, write_idx
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput, RunFailed, Stopped
 from bnrepro.models import cores
+from bnrepro.models.data_record import DataRecord
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.trainer import Measurement
 from bnrepro.runs import writer

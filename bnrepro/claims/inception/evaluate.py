@@ -15,8 +15,8 @@ from bnrepro.batchnorm import fold_batch_norm, with_population_statistics
 from bnrepro.data.photos.augment import normalized
 from bnrepro.data.photos.image_set import ImageSet
 from bnrepro.data.randomness import Purpose, generator
-from bnrepro.data.record import DataRecord
 from bnrepro.errors import BadInput
+from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.backend import Backend, choose_backend
 from bnrepro.models.inception.dataset import decoding_workers, open_images
 from bnrepro.models.inception.feed import Feed, stream_crops

@@ -104,7 +104,8 @@ def fig3_figure(found: Found, options: PlotOptions) -> Table:
     rule = f"The target is {origin}."
     caption = (
         f"Ours: {data}. {rule if target is not None else 'There is no target without Inception or --target.'} "
-        "Steps are of 32 examples, read off the mean curve of the seeds. An interval is a bootstrap over the seeds. "
+        "Steps are of 32 examples, read off the mean curve of the seeds. "
+        "An interval is a bootstrap over the seeds, and an end that would rest on a miss is left blank. "
         "The paper's columns are on ImageNet."
     ) + no_ratio
     return Table("Figure 3", columns + _PAPERS, rows, caption, (("target", target or ""), ("data", data)))

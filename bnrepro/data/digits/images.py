@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from bnrepro.data.digits import MNIST_FINGERPRINT
 from bnrepro.data.names import data_name
-from bnrepro.data.record import MNIST_FINGERPRINT
 from bnrepro.data.splitting import interleaved, is_lopsided, report_copies, set_aside_a_tenth
 from bnrepro.errors import BadInput
 

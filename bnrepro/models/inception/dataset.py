@@ -9,10 +9,10 @@ from bnrepro.data.photos.crops import framing_side
 from bnrepro.data.photos.image_folder import list_images
 from bnrepro.data.photos.image_set import ImageSet, check_images
 from bnrepro.data.photos.imagenette import IMAGENETTE_CLASSES, fetch_imagenette
-from bnrepro.data.record import DataRecord
 from bnrepro.data.splitting import report_copies
 from bnrepro.errors import BadInput
 from bnrepro.machine import usable_cores
+from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.settings import Execution, InceptionSettings
 
 _MOST_DECODED_BYTES = 4 * 10**9

@@ -9,8 +9,6 @@ from bnrepro.text import printable
 if TYPE_CHECKING:
     from bnrepro.data.digits.images import Digits
 
-MNIST_FINGERPRINT = "866f1af0cdc4e73c"  # of the official data, which is the default
-
 
 class DataRecord(BaseModel):
     model_config = ConfigDict(frozen=True)
