@@ -105,7 +105,7 @@ def _aligned(titles: Sequence[str], rows: Sequence[Sequence[str | Text]], right:
         return gap + cell if place in right else cell + gap
 
     header, *lines = ("  ".join(padded(*cell) for cell in enumerate(row)).rstrip() for row in texts)
-    return "\n".join([header, "-" * (sum(widths) + 2 * len(widths) - 2), *lines])
+    return "\n".join([header, "-" * _across(widths), *lines])
 
 
 def _longest_words(titles: Sequence[str], rows: Sequence[Sequence[str | Text]], whole: Sequence[int]) -> list[int]:
@@ -150,8 +150,8 @@ def print_table(
 ) -> None:
     """The columns in `whole` are never wrapped."""
     console = _results()
-    wraps_cleanly = _across(_longest_words(titles, rows, whole)) <= console.width
-    if console.is_terminal and len(rows) <= _MOST_WRAPPED_ROWS and wraps_cleanly:
+    may_wrap = console.is_terminal and len(rows) <= _MOST_WRAPPED_ROWS
+    if may_wrap and _across(_longest_words(titles, rows, whole)) <= console.width:
         console.print(_table(titles, rows, right, whole, console.width))
     else:
         print(_aligned(titles, rows, right))
