@@ -1,6 +1,6 @@
 """The kinds of comparison that several claims make."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -143,8 +143,7 @@ def measured(groups: Sequence[Group], experiment: str, quantity: str, conditions
     def values(run: Run) -> list[float | None]:
         return [finding(run, experiment, quantity, condition) for condition in conditions]
 
-    seeds, notes = paired(groups, usable=lambda run: None not in values(run))
-    return Sample(np.array([[values(run) for run in runs] for runs in seeds], dtype=float), groups, notes=notes)
+    return per_seed(groups, values, usable=lambda run: None not in values(run))
 
 
 def accuracies(evidence: Evidence, setting: str, values: tuple[float, ...], **fixed: Any) -> Sample:
@@ -153,6 +152,15 @@ def accuracies(evidence: Evidence, setting: str, values: tuple[float, ...], **fi
     sample = per_seed(evidence.groups_at(*wanted), final_accuracy)
     sample.values = sample.values.reshape(-1, 2, len(values))
     return sample
+
+
+def at_best_rates(evidence: Evidence, networks: Sequence[Mapping[str, Any]], rates: Sequence[float]) -> list[Group]:
+    """Each network at the rate that is best for it on held-out training images. The test images play no part."""
+    tried = evidence.groups_at(*({**network, "lr": lr, "holdout": HELD_OUT} for network in networks for lr in rates))
+    best = per_seed(tried, final_accuracy).values.mean(axis=0).reshape(len(networks), -1).argmax(axis=1)
+    return evidence.groups_at(
+        *({**network, "lr": rates[n], "holdout": 0} for network, n in zip(networks, best, strict=True))
+    )
 
 
 def has_gradients(run: Run) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from bnrepro.claims.measures import HELD_OUT, TRAINS, drift_ratio, gain, has_activations, per_seed, ratio
+from bnrepro.claims.measures import HELD_OUT, TRAINS, at_best_rates, drift_ratio, gain, has_activations, per_seed, ratio
 from bnrepro.claims.needs import BOTH, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.runs.curves import final_accuracy, last_value
@@ -65,13 +65,8 @@ _fixed_and_learned = partial(_bn_with, "affine", (False, True))
 
 
 def _at_own_best_rates(evidence: Evidence) -> list[Group]:
-    """After the nonlinearity, and before it. The test images play no part in the choice."""
     sides = [{"bn": True, "placement": side} for side in ("after", "before")]
-    tried = evidence.groups_at(*(side | {"lr": lr, "holdout": HELD_OUT} for side in sides for lr in PLACEMENT_RATES))
-    best = per_seed(tried, final_accuracy).values.mean(axis=0).reshape(2, -1).argmax(axis=1)
-    return evidence.groups_at(
-        *(side | {"lr": PLACEMENT_RATES[n], "holdout": 0} for side, n in zip(sides, best, strict=True))
-    )
+    return at_best_rates(evidence, sides, PLACEMENT_RATES)
 
 
 def _final_spread(run: Run) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from bnrepro.claims.measures import HELD_OUT, accuracies, drift_ratio, gain, speed_up
+from bnrepro.claims.measures import HELD_OUT, at_best_rates, drift_ratio, gain, speed_up
 from bnrepro.claims.method.rates import INITIALISATION, LEARNING_RATE, RATES
 from bnrepro.claims.mnist.activations import activations_figure, drift_figure, histogram_figure
 from bnrepro.claims.mnist.figure1 import fig1_figure
@@ -38,11 +38,7 @@ _FITTED = "at settings fitted to the paper's Figure 1"
 
 
 def at_own_best_rates(evidence: Evidence) -> list[Group]:
-    """The test images play no part in the choice."""
-    plain, bn = accuracies(evidence, "lr", RATES, holdout=HELD_OUT).values.mean(axis=0).argmax(axis=1)
-    return evidence.groups_at(
-        {"bn": False, "lr": RATES[plain], "holdout": 0}, {"bn": True, "lr": RATES[bn], "holdout": 0}
-    )
+    return at_best_rates(evidence, [{"bn": False}, {"bn": True}], RATES)
 
 
 def _default_pair(evidence: Evidence) -> list[Group]:
