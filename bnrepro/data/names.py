@@ -11,17 +11,11 @@ VALIDATION_NAMES = ("val", "valid", "validation", "test", "testing", "eval")  # 
 TABLE_SUFFIXES = (".csv", ".tsv")
 LABEL_TITLES = ("label", "labels", "class", "classname", "category", "target", "digit", "classid", "y", "species")
 _SPLIT = rf"[xy]?({'|'.join(TRAINING_NAMES + VALIDATION_NAMES)})(?:[xy]|set|data|images|imgs|labels)?"
-_MOST_NAMED = 5
 
 
 def printable(name: str) -> str:
     """A file's name as text that can be printed and drawn, though its bytes may not be UTF-8."""
     return os.fsencode(name).decode(errors="replace")
-
-
-def first_few(names: Collection[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(list(names)[:_MOST_NAMED]) + more
 
 
 def data_name(path: Path) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from bnrepro.batchnorm.gap import distance
 from bnrepro.batchnorm.graph.frozen import has_broken_statistics
 from bnrepro.batchnorm.survey import SMALL_BATCH
+from bnrepro.text import first_few
 from bnrepro.yours.examination import ADAPTED, AGAIN, STORED, TRAINING_MODE, Examination
 
 # Distances between two sets of statistics, in standard deviations.
@@ -142,6 +143,4 @@ def _first(distances: dict[str, float]) -> str:
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(name or "the model itself" for name in names[:3]) + (
-        f" and {len(names) - 3} more" if len(names) > 3 else ""
-    )
+    return first_few([name or "the model itself" for name in names], most=3)

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from bnrepro.data.digits import images as digits
-from bnrepro.data.names import evaluated_split, first_few, split_named_in
+from bnrepro.data.names import evaluated_split, split_named_in
 from bnrepro.errors import BadInput
+from bnrepro.text import first_few
 
 log = logging.getLogger(__name__)
 

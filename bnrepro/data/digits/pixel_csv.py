@@ -10,10 +10,11 @@ from statistics import mode
 import numpy as np
 
 from bnrepro.data.digits import images as digits
-from bnrepro.data.names import LABEL_TITLES, evaluated_split, find_column, first_few, natural_order, split_named_in
+from bnrepro.data.names import LABEL_TITLES, evaluated_split, find_column, natural_order, split_named_in
 from bnrepro.data.photos.folders import IMAGE_SUFFIXES
 from bnrepro.delimited import Sheet, is_number, read_content
 from bnrepro.errors import BadInput
+from bnrepro.text import first_few
 
 log = logging.getLogger(__name__)
 

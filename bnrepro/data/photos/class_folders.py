@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
-from bnrepro.data.names import TRAINING_NAMES, composed, evaluated_split, first_few, names_only_a_split, split_named_in
+from bnrepro.data.names import TRAINING_NAMES, composed, evaluated_split, names_only_a_split, split_named_in
 from bnrepro.errors import BadInput
+from bnrepro.text import first_few
 
 Classes = dict[str, str]  # of each image, by its path. It is blank for an image that lies in no class's folder
 

@@ -7,9 +7,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from bnrepro.data.names import TABLE_SUFFIXES, composed, first_few
+from bnrepro.data.names import TABLE_SUFFIXES, composed
 from bnrepro.data.photos.decoding import opens_as_image
 from bnrepro.errors import BadInput
+from bnrepro.text import first_few
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from bnrepro.data.names import evaluated_split, first_few, natural_order
+from bnrepro.data.names import evaluated_split, natural_order
 from bnrepro.data.photos import label_csv
 from bnrepro.data.photos.class_folders import Classes, classes_by_folder, shared_folders
 from bnrepro.data.photos.decoding import prepare_pillow
 from bnrepro.data.photos.folders import Survey
 from bnrepro.data.splitting import set_aside_a_tenth
 from bnrepro.errors import BadInput
+from bnrepro.text import first_few
 
 log = logging.getLogger(__name__)
 

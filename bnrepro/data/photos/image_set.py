@@ -12,7 +12,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from bnrepro.data.names import first_few
 from bnrepro.data.photos.crops import central_square
 from bnrepro.data.photos.decoding import BadImage, in_parallel, inspect_image, load_image
 from bnrepro.data.photos.folders import MOST_SKIPPED
@@ -21,6 +20,7 @@ from bnrepro.data.splitting import evenly_by_class
 from bnrepro.errors import BadInput
 from bnrepro.files import replacing
 from bnrepro.machine import cache_folder
+from bnrepro.text import first_few
 
 log = logging.getLogger(__name__)
 
