@@ -4,15 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from bnrepro.batchnorm.exceptions import BadArgument, Notices
-from bnrepro.batchnorm.graph.batches import Forward
+from bnrepro.batchnorm.graph.batches import Forward, run, uncompiled
 from bnrepro.batchnorm.graph.copies import Model, copy_of, require_values
 from bnrepro.batchnorm.graph.frozen import batch_norms, frozen_layers, has_broken_statistics, matching_layers
 from bnrepro.batchnorm.graph.kinds import has_statistics
-from bnrepro.batchnorm.graph.scores import Scores, score
+from bnrepro.batchnorm.graph.reshuffling import size_of
+from bnrepro.batchnorm.graph.scores import Scores, logits_in, score
+from bnrepro.batchnorm.graph.separation import separates_better
 from bnrepro.batchnorm.survey import Statistics, Survey
 
 SHUFFLED = "Their examples were shuffled into new batches."
@@ -28,9 +30,10 @@ def with_population_statistics(
     Each batch is the input, a tuple that starts with the inputs, or a dict; for any other, `forward(model, batch)`
     runs the model. Dropout is off meanwhile, as it will be at inference.
 
-    The frozen layers of a partly frozen model keep their statistics. All layers do if the batches have labels, and
-    new statistics clearly lower the accuracy on them. `layers`, such as ["head.*"], replaces the statistics of
-    exactly those layers, whatever the result. One warning names all that was left out.
+    The frozen layers of a partly frozen model keep their statistics. All layers do if new statistics clearly make a
+    classifier worse on these batches: less accurate or, without labels, less able to tell its classes apart.
+    `layers`, such as ["head.*"], replaces the statistics of exactly those layers, whatever the result. One warning
+    names all that was left out.
 
     Raises ValueError if no batch has two examples, if the model cannot run on a batch, or if no BN stores statistics.
     """
@@ -59,22 +62,39 @@ def with_population_statistics(
 
     for bn in filter(has_broken_statistics, bns.values()):
         notices.about(bn, NOT_FINITE)
-    if statistics and (harm := _harm(original, result, survey, forward)):
+    is_checked = statistics and (layers is None or survey.is_labelled)  # a guess must not nag a caller who has chosen
+    if is_checked and (harm := _harm(original, result, survey, forward)):
         notices.add(harm + (' So nothing was changed; layers="*" overrules that.' if layers is None else ""))
         result = original if layers is None else result
     notices.warn()
     return result
 
 
+@torch.no_grad()
 def _harm(old: nn.Module, new: nn.Module, survey: Survey, forward: Forward | None) -> str:
     """What to say if the new model is clearly the worse classifier of the batches' examples."""
-    if not survey.is_labelled:
-        return ""
-    scores = score({"old": old, "new": new}, survey.sample.batches(), forward, Scores())
-    if not (scores.beats_guessing("old") and scores.beats("old", "new")):
-        return ""
-    before, after = scores.mean("old"), scores.mean("new")
-    return f"New statistics lower the accuracy on these batches from {before:.1%} to {after:.1%}."
+    batches = survey.sample.batches()
+    if survey.is_labelled and (scores := score({"old": old, "new": new}, batches, forward, Scores())):
+        if not (scores.beats_guessing("old") and scores.beats("old", "new")):
+            return ""
+        before, after = scores.mean("old"), scores.mean("new")
+        return f"New statistics lower the accuracy on these batches from {before:.1%} to {after:.1%}."
+    logits, new_logits = (_logits(model, batches, forward) for model in (old, new))
+    if len(logits) == len(new_logits) and separates_better(logits, new_logits):
+        return "New statistics blur the classes that the model tells apart, as when it has learned to rely on the old."
+    return ""
+
+
+def _logits(model: nn.Module, batches: list[Any], forward: Forward | None) -> Tensor:
+    """[example, class], or empty if the output is anything else."""
+    rows = []
+    with uncompiled(model):
+        for batch in batches:
+            logits = logits_in(run(model, batch, forward))
+            if not (isinstance(logits, Tensor) and logits.dim() in (1, 2) and len(logits) == size_of(batch)):
+                return torch.empty(0)
+            rows.append(logits.cpu().float().reshape(len(logits), -1))
+    return torch.cat(rows) if len({each.shape[1] for each in rows}) == 1 else torch.empty(0)
 
 
 def measurable_copy(model: Model) -> Model:

@@ -158,6 +158,35 @@ def test_statistics_that_lower_the_accuracy_are_not_taken():
     assert "accuracy" in said and forced.running_mean[0] > 1
 
 
+def head_on_borrowed_statistics(classes):
+    """Nothing marks the BN as frozen. Its statistics keep features of noise small, and the head relies on that."""
+    torch.manual_seed(0)
+    labels = torch.arange(600) % classes
+    x = torch.cat([4 * nn.functional.one_hot(labels) + torch.randn(600, classes) / 2, torch.randn(600, classes)], 1)
+    model = nn.Sequential(nn.BatchNorm1d(2 * classes), nn.Linear(2 * classes, classes, bias=False)).eval()
+    model[0].running_var[classes:] = 100
+    model[1].weight.data = torch.eye(classes).repeat(1, 2)
+    return model, x, labels
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+def test_without_labels_statistics_that_blur_the_classes_are_not_taken(classes):
+    model, x, labels = head_on_borrowed_statistics(classes)
+    kept, said = with_warning(with_population_statistics, model, x.split(60))
+    assert "classes" in said and kept(x).argmax(1).equal(labels)
+    forced = with_population_statistics(model, x.split(60), layers="*")
+    assert (forced(x).argmax(1) == labels).float().mean() < 0.95
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("stale_variance", [0.01, 100])
+def test_without_labels_more_or_less_confidence_alone_is_no_reason_to_keep_stale_statistics(stale_variance):
+    x = head_on_borrowed_statistics(10)[1][:, :10]
+    model = nn.BatchNorm1d(10)
+    model.running_var.fill_(stale_variance)
+    assert_close(with_population_statistics(model, [x]).running_var, x.var(0))
+
+
 @pytest.mark.parametrize("function", [with_population_statistics, statistics_gap])
 def test_the_callers_model_and_batches_are_not_changed(function):
     model, x = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(4)), X.clone()

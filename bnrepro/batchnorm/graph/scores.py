@@ -59,26 +59,33 @@ class Scores:
         )
 
     def beats(self, new: str, old: str) -> bool:
-        """Whether the gain passes a paired t-test, is beyond the uncertainty of the score, and is worth having."""
-        from scipy.special import stdtrit
-
+        """Whether the gain is clear, and beyond the uncertainty of the score itself."""
         if not math.isfinite(self.mean(new)) or not math.isfinite(self.mean(old)):
             return math.isfinite(self.mean(new))
-        gains = np.subtract(self._values[new], self._values[old])
-        paired = stdtrit(len(gains) - 1, 1 - _LEVEL) * self._error(gains)
-        alone = _LEAST_STANDARD_ERRORS * min(self._error(self._values[name]) for name in (new, old))
-        return self.mean(new) - self.mean(old) > max(paired, alone, _LEAST_GAIN * abs(self.mean(old)))
+        values = self._values[new], self._values[old]
+        alone = _LEAST_STANDARD_ERRORS * min(_error(each, self._weights) for each in values)
+        return self.mean(new) - self.mean(old) > alone and is_clear_gain(*values, _LEAST_GAIN, self._weights)
 
     def falls_short(self, name: str, level: float) -> bool:
-        return not self.mean(name) + _LEAST_STANDARD_ERRORS * self._error(self._values[name]) >= level
+        return not self.mean(name) + _LEAST_STANDARD_ERRORS * _error(self._values[name], self._weights) >= level
 
     def beats_guessing(self, name: str) -> bool:
         """Whether the accuracy is above that of always naming the commonest class."""
         return bool(self) and self.mean(name) > max(self._classes.values()) / self._classes.total()
 
-    def _error(self, values: Any) -> float:
-        """The standard error of their weighted mean."""
-        return math.sqrt(np.cov(values, aweights=self._weights) * np.square(self._weights).sum()) / sum(self._weights)
+
+def is_clear_gain(new: list[float], old: list[float], least: float, weights: list[int] | None = None) -> bool:
+    """Whether it passes a paired t-test, and is more than the share `least` of the old score."""
+    from scipy.special import stdtrit
+
+    gains, weights = np.subtract(new, old), weights or [1] * len(old)
+    paired = stdtrit(len(gains) - 1, 1 - _LEVEL) * _error(gains, weights)
+    return bool(np.average(gains, weights=weights) > max(paired, least * abs(np.average(old, weights=weights))))
+
+
+def _error(values: Any, weights: list[int]) -> float:
+    """The standard error of their weighted mean."""
+    return math.sqrt(np.cov(values, aweights=weights) * np.square(weights).sum()) / sum(weights)
 
 
 @torch.no_grad()
@@ -115,11 +122,15 @@ def labels_in(batch: Any) -> Any:
     return last if whole and last.dim() else None
 
 
-def _hits(output: Any, labels: Any) -> list[float]:
-    """Each example's share of right answers, or nothing if the output is not a score for each class of each label."""
+def logits_in(output: Any) -> Any:
     if isinstance(output, Mapping):
         output = output.get("logits", output.get("out"))
-    output = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+    return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+
+
+def _hits(output: Any, labels: Any) -> list[float]:
+    """Each example's share of right answers, or nothing if the output is not a score for each class of each label."""
+    output = logits_in(output)
     if labels is None or not isinstance(output, Tensor):
         return []
     labels = labels.squeeze(1) if labels.dim() == output.dim() > 1 else labels

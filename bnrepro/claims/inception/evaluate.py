@@ -148,7 +148,7 @@ def _frozen_network(member: _Trained, images: ImageSet, stats: str, backend: Bac
                 return next(batches)[0].contiguous(memory_format=layout_for(backend.device))
 
             count = min(POPULATION_BATCHES, feed.order.steps_an_epoch)
-            network = with_population_statistics(network, (next_images() for _ in range(count)))
+            network = with_population_statistics(network, (next_images() for _ in range(count)), layers="*")
     with warnings.catch_warnings(action="ignore"):  # a BN after a pool cannot fold, which costs no accuracy
         return fold_batch_norm(network) if member.settings.bn else network
 

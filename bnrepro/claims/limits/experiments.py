@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +15,13 @@ from bnrepro.models.mnist.network import as_tensors
 from bnrepro.models.mnist.trainer import batch_order
 
 _FLIPPED = 0.1
+_algorithm_2 = partial(with_population_statistics, layers="*")  # whether it helps is what these experiments measure
 
 
 def moving_average(trained: Trained) -> Values:
     test = as_tensors(trained.test)
     yield "stats=moving", "accuracy", accuracy(trained.network, *test)
-    population = with_population_statistics(trained.network, trained.training_batches())
+    population = _algorithm_2(trained.network, trained.training_batches())
     yield "stats=population", "accuracy", accuracy(population, *test)
 
 
@@ -47,11 +49,11 @@ def speckled(images: Tensor, random: torch.Generator) -> Tensor:
 def adaptation(trained: Trained) -> Values:
     """The new statistics come from shifted training images without their labels. No weight changes."""
     images, labels = as_tensors(trained.test)
-    original = with_population_statistics(trained.network, trained.training_batches())
+    original = _algorithm_2(trained.network, trained.training_batches())
     for shift in (thickened, speckled):
         random = torch.Generator().manual_seed(trained.settings.seed)
         shifted = shift(images, random)
-        adapted = with_population_statistics(original, (shift(batch, random) for batch in trained.training_batches()))
+        adapted = _algorithm_2(original, (shift(batch, random) for batch in trained.training_batches()))
         yield f"{shift.__name__} stats=original", "accuracy", accuracy(original, shifted, labels)
         yield f"{shift.__name__} stats=recomputed", "accuracy", accuracy(adapted, shifted, labels)
 
