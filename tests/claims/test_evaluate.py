@@ -42,7 +42,7 @@ def test_moving_statistics_give_the_logged_accuracy_and_population_ones_do_not_u
 def test_in_bf16_the_images_for_the_statistics_are_still_distorted_in_fp32(photos, monkeypatch):
     run, seen = trained(photos, steps=1), []
     monkeypatch.setattr(
-        evaluation, "with_population_statistics", lambda network, images: seen.append(next(images)) or network
+        evaluation, "with_population_statistics", lambda network, images, layers: seen.append(next(images)) or network
     )
     choose = evaluation.choose_backend
     for precision in ("fp32", "bf16"):
