@@ -1,5 +1,6 @@
 """Settle where and how a run is computed: device, engine, precision and threads."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from bnrepro.errors import BadInput
-from bnrepro.machine import processor_name
+from bnrepro.machine import processor_name, usable_cores
 from bnrepro.models.cores import share_of_cores
 from bnrepro.models.inception.dataset import decoding_workers
 from bnrepro.models.inception.devices import choose_device, has_native_bf16
@@ -88,7 +89,8 @@ def choose_backend(execution: Execution, settings: InceptionSettings) -> Backend
         raise BadInput(f"The fused engine needs {' and '.join(unmet)}. Use --engine torch.")
     fused = execution.engine != "torch" and not unmet
     precision = ("bf16" if native_bf16 else "fp32") if execution.precision == "auto" else execution.precision
-    threads = execution.threads or (1 if fused else share_of_cores())
+    allowed = torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else usable_cores()
+    threads = execution.threads or (1 if fused else min(allowed, share_of_cores()))
     # Nobody expects the fused engine on a GPU or at full size.
     surprise = execution.engine == "auto" and device.type == "cpu" and settings.preset == "small" and unmet
     note = f"The fused engine needs {' and '.join(unmet)}, so torch trains this run." if surprise else ""
