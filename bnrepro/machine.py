@@ -1,13 +1,15 @@
-"""What this computer offers: cores, memory, a cache folder and a description for the record."""
+"""What this computer offers: cores and a run's share of them, memory, a cache folder and a description."""
 
+import hashlib
 import math
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock, Timeout
 
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _BYTES_A_JOB = 1_200_000_000  # a small Inception's peak on Imagenette; MNIST needs less
@@ -57,3 +59,34 @@ def describe_hardware() -> dict[str, str | int]:
         "cores": usable_cores(),
         "system": f"{platform.system()} {platform.machine()}",
     }
+
+
+def _core_locks() -> list[Path]:
+    """A lock file for each core. Runs on other hosts, or confined to other cores, have their own."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    place = hashlib.sha256(f"{platform.node()}{cores}".encode()).hexdigest()[:12]
+    return [cache_folder() / "cores" / f"{place}-{core}.lock" for core in range(usable_cores())]
+
+
+@contextmanager
+def using_a_core() -> Iterator[None]:
+    """Count as a live run. With every core taken, or no cache folder, the run goes on uncounted."""
+    with ExitStack() as held:
+        for core in _core_locks():
+            with suppress(Timeout, OSError):
+                held.enter_context(FileLock(core, timeout=0))
+                break
+        yield
+
+
+def share_of_cores() -> int:
+    taken = 0
+    for core in _core_locks():
+        try:
+            with FileLock(core, timeout=0):
+                pass
+        except Timeout:
+            taken += 1
+        except OSError:
+            break
+    return max(1, usable_cores() // max(taken, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))

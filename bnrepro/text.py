@@ -16,9 +16,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def first_few(names: Collection[str], most: int = 5) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(list(names)[:most]) + more
+def first_few(names: Collection[str], most: int = 4) -> str:
+    if len(names) <= most + 1:
+        return ", ".join(names)
+    return f"{', '.join(list(names)[:most])} and {len(names) - most:,} more"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

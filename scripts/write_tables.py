@@ -14,7 +14,7 @@ import numpy as np
 
 from bnrepro.claims.answer import TITLES, Answer
 from bnrepro.claims.catalogue import EXPERIMENTS, draw, verify
-from bnrepro.claims.inception import crops, variants
+from bnrepro.claims.inception import ensemble, variants
 from bnrepro.claims.limits import batches, gradient_growth, recurrent, statistics
 from bnrepro.claims.measures import standalone_log, steps_needed
 from bnrepro.claims.method import algebra, construction, depth, jacobian, rates, regularisation
@@ -153,7 +153,7 @@ class Tables:
         return self._claims_of(self_tuning, rank, smoothness)
 
     def inception_claims(self) -> str:
-        return self._claims_of(variants, crops)
+        return self._claims_of(variants, ensemble)
 
     def other_claims(self) -> str:
         return self._claims_of(statistics, recurrent, batches, gradient_growth)

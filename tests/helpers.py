@@ -17,7 +17,7 @@ from bnrepro.api.reading import find_and_draw
 from bnrepro.cli import app
 from bnrepro.data.digits import MNIST_FINGERPRINT
 from bnrepro.errors import BnreproError
-from bnrepro.models.data_record import DataRecord
+from bnrepro.models.trainer import DataRecord
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.record import RunRecord
 

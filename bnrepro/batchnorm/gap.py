@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from bnrepro.batchnorm.exceptions import Notices
 from bnrepro.batchnorm.graph.batches import Forward
-from bnrepro.batchnorm.graph.frozen import batch_norms, has_broken_statistics
+from bnrepro.batchnorm.graph.kinds import batch_norms, has_broken_statistics
 from bnrepro.batchnorm.population import NOT_FINITE, SHUFFLED, UNSHUFFLED, measurable_copy
 from bnrepro.batchnorm.survey import Statistics, Survey
 

@@ -9,7 +9,7 @@ from bnrepro.batchnorm.exceptions import BadArgument, Notices
 from bnrepro.batchnorm.graph.copies import Model, copy_of, finish_lazy_layers, require_values
 from bnrepro.batchnorm.graph.custom_layers import Parts, take_apart
 from bnrepro.batchnorm.graph.example import ExampleRun
-from bnrepro.batchnorm.graph.kinds import computes_as, has_hooks, has_statistics, is_batch_norm
+from bnrepro.batchnorm.graph.kinds import computes_as, has_broken_statistics, has_hooks, has_statistics, is_batch_norm
 from bnrepro.batchnorm.graph.pairs import CannotFold, accepted_ranks, layers_before, rank_to_insist_on
 from bnrepro.batchnorm.graph.wiring import Wiring
 from bnrepro.batchnorm.layers import Affine, AnyBatchNorm, BatchNorm, RankCheck, TransposedConvolution, Weighted
@@ -28,7 +28,7 @@ def as_affine(bn: AnyBatchNorm) -> Affine:
     """
     require_statistics([bn])
     require_values(bn)
-    if has_statistics(bn) and _is_broken(bn):
+    if has_broken_statistics(bn):
         raise BadArgument(f"No affine map can stand for {bn}, since {_BROKEN}.")
     if not _is_plain(bn):
         if (parts := take_apart(bn)) and parts.rest is None:
@@ -105,7 +105,7 @@ def _plan(
     """The layers to replace for this BN and, unless that folds it, what to tell the caller."""
     if not has_statistics(bn):
         return {}, "Left alone, since it has no running_mean and running_var"
-    if _is_broken(bn):
+    if has_broken_statistics(bn):
         return {}, f"Left alone, since {_BROKEN}"
     if isinstance(bn, torch.jit.ScriptModule):
         return {}, "Left alone, since it is compiled by TorchScript"
@@ -135,10 +135,6 @@ def _plan(
 
 def _in_turn(first: nn.Module | None, second: nn.Module | None) -> nn.Module:
     return nn.Sequential(first, second) if first and second else first or second or nn.Identity()
-
-
-def _is_broken(bn: Any) -> bool:
-    return not (bn.running_mean.isfinite().all() and bn.running_var.isfinite().all() and bn.running_var.min() >= 0)
 
 
 def _is_plain(bn: nn.Module) -> bool:

@@ -10,8 +10,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from bnrepro.batchnorm.exceptions import BadArgument, Notices
 from bnrepro.batchnorm.graph.batches import Forward, run, uncompiled
 from bnrepro.batchnorm.graph.copies import Model, copy_of, require_values
-from bnrepro.batchnorm.graph.frozen import batch_norms, frozen_layers, has_broken_statistics, matching_layers
-from bnrepro.batchnorm.graph.kinds import has_statistics
+from bnrepro.batchnorm.graph.kinds import (
+    batch_norms,
+    frozen_layers,
+    has_broken_statistics,
+    has_statistics,
+    matching_layers,
+)
 from bnrepro.batchnorm.graph.reshuffling import size_of
 from bnrepro.batchnorm.graph.scores import Scores, logits_in, score
 from bnrepro.batchnorm.graph.separation import separates_better

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import TypeVar
 
-from bnrepro.claims.inception import crops, ensemble, variants
+from bnrepro.claims.inception import ensemble, variants
 from bnrepro.claims.inception import figures as inception_figures
 from bnrepro.claims.limits import batches, gradient_growth, recurrent, statistics
 from bnrepro.claims.method import algebra, construction, depth, jacobian, rates, regularisation
@@ -19,11 +19,11 @@ from bnrepro.plotting.drawing import Drawing, Drawn, draw_from
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.tracked import tracked_figure
 from bnrepro.race import figures as race_figures
-from bnrepro.race import speed_up, tuning
+from bnrepro.race import tuning
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.evidence import Evidence
 from bnrepro.runs.intervals import survive_holm
-from bnrepro.runs.tracked import TrackSettings
+from bnrepro.runs.record import TrackSettings
 from bnrepro.settings import named
 from bnrepro.sweeps.grid import Sweep
 
@@ -33,7 +33,7 @@ Named = TypeVar("Named", Drawing, Sweep, Experiment)
 _METHOD = (algebra, depth, construction, jacobian, rates, regularisation)
 _MNIST = (figure1, speed_and_drift, activations, fit)
 _WHY = (shift, self_tuning, rank, smoothness)
-_INCEPTION = (inception_figures, ensemble, variants, crops, race_figures, speed_up)
+_INCEPTION = (inception_figures, variants, ensemble, race_figures)
 _LIMITS = (statistics, recurrent, batches, gradient_growth)
 # In the order in which a newcomer needs them.
 _HEADINGS: dict[str, Sequence[ModuleType]] = {

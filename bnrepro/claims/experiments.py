@@ -2,31 +2,32 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bnrepro.claims.inception import experiments as inception
 from bnrepro.claims.limits import experiments as limits
 from bnrepro.claims.method import experiments as method
 from bnrepro.claims.needs import SEEDS, Experiment
-from bnrepro.claims.trained import OwnNetworks, Trained
+from bnrepro.claims.trained import OwnNetworks, Trained, Values
 from bnrepro.claims.why import experiments as why
 from bnrepro.data.digits.loading import load_digits
 from bnrepro.errors import BadInput
 from bnrepro.machine import usable_cores
-from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.dataset import open_images
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.mnist.trainer import MnistTrainer
 from bnrepro.models.torch_training import on_one_thread
+from bnrepro.models.trainer import DataRecord
 from bnrepro.plotting.choice import OneRun
 from bnrepro.progress import Progress, ProgressCallback, no_progress
-from bnrepro.runs.discovery import find, some
+from bnrepro.runs.discovery import Found, find
 from bnrepro.runs.folder import CHECKPOINT, DEFAULT_RUNS, MEASUREMENTS, RunFolder
 from bnrepro.runs.measurements import Finding, save_findings
 from bnrepro.runs.record import ResultRecord
 from bnrepro.runs.run import Run
+from bnrepro.text import first_few
 
 log = logging.getLogger(__name__)
 
@@ -46,24 +47,33 @@ def run_experiment(
     Those that train their own networks need no runs. Each gets a folder of its own inside the first one given.
     `rehearse` cuts them to one seed of that many steps.
     """
-    name, measure = experiment.name, _MEASURES[experiment.name]
-    if isinstance(measure, OwnNetworks):
-        if where:
-            log.warning("--where does not apply to %s, which trains its own networks.", name)
-        images, record = _open_data(experiment, data)
-        folder = (folders[0] if folders else DEFAULT_RUNS) / name
-        cases = list(itertools.product(measure.networks, SEEDS[:1] if rehearse else SEEDS))
-        with RunFolder(folder).locked(), on_one_thread():
-            RunFolder(folder).claim_for(ResultRecord(experiment=name, data=record))
-            if not (folder / MEASUREMENTS).exists():
-                findings: list[Finding] = []
-                for done, (network, seed) in enumerate(cases):
-                    progress(Progress(name, done, len(cases), "runs"))
-                    findings += measure.findings(images, network, seed, rehearse or measure.steps)
-                save_findings(folder, findings)
-        return [folder / MEASUREMENTS]
-    found = find(folders, where)
-    needs = experiment.suits or {}
+    measure = _MEASURES[experiment.name]
+    if not isinstance(measure, OwnNetworks):
+        return _measure_runs(experiment, measure, find(folders, where), data, progress)
+    if where:
+        log.warning("--where does not apply to %s, which trains its own networks.", experiment.name)
+    images, record = _open_data(experiment, data)
+    folder = (folders[0] if folders else DEFAULT_RUNS) / experiment.name
+    cases = list(itertools.product(measure.networks, SEEDS[:1] if rehearse else SEEDS))
+    with RunFolder(folder).locked(), on_one_thread():
+        RunFolder(folder).claim_for(ResultRecord(experiment=experiment.name, data=record))
+        if not (folder / MEASUREMENTS).exists():
+            findings: list[Finding] = []
+            for done, (network, seed) in enumerate(cases):
+                progress(Progress(experiment.name, done, len(cases), "runs"))
+                findings += measure.findings(images, network, seed, rehearse or measure.steps)
+            save_findings(folder, findings)
+    return [folder / MEASUREMENTS]
+
+
+def _measure_runs(
+    experiment: Experiment,
+    measure: Callable[[Trained], Values],
+    found: Found,
+    data: Path | None,
+    progress: ProgressCallback,
+) -> list[Path]:
+    name, needs = experiment.name, experiment.suits or {}
     suited = [run for run in found.of(MnistSettings.command) if all(run.facts[key] in needs[key] for key in needs)]
     runs = [run for run in suited if _has_measured(name, run) or _is_trained(run)]
     if not runs:
@@ -73,7 +83,7 @@ def run_experiment(
         )
     if len(runs) < len(suited):
         left_out = [run.name for run in suited if run not in runs]
-        log.warning("Left out as unfinished, or without a checkpoint: %s.", some(left_out))
+        log.warning("Left out as unfinished, or without a checkpoint: %s.", first_few(left_out))
     for done, run in enumerate(runs):
         progress(Progress(name, done, len(runs), "runs"))
         if not _has_measured(name, run):

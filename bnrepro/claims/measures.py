@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike
 from bnrepro.data.digits import MNIST_FINGERPRINT
 from bnrepro.runs.copies import conflict, findings_disagree
 from bnrepro.runs.curves import beats_guessing, best_accuracy, fair_target, final_accuracy, steps_to_target
-from bnrepro.runs.discovery import Found, some
+from bnrepro.runs.discovery import Found
 from bnrepro.runs.drift import EARLY, median_drift
 from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided, finding, paired
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Result, Run, read_activations_of
-from bnrepro.text import counted
+from bnrepro.text import counted, first_few
 
 HELD_OUT = 10_000  # of MNIST's training images, on which rates are chosen
 TRAINS = 0.95  # the final accuracy from which a run counts as having trained
@@ -116,7 +116,7 @@ def steps_needed(groups: Sequence[Group], target: float | None = None) -> tuple[
         raise Undecided(f"{groups[0].label} learned too little to set a target: it is no better than guessing.")
     if missed.any():
         names = [seeds[seed][group].name for seed, group in np.argwhere(missed)]
-        notes.append(f"Missed the target, and so counted at their last step: {some(names)}.")
+        notes.append(f"Missed the target, and so counted at their last step: {first_few(names)}.")
     typical = np.exp(np.log(steps).mean(axis=0))
     listed = "; ".join(f"{group.label} {count:,.0f}" for group, count in zip(groups, typical, strict=True))
     return Sample(steps, groups, f"Steps to {target:.1%} (geometric mean): {listed}.", notes), missed

@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 import bnrepro
-from bnrepro.cli import check_layer, plot, sweep, train, verify
-from bnrepro.cli.help import Command
+from bnrepro.cli import plot, sweep, train, verify
+from bnrepro.cli.flags import Command
 from bnrepro.errors import BnreproError, Stopped, explaining_lack_of_memory
 from bnrepro.models.kinds import KINDS
 from bnrepro.terminal import MessageHandler, complain
@@ -36,7 +36,7 @@ for name, kind in KINDS.items():
     _add(getattr(train, name.replace("-", "_"), None) or train.command_for(kind), name)
 for command in (plot.plot, verify.verify, verify.report, verify.reproduce, plot.runs):
     _add(command)
-for command in (train.track_activations, train.evaluate, check_layer.check_layer):
+for command in (train.track_activations, train.evaluate, verify.check_layer):
     _add(command)
 for command in (sweep.sweep, sweep.race, sweep.experiment, verify.compare):
     _add(command)

@@ -13,7 +13,7 @@ LABEL_TITLES = ("label", "labels", "class", "classname", "category", "target", "
 _SPLIT = rf"[xy]?({'|'.join(TRAINING_NAMES + VALIDATION_NAMES)})(?:[xy]|set|data|images|imgs|labels)?"
 
 
-def printable(name: str) -> str:
+def decoded(name: str) -> str:
     """A file's name as text that can be printed and drawn, though its bytes may not be UTF-8."""
     return os.fsencode(name).decode(errors="replace")
 
@@ -21,8 +21,8 @@ def printable(name: str) -> str:
 def data_name(path: Path) -> str:
     """What figures call the data in a folder or file. A file called train.csv or labels.csv goes by its folder."""
     if not path.is_file():
-        return printable(path.name)
-    return printable(path.parent.name if path.stem.lower() in (*TRAINING_NAMES, "labels") else path.stem)
+        return decoded(path.name)
+    return decoded(path.parent.name if path.stem.lower() in (*TRAINING_NAMES, "labels") else path.stem)
 
 
 def composed(name: str) -> str:

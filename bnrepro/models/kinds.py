@@ -5,12 +5,11 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.settings import Execution, InceptionSettings
 from bnrepro.models.lstm.settings import LstmSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.settings import NormalizedSettings
-from bnrepro.models.trainer import Training
+from bnrepro.models.trainer import DataRecord, Training
 
 Opened = dict[Any, Any]  # data that is loaded already, for the next run of a sweep
 

@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 
 from bnrepro.data.digits import MNIST_FINGERPRINT
 from bnrepro.errors import BadInput
-from bnrepro.models.norms import NORM_TITLES
+from bnrepro.models.norms import NORM_TITLES, NORMS
 from bnrepro.models.norms.own_layer import source_digest
 from bnrepro.settings import NORM_OF_BN, Settings, is_other_norm, spell, spell_flags
 
@@ -29,13 +29,20 @@ class NormalizedSettings(Settings):
     # Training fills it in, so it is no flag. It is empty for a built-in norm, and where the code is not known.
     layer_digest: str = Field(default="", description="A digest of the source of your own layer.")
 
-    if TYPE_CHECKING:  # a subclass declares it, in the place that its folders' names need
+    if TYPE_CHECKING:  # a subclass declares these, in the places that its folders' names need
         norm: str = "none"
+        batch_size: int = 0
 
     @model_validator(mode="before")
     @classmethod
     def _translate_bn(cls, given: dict[str, Any]) -> dict[str, Any]:
         return with_norm(given)
+
+    @model_validator(mode="after")
+    def _check_batch_size(self) -> Self:
+        if self.norm in NORMS and NORMS[self.norm].uses_batch and self.batch_size < 2:
+            raise ValueError("BN needs a batch-size of at least 2, to have a variance")
+        return self
 
     @property
     def bn(self) -> bool:

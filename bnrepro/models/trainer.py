@@ -1,13 +1,17 @@
-"""What the loop needs from a trainer, and what both know of a log: the steps that get a row, and its percentiles."""
+"""What the loop needs from a trainer: its data's record, its measurements, and the steps that get a row."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from bnrepro.models.data_record import DataRecord
 from bnrepro.settings import Settings
+from bnrepro.text import printable
+
+if TYPE_CHECKING:
+    from bnrepro.data.digits.images import Digits
 
 T = TypeVar("T")
 State = dict[str, np.ndarray]
@@ -19,6 +23,37 @@ PERCENTILES = (15, 50, 85)
 PERCENTILE_COLUMNS = [f"p{percent}" for percent in PERCENTILES]
 QUANTILE_PERCENTS = (1, *range(5, 100, 5), 99)
 QUANTILE_COLUMNS = [f"p{percent}" for percent in QUANTILE_PERCENTS]
+
+
+class DataRecord(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    fingerprint: str
+    path: str | None = None
+    classes: int = Field(gt=0)
+    training_images: int
+    evaluated_images: int
+    skipped_images: int = 0
+    skipped: list[str] = []  # the first hundred, relative to the path
+    is_imagenette: bool = False  # it has Imagenette's ten classes, so the paper's target suits it
+
+    @field_validator("name")
+    @classmethod
+    def _as_text(cls, name: str) -> str:
+        """A folder's name need not be UTF-8, nor free of control codes."""
+        return printable(name)
+
+    @classmethod
+    def of_digits(cls, digits: "Digits", training_images: int, evaluated_images: int) -> Self:
+        return cls(
+            name=digits.name,
+            fingerprint=digits.fingerprint,
+            path=str(digits.folder) if digits.folder else None,
+            classes=digits.classes,
+            training_images=training_images,
+            evaluated_images=evaluated_images,
+        )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,11 @@
-"""The numbers that Ioffe and Szegedy published. None of them was measured here."""
+"""The numbers and curves that Ioffe and Szegedy published. None of them was measured here."""
 
-from typing import NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 CITATION = (
     "Sergey Ioffe and Christian Szegedy, Batch Normalization: Accelerating Deep Network Training by "
@@ -8,6 +13,7 @@ CITATION = (
 )
 
 TARGET_ACCURACY = 0.722
+PAPERS_STEPS = 50_000
 
 
 class Figure3Row(NamedTuple):
@@ -59,3 +65,13 @@ def speed_up(variant: str) -> float | None:
 def as_printed(fraction: float) -> str:
     """A percentage with the paper's own digits, which vary from row to row."""
     return f"{100 * fraction:g}%"
+
+
+def papers_curve(figure: str, variant: str) -> "pd.DataFrame":
+    """From fig1a, fig1bc or fig2, indexed by step. Panels (b) and (c) are taken to span the whole of training."""
+    import pandas as pd  # it is slow to import, and every command needs the titles above
+
+    table = pd.read_csv(Path(__file__).with_name(f"{figure}.csv"))
+    if "progress" in table:
+        table["step"] = (table.pop("progress") * PAPERS_STEPS).round()
+    return table[table.pop("variant") == variant].set_index("step")

@@ -9,7 +9,7 @@ from bnrepro.errors import BadInput
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.paper import VARIANT_TITLES
-from bnrepro.runs.discovery import Found, no_runs, relative, some
+from bnrepro.runs.discovery import Found, no_runs, relative
 from bnrepro.runs.folder import DEFAULT_RUNS
 from bnrepro.runs.groups import (
     Group,
@@ -24,6 +24,7 @@ from bnrepro.runs.groups import (
 from bnrepro.runs.placing import Parent
 from bnrepro.runs.run import Run
 from bnrepro.settings import Settings, spell_all
+from bnrepro.text import first_few
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ def choose_variants(
 
 def name_left_out(groups: Sequence[Group], why: str) -> None:
     if groups:
-        log.warning("Left out, %s: %s.", why, some(list(dict.fromkeys(group.label for group in groups))))
+        log.warning("Left out, %s: %s.", why, first_few(list(dict.fromkeys(group.label for group in groups))))
 
 
 def _name_the_others(left_out: Sequence[Group]) -> None:

@@ -8,9 +8,10 @@ from bnrepro.plotting import style
 from bnrepro.plotting.choice import DEFAULT_PAIR, NothingToDraw, logged
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
-from bnrepro.runs.discovery import Found, known_key, some
+from bnrepro.runs.discovery import Found, known_key
 from bnrepro.runs.groups import Group, describe_data, differing_keys, presets_of
 from bnrepro.settings import spell_all
+from bnrepro.text import first_few
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def groups_with(found: Found, column: str) -> tuple[list[Group], str]:
         raise BadInput("These runs logged no values. `bnrepro plot activations` draws their layers.")
     column = column if column in columns else known_key(column, columns)
     if lacking := [group.label for group in groups if column not in group.runs[0].metrics]:
-        log.warning("Left out, for lack of the column %s: %s.", column, some(lacking))
+        log.warning("Left out, for lack of the column %s: %s.", column, first_few(lacking))
     return [group for group in groups if column in group.runs[0].metrics], column
 
 
@@ -57,7 +58,7 @@ def _timed(groups: Sequence[Group]) -> list[Group]:
     if len(untimed) == len(runs):
         raise BadInput("None of these runs has a timing.csv. Train them again with --force, or leave out --x.")
     if untimed:
-        log.warning("Left out, for lack of a timing.csv: %s.", some(untimed))
+        log.warning("Left out, for lack of a timing.csv: %s.", first_few(untimed))
     return logged(run for run in runs if len(run.timing))
 
 

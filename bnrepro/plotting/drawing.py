@@ -71,9 +71,9 @@ def draw_from(drawing: Drawing, found: Found, options: PlotOptions) -> Drawn:
             raise NothingToDraw("measurements for this figure", *remedies) from None
         except NothingToDraw as lack:
             raise NothingToDraw(lack.what, *(lack.commands or remedies)) from None
-    if options.ylim and isinstance(drawn, Table):
-        warn_of_unused({"ylim"}, "a table")
-    elif options.ylim and not isinstance(drawn, Table):
+    if isinstance(drawn, Table):
+        warn_of_unused(options.given.keys() & {"ylim"}, "a table")
+    elif options.ylim:
         drawn.axes[0].set_ylim(*map(float, options.ylim.split(",")))
     return drawn
 

@@ -65,15 +65,11 @@ class Table:
 
     def csv(self) -> str:
         def plain(cell: str | float | None) -> object:
-            return (
-                cell
-                if not isinstance(cell, float)
-                else int(cell)
-                if cell.is_integer()
-                else float(f"{cell:.6g}")
-                if abs(cell) < 0.001
-                else round(cell, 6)
-            )
+            if not isinstance(cell, float):
+                return cell
+            if cell.is_integer():
+                return int(cell)
+            return float(f"{cell:.6g}") if abs(cell) < 0.001 else round(cell, 6)
 
         header = [column.key for column in self.columns] + [key for key, _ in self.about]
         return to_csv(header, [[*map(plain, row), *(plain(value) for _, value in self.about)] for row in self.rows])

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 from bnrepro import paper
 from bnrepro.errors import BadInput, RunFailed
 from bnrepro.machine import default_jobs, usable_cores
-from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.dataset import decoding_workers, open_images
 from bnrepro.models.inception.settings import Execution, InceptionSettings
-from bnrepro.models.trainer import next_row
+from bnrepro.models.trainer import DataRecord, next_row
 from bnrepro.progress import ProgressCallback, no_progress
 from bnrepro.race import tuning
 from bnrepro.race.forecast import forecast

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from bnrepro.models.data_record import DataRecord
+from bnrepro.models.trainer import DataRecord
 from bnrepro.runs.record import JsonFile
 from bnrepro.settings import Checked
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from bnrepro.race.record import ENTRANTS, FINALISTS, RaceEntry, RaceRecord
 from bnrepro.runs.curves import beats_guessing, steps_to_target
-from bnrepro.runs.discovery import Found, some
+from bnrepro.runs.discovery import Found
 from bnrepro.runs.evidence import Sample, Undecided, paired
 from bnrepro.runs.folder import RACE
 from bnrepro.runs.groups import Group, group_runs
 from bnrepro.runs.run import Run
+from bnrepro.text import first_few
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class TunedRace:
     def speed_up(self, entrant: str, target: float | None = None) -> Sample:
         """Steps without BN divided by the entrant's, seed by seed. A miss counts at the budget."""
         if self.unfinished or not self.target:
-            raise Undecided(f"The race in {self.folder} is incomplete: {some(self.unfinished)}.")
+            raise Undecided(f"The race in {self.folder} is incomplete: {first_few(self.unfinished)}.")
         target, groups = target or self.target, [self.finals["no-bn"], self.finals[entrant]]
         seeds, notes = paired(groups)
         crossings = np.array([[steps_to_target(run, target) for run in runs] for runs in seeds])

@@ -1,14 +1,22 @@
-"""A log's columns as checked NumPy arrays. A log as bnrepro wrote it needs no pandas, so listing is quick."""
+"""A run's logs as checked numbers. A log as bnrepro wrote it needs no pandas, so listing is quick.
+
+Each reader takes the file, and whether its run is `complete`: if not, a last row without a line end is left out.
+A file that does not exist has no rows, and one that cannot be read with certainty raises BadInput.
+"""
 
 import io
 from collections.abc import Collection, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bnrepro.models.trainer import PERCENTILE_COLUMNS
+from bnrepro.models.trainer import PERCENTILE_COLUMNS, QUANTILE_COLUMNS
 from bnrepro.runs.tables import Table, is_as_written, read_log, refuse
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Columns = dict[str, np.ndarray]
 
@@ -36,8 +44,7 @@ def read_columns(
     """Every column of numbers, in the order of `keys`: whole numbers, which together tell the rows apart.
 
     The file must have `keys` and `values`, and may have the `known` columns. Any other column is the user's: it may
-    have blanks, and is left out if it holds text. A file that does not exist has no rows.
-    Raises BadInput if the file cannot be read with certainty.
+    have blanks, and is left out if it holds text.
     """
     checked = {*keys, *values, *known}
     columns = _numbers(path, complete, [*keys, *values], checked)
@@ -120,3 +127,57 @@ def _number(cell: str) -> float:
     except ValueError:
         kind = "unclear, because of its comma" if "," in cell else "not a plain number"
         raise ValueError(f"{cell!r:.40} is {kind}") from None
+
+
+def read_timing(path: Path, complete: bool) -> "pd.DataFrame":
+    """The column `seconds`, indexed by step."""
+    return by_step(read_columns(path, complete, keys=["step"], values=["seconds"]))
+
+
+def read_activations(path: Path, complete: bool) -> "pd.DataFrame":
+    """A row for each step, layer and unit, with its percentiles. Layers may differ in width."""
+    columns = read_columns(path, complete, keys=["step", "layer", "unit"], values=PERCENTILE_COLUMNS)
+    return _whole_steps(path, columns, "units")
+
+
+def read_tracked_activations(path: Path, complete: bool) -> "pd.DataFrame":
+    """The same for a user's model, where a step has only the layers that ran in it."""
+    table = _frame(read_columns(path, complete, keys=["step", "layer", "unit"], values=PERCENTILE_COLUMNS))
+    units = table.groupby(["step", "layer"])["unit"].transform("size")
+    whole = units == units.groupby(table["layer"]).transform("max")
+    if (cut := table["step"][~whole].min()) < table["step"].max():
+        raise refuse(path, f"step {cut} lacks some of the units")
+    return table[whole]
+
+
+def read_gradients(path: Path, complete: bool) -> "pd.DataFrame":
+    """A row for each step and layer, with `gradient_norm` and `saturated`. Either may be blank."""
+    columns = read_columns(path, complete, keys=["step", "layer"], values=["gradient_norm", "saturated"])
+    return _whole_steps(path, columns, "layers")
+
+
+def by_step(columns: Columns) -> "pd.DataFrame":
+    import pandas as pd
+
+    values = {name: column for name, column in columns.items() if name != "step"}
+    return pd.DataFrame(values, index=pd.Index(columns["step"], name="step"))
+
+
+def _frame(columns: Columns) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame(columns, copy=False)
+
+
+def _whole_steps(path: Path, columns: Columns, parts: str) -> "pd.DataFrame":
+    """Every step has as many rows as the others, but the last may be half written, and is then left out."""
+    steps, rows = np.unique(columns["step"], return_counts=True)
+    whole = rows == rows.max(initial=0)
+    if not whole[:-1].all():
+        raise refuse(path, f"step {steps[whole.argmin()]} lacks some of the {parts}")
+    return _frame({name: column[: rows[whole].sum()] for name, column in columns.items()})
+
+
+def read_quantiles(path: Path, complete: bool) -> "pd.DataFrame":
+    """One unit's input at every twentieth of its distribution, indexed by step."""
+    return by_step(read_columns(path, complete, keys=["step"], values=QUANTILE_COLUMNS))[QUANTILE_COLUMNS]

@@ -9,12 +9,13 @@ from statistics import mean
 
 from bnrepro.errors import BadInput
 from bnrepro.models.mnist.settings import PRESETS
-from bnrepro.runs.discovery import find, some
+from bnrepro.runs.discovery import find
 from bnrepro.runs.folder import MANIFEST
 from bnrepro.runs.groups import Group, describe_data, group_runs, identity
 from bnrepro.runs.run import Run
 from bnrepro.runs.worsening import Night, Score, count_collapsed, worsenings
 from bnrepro.settings import spell_all
+from bnrepro.text import first_few
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def _groups(folder: Path, is_old: bool = False) -> list[Group]:
 
     def leave_out(strays: list[Run], why: str) -> None:
         if strays:
-            log.warning("Left out of %s, %s: %s.", folder, why, some([run.name for run in strays]))
+            log.warning("Left out of %s, %s: %s.", folder, why, first_few([run.name for run in strays]))
             runs[:] = [run for run in runs if run not in strays]
 
     unlisted = [run for run in runs if not run.sweep and not run.in_race]

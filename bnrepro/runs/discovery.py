@@ -15,7 +15,7 @@ from bnrepro.runs.folder import DEFAULT_RUNS, FINALS, MANIFEST, RACE, RECORD, RE
 from bnrepro.runs.record import SETTINGS_MODELS, Manifest, ResultRecord, RunRecord
 from bnrepro.runs.run import Result, Run
 from bnrepro.settings import NORM_OF_BN, dashed, spell, spell_flags
-from bnrepro.text import suggest
+from bnrepro.text import first_few, suggest
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Found:
             names = [run.name for run in self.absent if run.sweep == sweep]
             log.warning(
                 "The sweep %s lacks %s of its runs: %s. Copy in the missing shard, or run the sweep again.",
-                *(sweep, len(names), some(names)),
+                *(sweep, len(names), first_few(names)),
             )
 
 
@@ -66,12 +66,6 @@ def relative(path: Path | str) -> Path:
     with suppress(ValueError):  # Windows has no path from one drive to another
         return Path(os.path.relpath(path))
     return Path(path)
-
-
-def some(names: Sequence[str], most: int = 4) -> str:
-    if len(names) <= most + 1:
-        return ", ".join(names)
-    return f"{', '.join(names[:most])} and {len(names) - most} more"
 
 
 def no_runs(what: str, *commands: str) -> str:

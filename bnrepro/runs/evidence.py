@@ -9,9 +9,10 @@ import numpy as np
 
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.settings import with_norm
-from bnrepro.runs.discovery import Found, some
+from bnrepro.runs.discovery import Found
 from bnrepro.runs.groups import Group, choose_each, choose_family, families, group_runs
 from bnrepro.runs.run import Run
+from bnrepro.text import first_few
 
 UNPAIRED = "Left out, since some of the groups lack them"
 
@@ -87,19 +88,19 @@ def paired(groups: Sequence[Group], usable: Callable[[Run], object] = bool) -> t
     if damaged := [run.damage for run in unfinished if run.damage]:
         raise Undecided(damaged[0] + (f"\n{len(damaged) - 1} more of these runs lack rows." if damaged[1:] else ""))
     if owed := [run for run in unfinished if run.sweep]:
-        names = some([f"{run.name} ({run.status})" for run in owed])
+        names = first_few([f"{run.name} ({run.status})" for run in owed])
         raise Undecided(f"The sweep {owed[0].sweep} is incomplete: {names}.")
     by_seed = [_usable_seeds(group, usable) for group in groups]
     seeds = sorted(set.intersection(*map(set, by_seed)))
-    notes = [f"Left out as unfinished: {some([run.name for run in unfinished])}."] if unfinished else []
+    notes = [f"Left out as unfinished: {first_few([run.name for run in unfinished])}."] if unfinished else []
     if not all(by_seed) and not unfinished:
         raise NotRun
     if not seeds:
         raise Undecided(" ".join(["No seed is complete in every group.", *notes]))
     if unpaired := sorted(set().union(*by_seed).difference(seeds)):
-        notes.append(f"{UNPAIRED}: seeds {some(list(map(str, unpaired)))}.")
+        notes.append(f"{UNPAIRED}: seeds {first_few(list(map(str, unpaired)))}.")
     if diverged := [each[seed].name for seed in seeds for each in by_seed if each[seed].diverged]:
-        notes.append(f"Diverged: {some(diverged)}.")
+        notes.append(f"Diverged: {first_few(diverged)}.")
     return [[each[seed] for each in by_seed] for seed in seeds], notes
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from bnrepro.errors import BadInput, Busy
-from bnrepro.models.data_record import DataRecord
 from bnrepro.models.kinds import KINDS
-from bnrepro.models.trainer import State, rows_until
+from bnrepro.models.trainer import DataRecord, State, rows_until
 from bnrepro.runs.checkpoint import load_checkpoint
 from bnrepro.runs.record import COMPLETE, ResultRecord, RunRecord
 from bnrepro.runs.tables import read_cells, refuse

@@ -8,11 +8,10 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from bnrepro.errors import RESUMES, BadInput, RunFailed, Stopped, explaining_lack_of_memory
-from bnrepro.models.cores import using_a_core
-from bnrepro.models.data_record import DataRecord
+from bnrepro.machine import using_a_core
 from bnrepro.models.inception.settings import Execution
 from bnrepro.models.kinds import KINDS
-from bnrepro.models.trainer import POOLED, State, Team, Trainer, next_row
+from bnrepro.models.trainer import POOLED, DataRecord, State, Team, Trainer, next_row
 from bnrepro.progress import Progress, ProgressCallback, no_progress
 from bnrepro.runs.board import Board, check_installed
 from bnrepro.runs.checkpoint import Position, load_checkpoint

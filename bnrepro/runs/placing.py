@@ -18,6 +18,13 @@ def _digest(settings: Settings, fingerprint: str, numerics_version: int) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
 
+def _digest_in(folder: Path) -> str | None:
+    with suppress(BadInput):  # training names any damage, if it comes to this folder
+        record = RunRecord.read(folder / RECORD)
+        return _digest(record.settings, record.data.fingerprint, record.numerics_version)
+    return None
+
+
 class Parent:
     """A folder in which commands name the runs themselves. It is read once."""
 
@@ -25,27 +32,17 @@ class Parent:
         self.path = path
 
     @cached_property
-    def _digests(self) -> dict[Path, str]:
-        """A folder that the user named is the user's, and is found only by its name."""
-        digests = {}
-        for file in sorted(self.path.glob(f"*_seed-*/{RECORD}")):
-            with suppress(BadInput):  # training names the damage, if it comes to this folder
-                record = RunRecord.read(file)
-                digests[file.parent] = _digest(record.settings, record.data.fingerprint, record.numerics_version)
-        return digests
-
-    @cached_property
-    def _folders(self) -> dict[str, Path]:
-        return {digest: folder for folder, digest in self._digests.items()}
+    def _folders(self) -> dict[str | None, Path]:
+        """By digest. A folder that the user named is the user's, and is found only by its name."""
+        return {_digest_in(folder): folder for folder in sorted(self.path.glob("*_seed-*"))}
 
     def folder_for(self, settings: Settings, fingerprint: str) -> Path:
         """Where this run is, or where it is to go."""
         digest = _digest(settings, fingerprint, settings.numerics_version)
         named = self.path / settings.run_name(fingerprint)
-        if self._digests.get(named) == digest:
+        if (held := _digest_in(named)) == digest:
             return named
-        free = named.with_name(f"{named.name}_{digest[:6]}") if named in self._digests else named
-        return self._folders.get(digest, free)
+        return self._folders.get(digest, named.with_name(f"{named.name}_{digest[:6]}") if held else named)
 
     def ensemble_folder(self, ensemble: ResultRecord) -> Path:
         for file in sorted(self.path.glob(f"ensemble-of-*/{RESULT}")):

@@ -4,33 +4,50 @@ import json
 import platform
 import sys
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    Field,
-    ValidationError,
-    field_serializer,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, Field, ValidationError, field_serializer, field_validator, model_validator
 
 import bnrepro
 from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
 from bnrepro.machine import describe_hardware
-from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.kinds import KINDS
-from bnrepro.runs.tracked import TrackSettings
+from bnrepro.models.trainer import DataRecord
 from bnrepro.runs.upgrade import upgraded
-from bnrepro.settings import Settings, explain
+from bnrepro.settings import EvalEvery, Seed, Settings, Steps, explain
 
 FORMAT_VERSION = 1
-SETTINGS_MODELS = {model.command: model for model in (*(kind.settings for kind in KINDS.values()), TrackSettings)}
 
 Status = Literal["running", "interrupted", "finished", "diverged", "failed"]
 COMPLETE: tuple[Status, ...] = ("finished", "diverged")
+
+
+class TrackSettings(Settings):
+    """Of a run that the user's own code trains, as `bnrepro.track` writes them."""
+
+    command: ClassVar[str] = "track"
+    numerics_version: ClassVar[int] = 1
+    variant_keys: ClassVar[tuple[str, ...]] = ("label", "model", "layers")
+
+    label: str = Field(description="The folder's name. We know nothing of the training, so no two runs are averaged.")
+    model: str = Field(description="Its class.")
+    layers: tuple[str, ...] = Field(default=(), strict=False, description="The names of layers 1, 2 and so on.")
+    steps: Steps = 1
+    seed: Seed = 0
+    eval_every: EvalEvery = 50
+
+    @property
+    def variant_name(self) -> str:
+        return "track"
+
+    @property
+    def title(self) -> str:
+        return f"{self.label} ({self.model})"
+
+
+SETTINGS_MODELS = {model.command: model for model in (*(kind.settings for kind in KINDS.values()), TrackSettings)}
 
 
 def library_versions() -> dict[str, str]:

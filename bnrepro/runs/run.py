@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
 from bnrepro.machine import usable_cores
-from bnrepro.runs.columns import Columns, read_metric_columns
+from bnrepro.runs import columns as logs
 from bnrepro.runs.folder import ACTIVATIONS, GRADIENTS, METRICS, QUANTILES, TIMING, RunFolder, missing_rows
 from bnrepro.runs.measurements import Finding, read_findings
 from bnrepro.runs.record import COMPLETE, ResultRecord, RunRecord
@@ -21,12 +20,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 log = logging.getLogger(__name__)
-
-
-def _frames() -> ModuleType:
-    from bnrepro.runs import frames
-
-    return frames
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,14 +91,14 @@ class Run:
         return self.record.status == "diverged"
 
     @cached_property
-    def columns(self) -> Columns:
+    def columns(self) -> logs.Columns:
         """Those of metrics.csv, as arrays."""
-        return read_metric_columns(self.folder / METRICS, self.record.status in COMPLETE, self.record.is_trained)
+        return logs.read_metric_columns(self.folder / METRICS, self.record.status in COMPLETE, self.record.is_trained)
 
     @cached_property
     def metrics(self) -> "pd.DataFrame":
         """Indexed by step."""
-        return _frames().by_step(dict(self.columns))
+        return logs.by_step(self.columns)
 
     @property
     def last_step(self) -> int:
@@ -134,20 +127,20 @@ class Run:
         return self.read_activations()
 
     def read_activations(self) -> "pd.DataFrame":
-        reader = _frames().read_activations if self.record.is_trained else _frames().read_tracked_activations
+        reader = logs.read_activations if self.record.is_trained else logs.read_tracked_activations
         return self._read(reader, self.activations_file)
 
     @cached_property
     def gradients(self) -> "pd.DataFrame":
-        return self._read(_frames().read_gradients, self.folder / GRADIENTS)
+        return self._read(logs.read_gradients, self.folder / GRADIENTS)
 
     @cached_property
     def quantiles(self) -> "pd.DataFrame":
-        return self._read(_frames().read_quantiles, self.folder / QUANTILES)
+        return self._read(logs.read_quantiles, self.folder / QUANTILES)
 
     @cached_property
     def timing(self) -> "pd.DataFrame":
-        return self._read(_frames().read_timing, self.folder / TIMING)
+        return self._read(logs.read_timing, self.folder / TIMING)
 
     def _read(self, reader: Callable[[Path, bool], "pd.DataFrame"], path: Path) -> "pd.DataFrame":
         """A log beside metrics.csv. A complete run may lack it, but not a part of it."""

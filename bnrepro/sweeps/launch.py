@@ -12,9 +12,8 @@ from bnrepro.errors import BadInput
 from bnrepro.machine import default_jobs
 from bnrepro.progress import ProgressCallback
 from bnrepro.sweeps.local import run_locally
-from bnrepro.sweeps.plan import Task
+from bnrepro.sweeps.plan import Tally, Task
 from bnrepro.sweeps.slurm import run_on_slurm, slurm_parameters
-from bnrepro.sweeps.tally import Tally
 from bnrepro.text import suggest
 
 log = logging.getLogger(__name__)

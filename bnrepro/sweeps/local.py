@@ -16,8 +16,7 @@ from multiprocessing.connection import Connection, wait
 
 from bnrepro.errors import RESUMES, BnreproError, Stopped
 from bnrepro.runs.signals import deferred_signals
-from bnrepro.sweeps.plan import Task
-from bnrepro.sweeps.tally import Tally
+from bnrepro.sweeps.plan import Tally, Task
 
 log = logging.getLogger(__name__)
 

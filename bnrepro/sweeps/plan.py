@@ -1,4 +1,4 @@
-"""Check every job against its data, and give it a folder."""
+"""Check every job against its data, give it a folder, and keep a tally of those that are done."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from bnrepro.errors import BadInput, Busy
-from bnrepro.models.data_record import DataRecord
-from bnrepro.progress import ProgressCallback, no_progress
+from bnrepro.models.trainer import DataRecord
+from bnrepro.progress import Progress, ProgressCallback, no_progress
 from bnrepro.runs.folder import RunFolder, needs_training
 from bnrepro.runs.loop import train
 from bnrepro.runs.placing import Parent
@@ -80,3 +80,28 @@ def manifest_of(grid: Grid, tasks: list[Task]) -> Manifest:
             for task in tasks
         ],
     )
+
+
+class Tally:
+    def __init__(self, name: str, tasks: list[Task], progress: ProgressCallback) -> None:
+        self.name, self.runs, self.progress = name, len(tasks), progress
+        left = {task: task.steps_left() for task in tasks}
+        self.pending = [task for task, steps in left.items() if steps is not None]
+        self.steps_left = {task.folder: steps for task, steps in left.items() if steps is not None}
+        self.total = sum(task.job.settings.steps for task in tasks)
+        self.failures: dict[Path, str] = {}
+
+    def advance(self, task: Task, steps_left: int) -> None:
+        self.steps_left[task.folder] = steps_left
+        self._show()
+
+    def end(self, task: Task, failure: str | None) -> None:
+        del self.steps_left[task.folder]
+        if failure:
+            self.failures[task.folder] = failure
+            log.warning("%s failed: %s", task.folder.name, failure)
+        self._show()
+
+    def _show(self) -> None:
+        note = f"steps, {self.runs - len(self.steps_left)} of {self.runs} runs"
+        self.progress(Progress(self.name, self.total - sum(self.steps_left.values()), self.total, note))

@@ -22,8 +22,7 @@ from bnrepro.errors import BadInput, RunFailed, Stopped
 from bnrepro.files import write_whole
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.signals import deferred_signals
-from bnrepro.sweeps.plan import Task
-from bnrepro.sweeps.tally import Tally
+from bnrepro.sweeps.plan import Tally, Task
 from bnrepro.text import suggest
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from bnrepro.batchnorm.gap import distance
-from bnrepro.batchnorm.graph.frozen import has_broken_statistics
+from bnrepro.batchnorm.graph.kinds import has_broken_statistics
 from bnrepro.batchnorm.survey import SMALL_BATCH
 from bnrepro.text import first_few
 from bnrepro.yours.examination import ADAPTED, AGAIN, STORED, TRAINING_MODE, Examination

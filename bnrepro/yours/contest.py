@@ -2,17 +2,22 @@
 
 import itertools
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from bnrepro.errors import BadInput, RunFailed
 from bnrepro.models.inception.settings import Execution
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.torch_training import check_norm
+from bnrepro.plotting import style
 from bnrepro.plotting.drawing import render, save
-from bnrepro.plotting.table import Table
+from bnrepro.plotting.options import PlotOptions
+from bnrepro.plotting.table import Column, Table
 from bnrepro.progress import ProgressCallback
 from bnrepro.runs.curves import last_value
 from bnrepro.runs.intervals import t_interval
@@ -20,17 +25,28 @@ from bnrepro.runs.run import Run
 from bnrepro.sweeps.grid import Grid, Job
 from bnrepro.sweeps.launch import Launch
 from bnrepro.sweeps.plan import plan
-from bnrepro.yours import contest_figure as drawing
-from bnrepro.yours.contest_figure import Score
 
 log = logging.getLogger(__name__)
 
 DEFAULT_FOLDER = Path("results/check-layer")  # beside results/runs, so that no other figure takes these short runs
-RIVALS = ("none", "batch", "layer")
+RIVALS = {"none": ("None", "no-bn"), "batch": ("BN", "bn"), "layer": ("LayerNorm", "layer")}  # title and variant
 DEPTHS = (3, 10)
 RATES_BY_BATCH = {60: (0.03, 0.1, 0.3, 1.0), 2: (0.003, 0.01, 0.03, 0.1)}
 STEPS, HELD_OUT = 1000, 5000
 SEEDS = (1, 2, 3, 4, 5)  # the trials have seed 0, so that their luck does not count
+_OPTIONS = PlotOptions()
+
+
+class Score(NamedTuple):
+    norm: str
+    depth: int
+    batch_size: int
+    lr: float
+    accuracy: float
+    low: float
+    high: float
+    seeds: int
+    diverged: int
 
 
 class Contest(NamedTuple):
@@ -62,9 +78,9 @@ def run_contest(norm: str, out: Path | None, jobs: int | None, progress: Progres
     finals = _train([[each.replace(seed=seed) for seed in SEEDS] for each in tuned], out / "finals", jobs, progress)
 
     scores = list(map(_score, tuned, finals))
-    table = drawing.table(scores, _method())
+    table = _table(scores, _method())
     name = MnistSettings(norm=norm).folder_name().removesuffix("_seed-0")
-    return Contest(scores, table, save(out / f"{name}.png", render(drawing.draw(scores, table), ".png")))
+    return Contest(scores, table, save(out / f"{name}.png", render(_draw(scores, table), ".png")))
 
 
 def _train(
@@ -104,3 +120,51 @@ def _method() -> str:
         f"{len(SEEDS)} seeds and its 95% interval. Each rate is the best on {HELD_OUT:,} held-out training images, "
         f"of {ranges}. Where it is the first or the last of those, one beyond them may do better."
     )
+
+
+def _title_and_variant(score: Score) -> tuple[str, str]:
+    return RIVALS.get(score.norm, (score.norm, score.norm))
+
+
+def _table(scores: Sequence[Score], method: str) -> Table:
+    columns = [
+        Column("norm", "Normalization"),
+        Column("depth", "Depth"),
+        Column("batch_size", "Batch"),
+        Column("lr", "Rate", "{:g}"),
+        Column("accuracy", "Accuracy", "{:.1%}"),
+        Column("interval", "95% interval"),
+    ]
+    rows: list[list[str | float | None]] = [
+        [_title_and_variant(s)[0], s.depth, s.batch_size, s.lr, s.accuracy, f"{s.low:.1%} to {s.high:.1%}"]
+        for s in scores
+    ]
+    notes = [
+        f"{_title_and_variant(s)[0]} diverged in {s.diverged} of its runs at depth {s.depth} and batch {s.batch_size}, "
+        "which count as chance."
+        for s in scores
+        if s.diverged
+    ]
+    return Table("", columns, rows, " ".join([method, *notes]))
+
+
+@style.styled(_OPTIONS)  # type: ignore[operator]
+def _draw(scores: Sequence[Score], numbers: Table) -> Figure:
+    """A panel for each depth and batch size."""
+    depths, batches = (list(dict.fromkeys(getattr(s, key) for s in scores)) for key in ("depth", "batch_size"))
+    figure = style.new_figure(_OPTIONS, 10, 5.2)
+    grid = figure.subplots(len(depths), len(batches), sharex="col", sharey=True, squeeze=False)
+    for score in scores:
+        axes = grid[depths.index(score.depth), batches.index(score.batch_size)]
+        title, variant = _title_and_variant(score)
+        errors = [[score.accuracy - score.low], [score.high - score.accuracy]]
+        colour = style.variant_line(variant)["color"]
+        axes.errorbar([score.accuracy], [title], xerr=errors, fmt="o", markersize=5, capsize=4, color=colour)
+        label = f"{score.accuracy:.1%}"
+        axes.annotate(label, (score.accuracy, title), xytext=(0, 6), textcoords="offset points", ha="center")
+        axes.set_title(f"{score.depth} hidden layers, batch of {score.batch_size}")
+    grid[0, 0].set_ylim(len(RIVALS) + 0.5, -0.8)
+    for axes in grid[-1]:
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.set_xlabel("Test accuracy")
+    return style.add_caption(figure, _OPTIONS, numbers.caption)

@@ -12,7 +12,7 @@ from torch import nn
 from bnrepro.batchnorm.exceptions import Notices
 from bnrepro.batchnorm.gap import gap_table
 from bnrepro.batchnorm.graph.batches import Forward
-from bnrepro.batchnorm.graph.frozen import batch_norms
+from bnrepro.batchnorm.graph.kinds import batch_norms
 from bnrepro.batchnorm.graph.scores import Metric
 from bnrepro.yours.causes import Cause, find_causes
 from bnrepro.yours.examination import ADAPTED, AGAIN, STORED, TRAINING_MODE, Examination

@@ -10,8 +10,7 @@ from bnrepro.batchnorm.exceptions import BadArgument
 from bnrepro.batchnorm.gap import distance
 from bnrepro.batchnorm.graph.batches import Forward, on_device_of, run
 from bnrepro.batchnorm.graph.copies import copy_of
-from bnrepro.batchnorm.graph.frozen import batch_norms, frozen_layers
-from bnrepro.batchnorm.graph.kinds import has_statistics
+from bnrepro.batchnorm.graph.kinds import batch_norms, frozen_layers, has_statistics
 from bnrepro.batchnorm.graph.reshuffling import tensors_in
 from bnrepro.batchnorm.graph.scores import Metric, Scores, labels_in, score
 from bnrepro.batchnorm.population import measurable_copy, store

@@ -17,13 +17,11 @@ from torch import nn
 
 from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
-from bnrepro.models.data_record import DataRecord
-from bnrepro.models.trainer import PERCENTILES, percentiles_of
+from bnrepro.models.trainer import PERCENTILES, DataRecord, percentiles_of
 from bnrepro.runs.folder import ACTIVATIONS, DEFAULT_RUNS, METRICS, RECORD, RunFolder
-from bnrepro.runs.logs import Logs
-from bnrepro.runs.record import RunRecord, Status
+from bnrepro.runs.record import RunRecord, Status, TrackSettings
 from bnrepro.runs.tables import read_cells, to_csv
-from bnrepro.runs.tracked import TrackSettings
+from bnrepro.runs.writer import Logs
 from bnrepro.text import suggest
 from bnrepro.yours.watching import Layer, Watcher, layer_names
 

@@ -71,9 +71,8 @@ def memory(folder):
 
 def time_steps(preset, variant, data):
     """The contenders take turns, so that a machine whose speed wanders treats them alike."""
-    from bnrepro.models.inception.backend import choose_backend
+    from bnrepro.models.inception.backend import choose_backend, has_native_bf16
     from bnrepro.models.inception.dataset import open_images
-    from bnrepro.models.inception.devices import has_native_bf16
     from bnrepro.models.inception.settings import Execution, InceptionSettings
     from bnrepro.models.inception.trainer import InceptionTrainer
     from bnrepro.models.trainer import Team

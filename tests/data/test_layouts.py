@@ -11,9 +11,9 @@ from bnrepro.data.photos import label_csv
 from bnrepro.data.photos.image_folder import list_images
 from bnrepro.data.photos.image_set import check_images
 from bnrepro.errors import BadInput
-from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.dataset import most_images_in_memory, open_images
 from bnrepro.models.inception.settings import InceptionSettings
+from bnrepro.models.trainer import DataRecord
 from tests.helpers import ROOT, write_photos
 
 SETTINGS = InceptionSettings(variant="bn-x5")

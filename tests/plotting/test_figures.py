@@ -15,7 +15,7 @@ from bnrepro.claims.report import write_report
 from bnrepro.errors import BadInput
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.mnist.settings import MnistSettings
-from bnrepro.paper.curves import papers_curve
+from bnrepro.paper import papers_curve
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import find
 from bnrepro.runs.loop import train

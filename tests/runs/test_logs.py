@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 from bnrepro.errors import BadInput
 from bnrepro.runs import tables
-from bnrepro.runs.columns import read_metric_columns
-from bnrepro.runs.frames import by_step, read_activations, read_gradients, read_timing
+from bnrepro.runs.columns import by_step, read_activations, read_gradients, read_metric_columns, read_timing
 from bnrepro.runs.tables import read_cells, to_csv
 from tests.helpers import ROOT
 

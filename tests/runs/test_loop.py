@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bnrepro import machine
 from bnrepro.errors import BadInput, RunFailed, Stopped
-from bnrepro.models import cores
-from bnrepro.models.data_record import DataRecord
 from bnrepro.models.mnist.settings import MnistSettings
-from bnrepro.models.trainer import Measurement
+from bnrepro.models.trainer import DataRecord, Measurement
 from bnrepro.runs import writer
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.groups import describe_data, group_runs
@@ -190,12 +189,12 @@ def test_the_lock_keeps_two_processes_apart():
 
 
 def test_runs_at_once_share_the_cores(monkeypatch):
-    monkeypatch.setattr(cores, "usable_cores", lambda: 8)
-    with cores.using_a_core():
-        assert cores.share_of_cores() == 8
-        with cores.using_a_core(), cores.using_a_core():
-            assert cores.share_of_cores() == 2
-        assert cores.share_of_cores() == 8
+    monkeypatch.setattr(machine, "usable_cores", lambda: 8)
+    with machine.using_a_core():
+        assert machine.share_of_cores() == 8
+        with machine.using_a_core(), machine.using_a_core():
+            assert machine.share_of_cores() == 2
+        assert machine.share_of_cores() == 8
 
 
 def test_a_run_that_goes_on_in_another_precision_records_both():

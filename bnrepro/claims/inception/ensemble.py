@@ -1,4 +1,4 @@
-"""Section 4.2.3: what `evaluate` saved, as the rows of Figure 4."""
+"""Section 4.2.3: many crops and an ensemble, as Figure 4 and as claims, from what `evaluate` saved."""
 
 import logging
 import shlex
@@ -9,11 +9,14 @@ from statistics import mean
 import numpy as np
 
 from bnrepro import paper
+from bnrepro.claims.inception.variants import INCEPTION
+from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.plotting.choice import NothingToDraw
 from bnrepro.plotting.drawing import figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Column, Table
-from bnrepro.runs.discovery import Found
+from bnrepro.runs.discovery import Found, Need, relative
+from bnrepro.runs.evidence import Evidence, NotRun, Sample
 from bnrepro.runs.folder import MEASUREMENTS
 from bnrepro.runs.groups import Group, ask_to_choose, describe_data, group_runs
 from bnrepro.runs.measurements import unpack_outcomes
@@ -21,6 +24,8 @@ from bnrepro.runs.run import Result, Run
 from bnrepro.runs.tables import refuse
 
 log = logging.getLogger(__name__)
+
+FIGURE_4_IMAGES = 1000
 
 
 @dataclass(frozen=True)
@@ -166,3 +171,70 @@ def _suggest_the_rest(comparison: Comparison) -> None:
     if wanted:
         commands = "".join(f"\n  bnrepro evaluate {runs} --crops {crops} {flags}" for crops in wanted)
         log.warning("Some of the paper's rows are missing. To add them:%s", commands)
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """The seeds of BN-x30, one by one and as an ensemble."""
+
+    crops: int
+
+    def remedy(self, found: Found) -> str:
+        members = f"{shlex.quote(str(relative(found.sweep_folder(INCEPTION.name))))}/bn-x30_*"
+        return f"bnrepro evaluate {members} --limit {FIGURE_4_IMAGES} --crops {self.crops}"
+
+
+_EVALUATE: list[Need] = [INCEPTION, *map(Evaluated, (1, 10, 144))]
+
+
+def _evaluated(evidence: Evidence, *crops: int) -> Comparison:
+    comparison = best_comparison(evidence.found)
+    if comparison is None or not comparison.single.keys() >= set(crops):
+        raise NotRun
+    return comparison
+
+
+def _multicrop(evidence: Evidence) -> Sample:
+    comparison = _evaluated(evidence, 1, 144)
+    one, many = comparison.mean_correct(1), comparison.mean_correct(144)
+    ours = f"Top-1 error: {1 - one.mean():.1%} with one crop and {1 - many.mean():.1%} with 144."
+    return Sample(many - one, comparison.groups, ours, paired_on="images")
+
+
+def _ensemble(evidence: Evidence) -> Sample:
+    comparison = _evaluated(evidence)
+    shared = comparison.single.keys() & comparison.ensemble.keys()
+    if not shared:
+        raise NotRun
+    crops = max(shared)
+    alone, together = comparison.mean_correct(crops), comparison.ensemble[crops].correct
+    ours = (
+        f"Top-1 error at {crops} crops: {1 - alone.mean():.1%} for a member and "
+        f"{1 - together.mean():.1%} for the {len(comparison.members)} together."
+    )
+    return Sample(together - alone, comparison.groups, ours, paired_on="images")
+
+
+def _published_errors(*rows: str) -> str:
+    errors = (f"{row} {paper.as_printed(paper.FIGURE_4[row].top1_error)}" for row in rows)
+    return f"Top-1 error: {'; '.join(errors)}."
+
+
+CLAIMS = [
+    Claim(
+        "multicrop",
+        "4.2.3",
+        "Averaging over 144 crops lowers the error.",
+        Test("Top-1 accuracy with 144 crops minus with one", _multicrop, "points", 0, _EVALUATE),
+        paper=_published_errors("single crop", "multicrop"),
+        figures=[fig4_figure],
+    ),
+    Claim(
+        "ensemble",
+        "4.2.3",
+        "An ensemble lowers the error further.",
+        Test("The ensemble's top-1 accuracy minus its members' mean", _ensemble, "points", 0, _EVALUATE),
+        paper=_published_errors("multicrop", "ensemble"),
+        figures=[fig4_figure],
+    ),
+]

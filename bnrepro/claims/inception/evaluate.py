@@ -16,7 +16,6 @@ from bnrepro.data.photos.augment import normalized
 from bnrepro.data.photos.image_set import ImageSet
 from bnrepro.data.randomness import Purpose, generator
 from bnrepro.errors import BadInput
-from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.backend import Backend, choose_backend
 from bnrepro.models.inception.dataset import decoding_workers, open_images
 from bnrepro.models.inception.feed import Feed, stream_crops
@@ -25,7 +24,7 @@ from bnrepro.models.inception.network import build_network, moved
 from bnrepro.models.inception.settings import EvaluationSettings, Execution, InceptionSettings
 from bnrepro.models.inception.torch_engine import TorchEngine
 from bnrepro.models.inception.trainer import NETWORK_PREFIX, rank_of_label
-from bnrepro.models.trainer import State
+from bnrepro.models.trainer import DataRecord, State
 from bnrepro.progress import Progress, ProgressCallback, no_progress
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.measurements import Finding, pack_outcomes, save_findings

@@ -8,15 +8,14 @@ from bnrepro.claims.measures import gain, per_seed, speed_up
 from bnrepro.claims.needs import SEEDS, Experiment
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.models.inception.settings import InceptionSettings
-from bnrepro.race.figures import Race, race_figure
+from bnrepro.race.figures import Race, race_figure, speed_up_figure
 from bnrepro.race.results import TunedRace, tuned_races
-from bnrepro.race.speed_up import speed_up_figure
 from bnrepro.runs.curves import best_accuracy
-from bnrepro.runs.discovery import some
 from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Run
 from bnrepro.sweeps.grid import Sweep
+from bnrepro.text import first_few
 
 FIG3 = Sweep(
     "fig3",
@@ -126,7 +125,9 @@ def _race(evidence: Evidence) -> TunedRace:
     if not races:
         raise NotRun
     if len(races) > 1:
-        raise Undecided(f"There are several races: {some([str(race.folder) for race in races])}. Give one's folder.")
+        raise Undecided(
+            f"There are several races: {first_few([str(race.folder) for race in races])}. Give one's folder."
+        )
     return races[0]
 
 

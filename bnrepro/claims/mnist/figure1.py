@@ -10,8 +10,7 @@ from bnrepro.errors import BadInput
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.norms import NORMS
 from bnrepro.models.trainer import PERCENTILE_COLUMNS
-from bnrepro.paper import VARIANT_TITLES
-from bnrepro.paper.curves import papers_curve
+from bnrepro.paper import VARIANT_TITLES, papers_curve
 from bnrepro.plotting import style
 from bnrepro.plotting.choice import MNIST_PAIR, accuracy_floor, choose_variants, describe_mnist, name_left_out
 from bnrepro.plotting.drawing import Drawn, figure

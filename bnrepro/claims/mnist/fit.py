@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from bnrepro.claims.needs import BOTH, plain_sweep
-from bnrepro.paper.curves import PAPERS_STEPS, papers_curve
+from bnrepro.paper import PAPERS_STEPS, papers_curve
 from bnrepro.plotting import style
 from bnrepro.plotting.choice import MNIST_PAIR, NothingToDraw, logged_mnist
 from bnrepro.plotting.drawing import Drawn, figure

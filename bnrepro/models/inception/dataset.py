@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from bnrepro.data.names import data_name, printable
+from bnrepro.data.names import data_name, decoded
 from bnrepro.data.order import BatchOrder
 from bnrepro.data.photos.crops import framing_side
 from bnrepro.data.photos.image_folder import list_images
@@ -12,8 +12,8 @@ from bnrepro.data.photos.imagenette import IMAGENETTE_CLASSES, fetch_imagenette
 from bnrepro.data.splitting import report_copies
 from bnrepro.errors import BadInput
 from bnrepro.machine import usable_cores
-from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.trainer import DataRecord
 
 _MOST_DECODED_BYTES = 4 * 10**9
 
@@ -42,7 +42,7 @@ def open_images(data: Path | None, settings: InceptionSettings, workers: int) ->
         evaluated_images=len(images.validation),
         is_imagenette=set(images.classes) == IMAGENETTE_CLASSES,
         skipped_images=len(images.skipped),
-        skipped=[printable(path.relative_to(folder).as_posix()) for path in images.skipped[:100]],
+        skipped=[decoded(path.relative_to(folder).as_posix()) for path in images.skipped[:100]],
     )
 
 

@@ -23,13 +23,8 @@ class Feed:
     def __init__(
         self, settings: InceptionSettings, images: ImageSet, device: torch.device, workers: int, rank: int = 0
     ) -> None:
-        self.settings, self.images, self.device, self.workers, self.rank = (
-            settings,
-            images,
-            device,
-            workers,
-            rank,
-        )
+        self.settings, self.images = settings, images
+        self.device, self.workers, self.rank = device, workers, rank
         self.order = batch_order(settings, images)
         self.in_memory = settings.preset == "small"
         if self.in_memory:
@@ -46,10 +41,8 @@ class Feed:
         )
         with closing(in_parallel(self._random_crop, places, self.workers, 3 * settings.batch_size)) as streamed:
             for step in itertools.count(first_step):
-                members, random = (
-                    self._members(step),
-                    generator(Purpose.AUGMENT, settings.seed, step, self.rank),
-                )
+                members = self._members(step)
+                random = generator(Purpose.AUGMENT, settings.seed, step, self.rank)
                 if self.in_memory:
                     pixels = augment.shifted(self.train_squares.pixels, self.train_squares.rows[members], size, random)
                 else:
@@ -59,11 +52,8 @@ class Feed:
 
     def validation(self) -> Iterator[Batch]:
         """The central crops of this process's share. The shares make up each image exactly once."""
-        split, size, batch = (
-            self.images.validation,
-            self.settings.image_size,
-            max(32, self.settings.batch_size),
-        )
+        split, size = self.images.validation, self.settings.image_size
+        batch = max(32, self.settings.batch_size)
         share = np.arange(self.rank, len(split), self.settings.processes)
         streamed = stream_crops(split.select(share), size, 1, self.workers)
         for start in range(0, len(share), batch):
@@ -72,10 +62,7 @@ class Feed:
                 pixels = crops.centre(self.validation_squares[members], size)
             else:
                 pixels = np.concatenate([next(streamed) for _ in members])
-            yield (
-                augment.normalized(pixels, self.device),
-                torch.tensor(split.labels[members], device=self.device),
-            )
+            yield augment.normalized(pixels, self.device), torch.tensor(split.labels[members], device=self.device)
 
     def _members(self, step: int) -> np.ndarray:
         return self.order.batches(step, 1).reshape(self.settings.processes, -1)[self.rank]

@@ -61,12 +61,7 @@ def _nonlinearity(settings: InceptionSettings, channels: int, last_hidden: bool 
 
 
 def _convolution(
-    settings: InceptionSettings,
-    inputs: int,
-    outputs: int,
-    size: int,
-    stride: int = 1,
-    last_hidden: bool = False,
+    settings: InceptionSettings, inputs: int, outputs: int, size: int, stride: int = 1, last_hidden: bool = False
 ) -> list[nn.Module]:
     layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=not settings.bn)
     return [layer, *_nonlinearity(settings, outputs, last_hidden)]

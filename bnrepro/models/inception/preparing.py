@@ -8,12 +8,11 @@ from typing import Any
 
 from bnrepro.data.photos.image_folder import list_images
 from bnrepro.errors import BadInput
-from bnrepro.models.data_record import DataRecord
 from bnrepro.models.inception.architecture import STEM_CHANNELS, scaled
 from bnrepro.models.inception.dataset import batch_order, decoding_workers, open_images
 from bnrepro.models.inception.settings import Execution, InceptionSettings
 from bnrepro.models.norms import NORM_TITLES
-from bnrepro.models.trainer import Team, Training
+from bnrepro.models.trainer import DataRecord, Team, Training
 
 _AUTOMATIC = Execution()
 

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from bnrepro.models.norms import Norm, check_batch_size
+from bnrepro.models.norms import Norm
 from bnrepro.models.settings import NormalizedSettings, with_norm
 from bnrepro.settings import Checked, EvalEvery, Seed, Steps
 from bnrepro.text import suggest
@@ -122,7 +122,6 @@ class InceptionSettings(NormalizedSettings):
 
     @model_validator(mode="after")
     def _check_bn(self) -> Self:
-        check_batch_size(self.norm, self.batch_size)
         if self.per_activation_bn and not self.bn:
             raise ValueError("per-activation-bn needs a variant with BN")
         if self.initial_beta and not self.bn:

@@ -2,21 +2,21 @@
 
 import logging
 import math
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from bnrepro.data.photos.image_set import ImageSet
 from bnrepro.data.randomness import Purpose, torch_seed
 from bnrepro.models.inception.backend import Backend
 from bnrepro.models.inception.feed import Batch, Feed
 from bnrepro.models.inception.gradient_check import check_gradients
-from bnrepro.models.inception.network import build_network, moved
-from bnrepro.models.inception.optimizer import make_optimizer
+from bnrepro.models.inception.network import build_network, moved, weighted_layers
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.inception.torch_engine import TorchEngine
 from bnrepro.models.norms import NORM_TITLES
@@ -25,6 +25,7 @@ from bnrepro.models.trainer import Measurement, State, Team
 log = logging.getLogger(__name__)
 
 NETWORK_PREFIX = "network."
+MOMENTUM = 0.9  # GoogLeNet's; the paper does not state its own
 
 
 class InceptionTrainer:
@@ -106,3 +107,37 @@ def rank_of_label(scores: Tensor, labels: Tensor) -> Tensor:
     """The label's place among the classes, from 0. Of equal scores the first class leads, as with argmax."""
     order = scores.argsort(dim=1, descending=True, stable=True)
     return (order == labels[:, None]).int().argmax(dim=1)
+
+
+def make_optimizer(
+    network: nn.Module, settings: InceptionSettings, joined_in: Callable[[int], Any] | None = None
+) -> tuple[torch.optim.SGD, dict[Tensor, Tensor]]:
+    """Also return each parameter's momentum.
+
+    Half of torch's step goes on visiting 200 small tensors. Given `joined_in`, which allocates zeros, they become
+    pieces of one tensor for each group. From then on their gradients must be set in place.
+    """
+    decayed = {layer.weight for _, layer in weighted_layers(network)}
+    weights = [each for each in network.parameters() if each in decayed]
+    others = [each for each in network.parameters() if each not in decayed]  # biases, gamma and beta
+    momentum: dict[Tensor, Tensor] = {each: torch.zeros_like(each) for each in network.parameters()}
+    if joined_in:
+        weights, others = ([_join(group, momentum, joined_in)] for group in (weights, others))
+    groups: list[dict[str, Any]] = [{"params": weights, "weight_decay": settings.weight_decay}, {"params": others}]
+    optimizer = torch.optim.SGD(groups, settings.lr, MOMENTUM, fused=True)
+    for each in weights + others:
+        optimizer.state[each]["momentum_buffer"] = momentum[each]
+    return optimizer, momentum
+
+
+def _join(parameters: list[nn.Parameter], momentum: dict[Tensor, Tensor], zeros: Callable[[int], Any]) -> nn.Parameter:
+    values, gradients, velocities = (torch.from_numpy(zeros(sum(map(torch.numel, parameters)))) for _ in range(3))
+    start = 0
+    for each in parameters:
+        piece = each.shape, each.stride(), start
+        each.data = values.as_strided(*piece).copy_(each.data)
+        each.grad, momentum[each] = gradients.as_strided(*piece), velocities.as_strided(*piece)
+        start += each.numel()
+    joined = nn.Parameter(values)
+    joined.grad, momentum[joined] = gradients, velocities
+    return joined

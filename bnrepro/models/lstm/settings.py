@@ -1,10 +1,10 @@
 """What decides an LSTM run."""
 
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from bnrepro.models.norms import NORMS, Norm, check_batch_size
+from bnrepro.models.norms import NORMS, Norm
 from bnrepro.models.settings import DigitSettings
 from bnrepro.settings import EvalEvery, Seed, Steps
 
@@ -23,11 +23,6 @@ class LstmSettings(DigitSettings):
     batch_size: int = Field(default=60, gt=0, le=60_000, description="Examples a step.")
     eval_every: EvalEvery = 250
     width: int = Field(default=64, ge=1, le=2048, description="The LSTM's units.")
-
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        check_batch_size(self.norm, self.batch_size)
-        return self
 
     @property
     def has_statistics(self) -> bool:

@@ -13,11 +13,10 @@ from bnrepro.data.digits.images import BinaryImages, Digits
 from bnrepro.data.order import BatchOrder
 from bnrepro.data.randomness import Purpose, torch_seed
 from bnrepro.errors import BadInput
-from bnrepro.models.data_record import DataRecord
 from bnrepro.models.lstm.network import Lstm
 from bnrepro.models.lstm.settings import LstmSettings
 from bnrepro.models.torch_training import check_norm, make_optimizer, on_one_thread, optimizer_tensors
-from bnrepro.models.trainer import Measurement, State
+from bnrepro.models.trainer import DataRecord, Measurement, State
 
 log = logging.getLogger(__name__)
 

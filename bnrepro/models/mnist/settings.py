@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from bnrepro.models.norms import NORM_TITLES, Norm, check_batch_size
+from bnrepro.models.norms import NORM_TITLES, Norm
 from bnrepro.models.settings import DigitSettings
 from bnrepro.settings import EvalEvery, Seed, Steps, is_other_norm
 from bnrepro.text import suggest
@@ -22,18 +22,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 # The fused engine takes any value of these settings. Of the others it takes only the default, and BN.
 _FUSED_TAKES = (
-    *("steps", "seed", "eval_every", "lr", "init_std", "batch_size", "engine", "unit", "all_layers", "dropout"),
-    *(
-        "noise",
-        "noise_every",
-        "train_size",
-        "holdout",
-        "depth",
-        "activation",
-        "classes_per_batch",
-        "percentiles",
-        "gradients",
-    ),
+    *("steps", "seed", "lr", "init_std", "batch_size", "engine", "depth", "activation"),
+    *("dropout", "noise", "noise_every", "train_size", "holdout", "classes_per_batch"),
+    *("eval_every", "unit", "all_layers", "percentiles", "gradients"),
 )
 _USUAL_RATES = {"momentum": 0.01, "adagrad": 0.01, "adam": 0.001}
 
@@ -121,7 +112,6 @@ class MnistSettings(DigitSettings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        check_batch_size(self.norm, self.batch_size)
         faults = {
             "noise is added after BN, so it needs --bn": self.noise and not self.bn,
             "noise-every needs some noise": self.noise_every > 1 and not self.noise,

@@ -11,7 +11,6 @@ from bnrepro.data.digits.images import BinaryImages, Digits
 from bnrepro.data.order import BatchOrder, FewClassesOrder
 from bnrepro.data.splitting import report_copies
 from bnrepro.errors import BadInput
-from bnrepro.models.data_record import DataRecord
 from bnrepro.models.mnist.draws import Perturbations, initial_state, noise_at, perturbations
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.norms import NORM_TITLES
@@ -20,6 +19,7 @@ from bnrepro.models.trainer import (
     PERCENTILE_COLUMNS,
     PERCENTILES,
     QUANTILE_PERCENTS,
+    DataRecord,
     Measurement,
     State,
     latest_row,

@@ -23,7 +23,6 @@ NORMS = {
     "ghost": BuiltIn("Ghost BN", "GhostBatchNorm", uses_batch=True),
 }
 NORM_TITLES = {name: norm.title for name, norm in NORMS.items()}
-BATCH_STATISTICS = tuple(name for name, norm in NORMS.items() if norm.uses_batch)
 
 
 class OwnLayer(NamedTuple):
@@ -70,8 +69,3 @@ Norm = Annotated[
     AfterValidator(lambda name: name if name in NORMS else str(OwnLayer.parse(name))),
     Field(description=f"{', '.join(NORMS)}, or your own module:Name or 'module:Name(alpha=2)'. --bn is --norm batch."),
 ]
-
-
-def check_batch_size(norm: str, batch_size: int) -> None:
-    if norm in BATCH_STATISTICS and batch_size < 2:
-        raise ValueError("BN needs a batch-size of at least 2, to have a variance")

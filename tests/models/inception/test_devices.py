@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from bnrepro.errors import BadInput, RunFailed
-from bnrepro.models.inception import devices, distributed, gradient_check, trainer
-from bnrepro.models.inception.backend import choose_backend
+from bnrepro.models.inception import distributed, gradient_check, trainer
+from bnrepro.models.inception.backend import _warn_once, choose_backend, choose_device
 from bnrepro.models.inception.network import build_network, moved
 from bnrepro.models.inception.settings import Execution, InceptionSettings
 from bnrepro.sweeps import launch, local
@@ -148,13 +148,13 @@ def test_a_gpu_that_cannot_compute_gives_way_to_the_cpu(monkeypatch, caplog, ava
     def no_kernel(*_, **__):
         raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
 
-    devices._warn_once.cache_clear()
+    _warn_once.cache_clear()
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
     monkeypatch.setattr(torch, "ones", no_kernel)
-    assert devices.choose_device("auto") == CPU and ("no kernel" if available else "driver") in caplog.text
+    assert choose_device("auto") == CPU and ("no kernel" if available else "driver") in caplog.text
     with pytest.raises(BadInput, match="cannot use cuda"):
-        devices.choose_device("cuda")
+        choose_device("cuda")
 
 
 @pytest.mark.parametrize(("asked", "expected"), [("auto", ["cuda:0", "cuda:1", "cuda:2"]), ("cuda:1", ["cuda:1"])])

@@ -7,9 +7,14 @@ from torch import nn
 from torch.testing import assert_close
 
 from bnrepro.batchnorm import PerActivationBatchNorm, fold_batch_norm
-from bnrepro.models.inception.fused.convolution_stages import Bf16Convolution, Packer, TiledConvolution
+from bnrepro.models.inception.fused.convolution_stages import (
+    Bf16Convolution,
+    Bf16FirstConvolution,
+    Packer,
+    TiledConvolution,
+    TiledFirstConvolution,
+)
 from bnrepro.models.inception.fused.engine import FusedEngine
-from bnrepro.models.inception.fused.first_convolution import Bf16FirstConvolution, TiledFirstConvolution
 from bnrepro.models.inception.fused.maps import Map
 from bnrepro.models.inception.layers import LocalResponseNorm, SeparableConv
 from bnrepro.models.inception.network import build_network, count_parameters

@@ -1,13 +1,14 @@
-"""A convolution as a stage: in fp32, in bf16 on vectors, or in bf16 on matrix tiles."""
+"""The convolutions as stages: in fp32, in bf16 on vectors, or in bf16 on matrix tiles."""
 
 from collections.abc import Callable
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from bnrepro.models.inception.fused import BATCH, convolution, packing, tiled
-from bnrepro.models.inception.fused.maps import Map, Stage, array_of, gradient_of
-from bnrepro.models.inception.fused.windows import windows
+from bnrepro.models.inception.fused.maps import Map, Stage, array_of, gradient_of, row_windows, windows
+from bnrepro.models.inception.layers import SeparableConv
 from bnrepro.models.simd import transposing
 from bnrepro.models.simd.jit import aligned_zeros
 from bnrepro.models.simd.tiles import TILE
@@ -126,3 +127,87 @@ class TiledConvolution(Bf16Convolution):
         transposing.transpose(*self.turning)
         g = self.packer.by_channel(self.y.gradient)
         tiled.convolve(self.x.gradient, g, self.turned, *self.windows.by_input, self.accumulates, self.sums)
+
+
+def _viewed_as(weight: Tensor, *shape: int) -> list[np.ndarray]:
+    """The weight and its gradient, in the same memory."""
+    return [np.reshape(each, shape, copy=False) for each in (array_of(weight), gradient_of(weight))]
+
+
+class FirstConvolution(Stage):
+    """The separable one, as a dense one whose weight is the product of the two.
+
+    Three input channels make too short an inner loop. So the image is padded at its sides, and a whole row of
+    the window, 7 pixels of 3 colours that lie together in memory, is one tap with 21 channels.
+    """
+
+    def __init__(self, side: int, layer: SeparableConv) -> None:
+        self.depthwise, self.d_depthwise = _viewed_as(layer.depthwise.weight, 3, -1, 7, 7)
+        self.pointwise, self.d_pointwise = _viewed_as(layer.pointwise.weight, -1, 3, self.depthwise.shape[1])
+        pitch = side + 6 + side % 2
+        padded = aligned_zeros(side + 1, pitch, 3, BATCH)  # the last row is for tiles that overhang
+        self.image, self.pixels = padded[:side, 3 : 3 + side], padded.reshape(1, -1, BATCH)
+        self.rows = as_strided(padded, (side * pitch // 2, 21, BATCH), (2 * padded.strides[1], *padded.strides[2:]))
+        self.windows = row_windows(side, size=7, stride=2, pitch=pitch)
+        self.y = Map.zeros(self.windows.output_side, layer.pointwise.out_channels)
+
+    def forward(self, training: bool) -> None:
+        dense = np.einsum("oim,imhw->ohwi", self.pointwise, self.depthwise, order="C")
+        self._convolve(dense.reshape(len(dense), 7, 21))
+
+    def backward(self) -> None:
+        d_dense = np.zeros((self.y.channels, 7, 8, 3), np.float32)  # a spare pixel, since inputs go in fours
+        self._weight_gradient(d_dense.reshape(len(d_dense), 7, 24))
+        d_dense = np.ascontiguousarray(d_dense[:, :, :7].transpose(0, 3, 1, 2))
+        np.einsum("oihw,imhw->oim", d_dense, self.depthwise, out=self.d_pointwise)
+        np.einsum("oihw,oim->imhw", d_dense, self.pointwise, out=self.d_depthwise)
+
+    def _convolve(self, weight: np.ndarray) -> None:
+        convolution.convolve(self.y.values, self.rows, weight, *self.windows.by_output, False, None)
+
+    def _weight_gradient(self, d_weight: np.ndarray) -> None:
+        convolution.weight_gradient(d_weight, self.y.gradient, self.rows, *self.windows.by_tap, None)
+
+
+class Bf16FirstConvolution(FirstConvolution):
+    """The image is packed whole, and the windows are overlapping views of it, six colours apart."""
+
+    PAIRS = 11  # of inputs to a tap. The weights are zero past their 21
+
+    def __init__(self, side: int, layer: SeparableConv, packer: Packer) -> None:
+        super().__init__(side, layer)
+        self.packer = packer
+        # The spare rows are for tiles that overhang.
+        self.padded_weight = aligned_zeros(self.y.channels + tiled.BLOCK, 7, 2 * self.PAIRS)
+        self.packed_weight = aligned_zeros(self.y.channels + tiled.BLOCK, 7, self.PAIRS)
+
+    def _factors(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self.padded_weight[: len(weight), :, :21] = weight
+        packing.pack_neighbours(*(each.view(np.uint32).ravel() for each in (self.packed_weight, self.padded_weight)))
+        pairs = self.packer.by_channel(self.pixels)[0]
+        rows = as_strided(pairs, (len(self.rows), self.PAIRS, BATCH), (3 * pairs.strides[0], *pairs.strides))
+        return rows, self.packed_weight[: len(weight)]
+
+    def _convolve(self, weight: np.ndarray) -> None:
+        convolution.convolve(self.y.values, *self._factors(weight), *self.windows.by_output, False, True)
+
+    def _weight_gradient(self, d_weight: np.ndarray) -> None:
+        colours = self.packer.by_example(self.pixels, "input")[0]
+        rows = as_strided(colours, (len(self.rows), 21, BATCH // 2), (6 * colours.strides[0], *colours.strides))
+        convolution.weight_gradient(d_weight, self.packer.by_example(self.y.gradient), rows, *self.windows.by_tap, True)
+
+
+class TiledFirstConvolution(Bf16FirstConvolution):
+    PAIRS = TILE
+
+    def __init__(self, side: int, layer: SeparableConv, packer: Packer) -> None:
+        super().__init__(side, layer, packer)
+        self.sums = aligned_zeros(tiled.BLOCK, tiled.BLOCK)
+
+    def _convolve(self, weight: np.ndarray) -> None:
+        tiled.convolve(self.y.values, *self._factors(weight), *self.windows.by_output, False, self.sums)
+
+    def _weight_gradient(self, d_weight: np.ndarray) -> None:
+        turned = self.packer.transposed(self.pixels)[0]
+        rows = as_strided(turned, (len(self.rows), TILE, 21), (6 * turned.strides[1], *turned.strides))
+        tiled.weight_gradient(d_weight, self.packer.by_example(self.y.gradient), rows, *self.windows.by_tap, self.sums)

@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from bnrepro.models.inception.fused import BATCH
 from bnrepro.models.inception.fused.convolution import put_examples_last
-from bnrepro.models.inception.fused.convolution_stages import Bf16Convolution, Convolution, Packer, TiledConvolution
-from bnrepro.models.inception.fused.first_convolution import (
+from bnrepro.models.inception.fused.convolution_stages import (
+    Bf16Convolution,
     Bf16FirstConvolution,
+    Convolution,
     FirstConvolution,
+    Packer,
+    TiledConvolution,
     TiledFirstConvolution,
 )
 from bnrepro.models.inception.fused.maps import Map, Stage

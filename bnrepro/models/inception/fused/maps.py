@@ -1,6 +1,8 @@
-"""Feature maps as the kernels see them, and what every stage between two maps has."""
+"""Feature maps as the kernels see them, the windows that read them, and what every stage between two maps has."""
 
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -59,3 +61,56 @@ class Stage:
 
     def backward(self) -> None:
         raise NotImplementedError
+
+
+class Groups(NamedTuple):
+    """Pairs of numbers in groups: group k is `pairs[starts[k]:starts[k + 1]]`."""
+
+    starts: np.ndarray
+    pairs: np.ndarray
+
+
+class Windows(NamedTuple):
+    """Every (output position, input position, tap of the kernel) that lies inside the map, three ways."""
+
+    output_side: int
+    by_output: Groups  # of (input, tap)
+    by_input: Groups  # of (output, tap)
+    by_tap: Groups  # of (output, input)
+
+
+def _group(links: np.ndarray, column: int, groups: int) -> Groups:
+    ordered = links[np.argsort(links[:, column], kind="stable")]
+    starts = np.searchsorted(ordered[:, column], np.arange(groups + 1))
+    # Unsigned, so that Numba does not test each index for wrapping round.
+    return Groups(starts.astype(np.uint32), np.delete(ordered, column, axis=1).astype(np.uint32, order="C"))
+
+
+def _windows(output_side: int, links: np.ndarray, taps_in_kernel: int) -> Windows:
+    """`links` has a row of (output, input, tap) for each product."""
+    by_input = _group(links, 1, links[:, 1].max() + 1)
+    return Windows(output_side, _group(links, 0, output_side**2), by_input, _group(links, 2, taps_in_kernel))
+
+
+@cache
+def windows(side: int, size: int, stride: int) -> Windows:
+    """The windows of a size x size kernel, padded by half its size, on a side x side map."""
+    output_side = (side - 1) // stride + 1
+    row, column, tap_row, tap_column = np.indices((output_side, output_side, size, size)).reshape(4, -1)
+    y, x = row * stride + tap_row - size // 2, column * stride + tap_column - size // 2
+    inside = (y >= 0) & (y < side) & (x >= 0) & (x < side)
+    links = row * output_side + column, y * side + x, tap_row * size + tap_column
+    return _windows(output_side, np.stack(links, axis=1)[inside], taps_in_kernel=size * size)
+
+
+def row_windows(side: int, size: int, stride: int, pitch: int) -> Windows:
+    """The same with a row of the kernel as one tap, on a map whose padded rows are `pitch` pixels long.
+
+    Windows start only at every `stride`-th pixel, and the inputs are counted in those.
+    """
+    output_side = (side - 1) // stride + 1
+    row, column, tap = np.indices((output_side, output_side, size)).reshape(3, -1)
+    y = row * stride + tap - size // 2
+    inside = (y >= 0) & (y < side)
+    links = row * output_side + column, y * pitch // stride + column, tap
+    return _windows(output_side, np.stack(links, axis=1)[inside], taps_in_kernel=size)

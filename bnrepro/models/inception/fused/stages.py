@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from bnrepro.models.inception.fused import nonlinearity, pooling
-from bnrepro.models.inception.fused.maps import Map, Stage, array_of, gradient_of, zero_map
-from bnrepro.models.inception.fused.windows import windows
+from bnrepro.models.inception.fused.maps import Map, Stage, array_of, gradient_of, windows, zero_map
 from bnrepro.models.inception.layers import LocalResponseNorm
 from bnrepro.models.simd.jit import aligned_zeros
 from bnrepro.models.simd.vector import LANES
