@@ -33,12 +33,12 @@ Named = TypeVar("Named", Drawing, Sweep, Experiment)
 _METHOD = (algebra, depth, construction, jacobian, rates, regularisation)
 _MNIST = (figure1, speed_and_drift, activations, fit)
 _WHY = (shift, self_tuning, rank, smoothness)
-_INCEPTION = (inception_figures, variants, ensemble, race_figures)
+_INCEPTION = (variants, ensemble)
 _LIMITS = (statistics, recurrent, batches, gradient_growth)
 # In the order in which a newcomer needs them.
 _HEADINGS: dict[str, Sequence[ModuleType]] = {
     "Figure 1, on MNIST": _MNIST,
-    "Figures 2 to 4, with Inception": (*_INCEPTION, tuning),
+    "Figures 2 to 4, with Inception": (inception_figures, ensemble, variants, race_figures, tuning),
     "For any runs": (curves, sweep),
     "The method": _METHOD,
     "Why BN works": _WHY,

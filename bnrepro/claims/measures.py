@@ -1,6 +1,7 @@
 """The kinds of comparison that several claims make."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -26,6 +27,12 @@ def per_seed(groups: Sequence[Group], value: Callable[[Run], object], usable: Ca
     """`values` is [seed, group], for the caller to reduce to one measure a seed."""
     seeds, notes = paired(groups, usable)
     return Sample(np.array([[value(run) for run in runs] for runs in seeds], dtype=float), groups, notes=notes)
+
+
+def alone(groups: Sequence[Group], value: Callable[[Run], object], usable: Callable[[Run], object] = bool) -> Sample:
+    """The one group's own values."""
+    sample = per_seed(groups, value, usable)
+    return replace(sample, values=sample.values.ravel())
 
 
 def gain(groups: Sequence[Group], accuracy: Callable[[Run], float], usable: Callable[[Run], object] = bool) -> Sample:

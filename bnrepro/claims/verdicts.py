@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -29,12 +29,12 @@ class Test:
     sample: Callable[[Evidence], Sample]
     scale: Scale
     effect: float | None  # the measure must be above it, or an error below. None only describes.
-    needs: Sequence[Need] = ()
+    needs: Sequence[Need] = ()  # a control that names none has those of its claim
     ceiling: float | None = None  # for a predicted value: the measure must also be below it
     short_name: str = ""  # gives a control a line of its own in the summary
 
 
-@dataclass(frozen=True)
+@dataclass
 class Claim:
     id: str
     section: str
@@ -44,6 +44,9 @@ class Claim:
     controls: Sequence[Test] = ()
     figures: Sequence[Drawing] = ()
     is_papers_result: bool = True
+
+    def __post_init__(self) -> None:
+        self.controls = [replace(control, needs=control.needs or self.test.needs) for control in self.controls]
 
     @property
     def needs(self) -> list[Need]:

@@ -133,6 +133,15 @@ def _like(variant: str, beside: Group | None) -> Settings:
     return InceptionSettings(variant=variant, preset=beside.facts["preset"] if beside else "small", **shared)
 
 
+def spread_out(layers: list[int], most: int) -> list[int]:
+    """As many as a figure has room for, from the first to the last."""
+    if len(layers) <= most:
+        return layers
+    drawn = [layers[round(n * (len(layers) - 1) / (most - 1))] for n in range(most)]
+    log.warning("Drawn: layers %s, of %s. --layer shows any other.", ", ".join(map(str, drawn)), len(layers))
+    return drawn
+
+
 def accuracy_floor(groups: Sequence[Group]) -> float:
     """The paper's axis, unless a run would be lost under it."""
     lowest = min(run.metrics["accuracy"].max() for group in groups for run in group.runs) if groups else 1

@@ -1,22 +1,21 @@
 """Figure 1(b, c) for the layers of a user's own model, from the runs that `bnrepro.track` wrote."""
 
-import logging
 import math
 from typing import TYPE_CHECKING
 
 from bnrepro.errors import BadInput
 from bnrepro.models.trainer import PERCENTILE_COLUMNS
 from bnrepro.plotting import style
+from bnrepro.plotting.choice import spread_out
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import Found
-from bnrepro.runs.drift import EARLY, drift_of, logged_layers, unit_percentiles
+from bnrepro.runs.drift import logged_layers, typical_unit, unit_percentiles
 from bnrepro.runs.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.lines import Line2D
 
-log = logging.getLogger(__name__)
 
 MOST_PANELS, MOST_RUNS, _COLUMNS = 20, 4, 4
 
@@ -31,9 +30,7 @@ def tracked_figure(found: Found, options: PlotOptions) -> Drawn:
     every = sorted({layer for run in runs for layer in logged_layers(run)})
     if not (layers := [layer for layer in every if options.layer in (None, layer)]):
         raise BadInput(f"These runs have layers 1 to {every[-1]}. Choose among those.")
-    if len(layers) > MOST_PANELS:
-        layers = [layers[round(n * (len(layers) - 1) / (MOST_PANELS - 1))] for n in range(MOST_PANELS)]
-        log.warning("Drawn: layers %s, of %s. --layer shows any other.", ", ".join(map(str, layers)), len(every))
+    layers = spread_out(layers, MOST_PANELS)
     columns = min(_COLUMNS, len(layers))
     rows = math.ceil(len(layers) / columns)
     chart = style.new_figure(options, max(6, 2.9 * columns), 2.1 * rows + 1.4)
@@ -57,10 +54,7 @@ def tracked_figure(found: Found, options: PlotOptions) -> Drawn:
 
 def _draw_unit(axes: style.Panel, run: Run, layer: int, unit: int | None, colour: str) -> "Line2D":
     """Returns the line of the median."""
-    if unit is None:  # by this layer's own rows, since it may have run in only a few steps
-        drift = drift_of(run.activations[run.activations["layer"] == layer], EARLY * run.settings.steps)
-        ranked = drift.loc[layer, "relative"].sort_values(kind="stable")
-        unit = int(ranked.index[(len(ranked) - 1) // 2])
+    unit = typical_unit(run, layer) if unit is None else unit
     percentiles = unit_percentiles(run, layer, unit)
     if percentiles.empty:
         raise BadInput(f"Layer {layer} of {run.folder} has no unit {unit}. Choose a lower one.")

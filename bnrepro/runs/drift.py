@@ -42,9 +42,10 @@ def unit_drift(run: Run, start: float = EARLY) -> pd.DataFrame:
     return drift_of(run.activations, start * run.settings.steps)
 
 
-def typical_unit(run: Run, layer: int | None = None) -> int:
+def typical_unit(run: Run, layer: int) -> int:
     """The paper shows one "typical" unit. Ours is, by rule, the one with the median relative drift."""
-    ranked = unit_drift(run).loc[layer or logged_layers(run)[-1], "relative"].sort_values(kind="stable")
+    own_rows = run.activations[run.activations["layer"] == layer]  # a tracked layer may have run in only a few steps
+    ranked = drift_of(own_rows, EARLY * run.settings.steps).loc[layer, "relative"].sort_values(kind="stable")
     return int(ranked.index[(len(ranked) - 1) // 2])
 
 

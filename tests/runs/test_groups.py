@@ -68,7 +68,7 @@ def test_drift_worked_out_on_paper():
     with run.activations_file.open("a") as file:  # before 1% of training, so it does not count
         file.write("50,3,0,90,91,92\n50,3,1,90,91,92\n50,3,2,90,91,92\n")
     assert unit_drift(run).loc[3].to_dict("list") == {"drift": [4, 1, 2], "relative": [2, 0.5, 1]}
-    assert typical_unit(run) == 2
+    assert typical_unit(run, 3) == 2
 
 
 def test_one_lucky_evaluation_counts_for_nothing():

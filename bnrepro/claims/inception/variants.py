@@ -1,10 +1,12 @@
 """Sections 4.2.1 and 4.2.2: how the variants of Inception compare."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from bnrepro import paper
 from bnrepro.claims.inception.figures import fig2_figure, fig3_figure
-from bnrepro.claims.measures import gain, per_seed, speed_up
+from bnrepro.claims.measures import alone, gain, per_seed, speed_up
 from bnrepro.claims.needs import SEEDS, Experiment
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.models.inception.settings import InceptionSettings
@@ -17,47 +19,41 @@ from bnrepro.runs.run import Run
 from bnrepro.sweeps.grid import Sweep
 from bnrepro.text import first_few
 
-FIG3 = Sweep(
-    "fig3",
-    "Figure 3's five variants, on one seed.",
-    {"precision": "fp32"},
-    {"variant": ["inception", "bn-baseline", "bn-x5", "bn-x30", "bn-x5-sigmoid"]},
-    "imagenet-variant",
-)
-INCEPTION = Sweep(
+
+def _sweep(name: str, purpose: str, grid: Mapping[str, Sequence[Any]], **settings: Any) -> Sweep:
+    """In fp32, which every machine has."""
+    return Sweep(name, purpose, settings | {"precision": "fp32"}, grid, InceptionSettings.command)
+
+
+_THREE_SEEDS = {"seed": range(3)}
+FIG3 = _sweep("fig3", "Figure 3's five variants, on one seed.", {"variant": list(paper.FIGURE_3)})
+INCEPTION = _sweep(
     "inception",
     "The paper's five variants, and Inception with sigmoids.",
-    {"precision": "fp32"},
-    {"seed": SEEDS, "variant": ["inception", "bn-baseline", "bn-x5", "bn-x30", "bn-x5-sigmoid", "inception-sigmoid"]},
-    "imagenet-variant",
+    {"seed": SEEDS, "variant": [*paper.FIGURE_3, "inception-sigmoid"]},
 )
-INCEPTION_X5 = Sweep(
+INCEPTION_X5 = _sweep(
     "inception-x5",
     "Inception at five times its rate, for as long as Inception trains: does it diverge?",
-    {"variant": "inception-x5", "precision": "fp32"},
     {"seed": range(6)},
-    "imagenet-variant",
+    variant="inception-x5",
 )
-INCEPTION_SHUFFLING = Sweep(
+INCEPTION_SHUFFLING = _sweep(
     "inception-shuffling",
     "BN-x5 with batches that keep their members.",
-    {"variant": "bn-x5", "thorough_shuffle": False, "precision": "fp32"},
-    {"seed": range(3)},
-    "imagenet-variant",
+    _THREE_SEEDS,
+    variant="bn-x5",
+    thorough_shuffle=False,
 )
-INCEPTION_LOW_RATE = Sweep(
+INCEPTION_LOW_RATE = _sweep(
     "inception-low-rate",
     "Inception at a base rate of 0.005, where it does about as well.",
-    {"variant": "inception", "lr": 0.005, "precision": "fp32"},
-    {"seed": range(3)},
-    "imagenet-variant",
+    _THREE_SEEDS,
+    variant="inception",
+    lr=0.005,
 )
-INCEPTION_LOW_RATE_X5 = Sweep(
-    "inception-low-rate-x5",
-    "BN-x5 at five times a base rate of 0.005.",
-    {"variant": "bn-x5", "lr": 0.025, "precision": "fp32"},
-    {"seed": range(3)},
-    "imagenet-variant",
+INCEPTION_LOW_RATE_X5 = _sweep(
+    "inception-low-rate-x5", "BN-x5 at five times a base rate of 0.005.", _THREE_SEEDS, variant="bn-x5", lr=0.025
 )
 WEIGHT_NORMS = Experiment("weight-norms", "How far the first steps inflate Inception's weights.", on_photographs=True)
 GRADIENT_RATIO = Experiment("gradient-ratio", "Whether one rate suits all of Inception's layers.", on_photographs=True)
@@ -98,8 +94,7 @@ def _diverged(evidence: Evidence) -> Sample:
     """Among the longest runs, since a network can diverge late."""
     lengths = [group.settings.steps for group in evidence.groups if group.variant == "inception-x5"]
     groups = evidence.narrowed(steps=max(lengths, default=0)).variants("inception-x5")
-    sample, best = per_seed(groups, lambda run: run.diverged), per_seed(groups, best_accuracy).values.mean()
-    sample.values = sample.values.ravel()
+    sample, best = alone(groups, lambda run: run.diverged), alone(groups, best_accuracy).values.mean()
     sample.ours = (
         f"{sample.values.sum():g} of {len(sample.values)} diverged within {groups[0].settings.steps:,} steps. "
         f"Their best accuracy is {best:.1%}."
@@ -186,7 +181,7 @@ CLAIMS = [
         Test("Inception's steps to the target / BN-x5's", partial(_faster, "bn-x5"), "ratio", 5, [INCEPTION]),
         paper=_published_steps("bn-x5"),
         controls=[
-            Test("Against the paper's own 14 times", partial(_faster, "bn-x5"), "ratio", 14, [INCEPTION]),
+            Test("Against the paper's own 14 times", partial(_faster, "bn-x5"), "ratio", 14),
             Test(
                 "From a base rate of 0.005",
                 _faster_from_low_rate,
@@ -210,14 +205,12 @@ CLAIMS = [
                 lambda evidence: gain(evidence.variants("bn-x30", "bn-x5"), _early_accuracy),
                 "points",
                 0,
-                [INCEPTION],
             ),
             Test(
                 "BN-x30's best accuracy minus Inception's",
                 lambda evidence: gain(evidence.variants("inception", "bn-x30"), best_accuracy),
                 "points",
                 0,
-                [INCEPTION],
             ),
             Test(
                 "In the tuned race: the best trial with BN minus the best without, on held-out images",

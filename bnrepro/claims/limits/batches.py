@@ -23,15 +23,13 @@ BATCH_DEPENDENCE = plain_sweep(
     "batch-dependence",
     "MNIST with and without BN, on batches of any classes and of two.",
     {"bn": BOTH, "classes_per_batch": [0, 2]},
-    steps=10000,
-    eval_every=500,
+    steps=10_000,
 )
 NORMS_SWEEP = plain_sweep(
     "norms",
     "The normalizations, over the batch size.",
     {"norm": ["none", "batch", "layer", "group", "renorm"], "batch_size": [2, 8, 60]},
-    steps=10000,
-    eval_every=500,
+    steps=10_000,
 )
 OWN_BATCH = Experiment(
     "own-batch", "Accuracy in test batches that are made up like the training batches.", suits={"norm": ["batch"]}
@@ -115,9 +113,7 @@ CLAIMS = [
         ),
         controls=[
             *(
-                Test(
-                    f"{title} alone", partial(_accuracy_kept, (norm,)), "percent", 0.5, [NORMS_SWEEP], short_name=title
-                )
+                Test(f"{title} alone", partial(_accuracy_kept, (norm,)), "percent", 0.5, short_name=title)
                 for norm, title in _REMEDY_TITLES.items()
             ),
             *(
@@ -126,7 +122,6 @@ CLAIMS = [
                     partial(_gain_over_no_norm, norm),
                     "points",
                     0,
-                    [NORMS_SWEEP],
                 )
                 for norm, title in _REMEDY_TITLES.items()
             ),

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from bnrepro.claims.measures import has_gradients, per_seed
+from bnrepro.claims.measures import alone, has_gradients
 from bnrepro.claims.needs import BOTH, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.runs.evidence import Evidence, Sample
@@ -34,11 +34,8 @@ def _growth_a_layer(run: Run) -> float:
 
 
 def _growth(bn: bool, evidence: Evidence) -> Sample:
-    sample = per_seed(
-        evidence.groups_at({"bn": bn, "activation": "relu", "depth": GROWTH_DEPTH}), _growth_a_layer, has_gradients
-    )
-    sample.values = sample.values.ravel()
-    return sample
+    groups = evidence.groups_at({"bn": bn, "activation": "relu", "depth": GROWTH_DEPTH})
+    return alone(groups, _growth_a_layer, has_gradients)
 
 
 CLAIMS = [
@@ -55,7 +52,7 @@ CLAIMS = [
             [GRADIENT_GROWTH],
             ceiling=PREDICTED_GROWTH + GROWTH_MARGIN,
         ),
-        controls=[Test("The same without BN", partial(_growth, False), "ratio", None, [GRADIENT_GROWTH])],
+        controls=[Test("The same without BN", partial(_growth, False), "ratio", None)],
         is_papers_result=False,
     ),
 ]

@@ -99,16 +99,9 @@ CLAIMS = [
                 partial(_lost_on_other_sequences, "shifted_accuracy"),
                 "points",
                 0,
-                [RECURRENT],
                 short_name="loses if shifted",
             ),
-            Test(
-                "The same when they come last",
-                partial(_lost_on_other_sequences, "longer_accuracy"),
-                "points",
-                0,
-                [RECURRENT],
-            ),
+            Test("The same when they come last", partial(_lost_on_other_sequences, "longer_accuracy"), "points", 0),
             Test(
                 "Final accuracy with statistics for each time step, minus with shared ones",
                 lambda evidence: gain(_lstms(evidence, _SHARED, _PER_STEP), last_value),

@@ -61,15 +61,7 @@ CLAIMS = [
             0,
             ADAPTATION.on(FIG1_PLAIN),
         ),
-        controls=[
-            Test(
-                "On digits with a tenth of their pixels flipped",
-                partial(_adapted, "speckled"),
-                "points",
-                0,
-                ADAPTATION.on(FIG1_PLAIN),
-            )
-        ],
+        controls=[Test("On digits with a tenth of their pixels flipped", partial(_adapted, "speckled"), "points", 0)],
         is_papers_result=False,
     ),
     Claim(
@@ -97,15 +89,7 @@ CLAIMS = [
             MARGIN,
             MOVING_AVERAGES.on(BATCH_SIZE, MOVING_AVERAGE),
         ),
-        controls=[
-            Test(
-                "At the paper's batch of 60",
-                partial(_population, 60),
-                "points",
-                MARGIN,
-                MOVING_AVERAGES.on(BATCH_SIZE, MOVING_AVERAGE),
-            )
-        ],
+        controls=[Test("At the paper's batch of 60", partial(_population, 60), "points", MARGIN)],
         is_papers_result=False,
     ),
 ]

@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from bnrepro.claims.measures import HELD_OUT, TRAINS, at_best_rates, drift_ratio, gain, has_activations, per_seed, ratio
+from bnrepro.claims.measures import (
+    HELD_OUT,
+    TRAINS,
+    alone,
+    at_best_rates,
+    drift_ratio,
+    gain,
+    has_activations,
+    ratio,
+)
 from bnrepro.claims.needs import BOTH, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.runs.curves import final_accuracy, last_value
@@ -13,28 +22,13 @@ from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Run
 
 SCALE_AND_SHIFT = plain_sweep(
-    "scale-and-shift",
-    "BN with gamma and beta, and without.",
-    {"affine": [True, False]},
-    steps=10000,
-    eval_every=500,
-    bn=True,
+    "scale-and-shift", "BN with gamma and beta, and without.", {"affine": [True, False]}, steps=10_000, bn=True
 )
 ADAGRAD = plain_sweep(
-    "adagrad",
-    "MNIST with and without BN, trained by Adagrad.",
-    {"bn": BOTH},
-    steps=10000,
-    eval_every=500,
-    optimizer="adagrad",
+    "adagrad", "MNIST with and without BN, trained by Adagrad.", {"bn": BOTH}, steps=10_000, optimizer="adagrad"
 )
 PLACEMENT = plain_sweep(
-    "placement",
-    "BN before the nonlinearity, and after it.",
-    {"placement": ["before", "after"]},
-    steps=10000,
-    eval_every=500,
-    bn=True,
+    "placement", "BN before the nonlinearity, and after it.", {"placement": ["before", "after"]}, steps=10_000, bn=True
 )
 
 PLACEMENT_RATES = (0.03, 0.1, 0.3, 1, 3, 10)
@@ -75,9 +69,7 @@ def _final_spread(run: Run) -> float:
 
 
 def _with_adagrad(evidence: Evidence) -> Sample:
-    sample = per_seed(evidence.groups_at({"bn": True, "optimizer": "adagrad"}), final_accuracy)
-    sample.values = sample.values.ravel()
-    return sample
+    return alone(evidence.groups_at({"bn": True, "optimizer": "adagrad"}), final_accuracy)
 
 
 CLAIMS = [
@@ -98,14 +90,12 @@ CLAIMS = [
                 lambda evidence: ratio(_fixed_and_learned(evidence)[::-1], _final_spread, has_activations),
                 "ratio",
                 1,
-                [SCALE_AND_SHIFT],
             ),
             Test(
                 "Final accuracy with them minus without",
                 lambda evidence: gain(_fixed_and_learned(evidence), final_accuracy),
                 "points",
                 0,
-                [SCALE_AND_SHIFT],
             ),
         ],
     ),
@@ -120,7 +110,6 @@ CLAIMS = [
                 lambda evidence: gain(evidence.mnist_pair(optimizer="adagrad"), final_accuracy),
                 "points",
                 0,
-                [ADAGRAD],
             )
         ],
     ),

@@ -24,16 +24,14 @@ DEPTH = plain_sweep(
     "depth",
     "Sigmoid networks with and without BN, over the depth, with their gradients.",
     {"bn": BOTH, "depth": [1, 3, 5, 10, 20]},
-    steps=10000,
-    eval_every=500,
+    steps=10_000,
     gradients=True,
 )
 SATURATION = plain_sweep(
     "saturation",
     "Ten sigmoid layers with weights large enough to saturate them.",
     {"bn": BOTH},
-    steps=10000,
-    eval_every=500,
+    steps=10_000,
     gradients=True,
     depth=10,
     init_std=1,
@@ -118,8 +116,7 @@ CLAIMS = [
                 lambda evidence: gain(_deep_pair(evidence), final_accuracy),
                 "points",
                 0,
-                [DEPTH],
-            ),
+            )
         ],
         figures=[gradients_figure, depth_figure],
     ),
@@ -142,7 +139,7 @@ CLAIMS = [
                 0,
                 [SATURATION],
                 short_name="large weights",
-            ),
+            )
         ],
         figures=[gradients_figure],
     ),

@@ -84,7 +84,6 @@ CLAIMS = [
                 _share_near_one,
                 "percent",
                 None,
-                JACOBIAN.on(FIG1_PLAIN),
                 short_name="from 0.5 to 2",
             )
         ],

@@ -59,7 +59,7 @@ CLAIMS = [
             0,
             [LEARNING_RATE],
         ),
-        controls=[Test("The highest rate that does, with BN / without", _highest_rate, "ratio", 1, [LEARNING_RATE])],
+        controls=[Test("The highest rate that does, with BN / without", _highest_rate, "ratio", 1)],
         figures=[learning_rate_figure],
     ),
     Claim(

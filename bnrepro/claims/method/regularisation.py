@@ -148,7 +148,6 @@ CLAIMS = [
                 _without_dropout,
                 "points",
                 -REMOVABLE,
-                [DROPOUT],
                 short_name="can be removed",
             )
         ],

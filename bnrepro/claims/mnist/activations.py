@@ -20,6 +20,7 @@ from bnrepro.plotting.choice import (
     describe_mnist,
     logged_mnist,
     simplest_family,
+    spread_out,
 )
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
@@ -81,9 +82,7 @@ def activations_figure(found: Found, options: PlotOptions) -> Drawn:
             "These runs logged only their last hidden layer. To see every layer:\n  %s", TrackedPair().remedy(found)
         )
 
-    if len(layers) > MOST_LAYERS:
-        layers = [layers[round(n * (len(layers) - 1) / (MOST_LAYERS - 1))] for n in range(MOST_LAYERS)]
-        log.warning("Drawn: layers %s. --layer shows any other.", ", ".join(map(str, layers)))
+    layers = spread_out(layers, MOST_LAYERS)
     chart = style.new_figure(options, 11, 2.3 * len(layers) + 1)
     grid = chart.subplots(len(layers), len(runs) + 1, sharex="col", squeeze=False)
     drifts = {variant: unit_drift(run) for variant, run in runs.items()}

@@ -62,8 +62,8 @@ CLAIMS = [
             [RANK],
         ),
         controls=[
-            Test("That rank without BN, which is at least 1", _rank_without_bn, "number", 0, [RANK], ceiling=1.5),
-            Test("The ratio with sigmoids", partial(_rank_kept, "sigmoid"), "ratio", 2, [RANK]),
+            Test("That rank without BN, which is at least 1", _rank_without_bn, "number", 0, ceiling=1.5),
+            Test("The ratio with sigmoids", partial(_rank_kept, "sigmoid"), "ratio", 2),
         ],
         figures=[rank_figure],
         is_papers_result=False,

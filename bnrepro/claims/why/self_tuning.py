@@ -84,13 +84,12 @@ CLAIMS = [
             [SELF_TUNING],
         ),
         controls=[
-            Test("The same at a rate of 0.1", partial(_lost_by_pinning, [0.1]), "points", None, [SELF_TUNING]),
+            Test("The same at a rate of 0.1", partial(_lost_by_pinning, [0.1]), "points", None),
             Test(
                 "From a rate of 1 to 30: how many times less the effective rate grows than the rate",
                 _effective_rate_held_back,
                 "ratio",
                 10,
-                [SELF_TUNING],
             ),
         ],
         figures=[effective_rate_figure],

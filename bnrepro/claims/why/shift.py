@@ -154,19 +154,12 @@ CLAIMS = [
                 test
                 for noise in (0.5, 1)
                 for test in (
-                    Test(
-                        f"Noise of {noise}: relative drift / without BN",
-                        partial(_drift_put_back, noise),
-                        "ratio",
-                        1,
-                        _WITH_NOISE,
-                    ),
+                    Test(f"Noise of {noise}: relative drift / without BN", partial(_drift_put_back, noise), "ratio", 1),
                     Test(
                         f"Noise of {noise}: the share of the gain that is lost",
                         partial(_gain_lost, noise),
                         "percent",
                         0.5,
-                        _WITH_NOISE,
                     ),
                 )
             ),
@@ -175,7 +168,6 @@ CLAIMS = [
                 lambda evidence: gain(noise_series(evidence, 0.5)[::2], final_accuracy),
                 "points",
                 None,
-                _WITH_NOISE,
             ),
             Test(
                 "Santurkar et al. (2018): how far a layer's gradient moves when the layers below are updated, "

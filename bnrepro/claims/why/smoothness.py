@@ -74,7 +74,7 @@ CLAIMS = [
             1,
             [SMOOTHNESS],
         ),
-        controls=[Test("At equal training loss", _at_equal_loss, "ratio", 1, [SMOOTHNESS], short_name="at equal loss")],
+        controls=[Test("At equal training loss", _at_equal_loss, "ratio", 1, short_name="at equal loss")],
         figures=[smoothness_figure],
         is_papers_result=False,
     )
