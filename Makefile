@@ -8,7 +8,9 @@ LOWEST ?= .venv-lowest
 reproduce: $(VENV)/installed
 	$(BIN)/bnrepro reproduce --suite fig1
 
+# The tests start Python many times, so the package is compiled first.
 test: $(VENV)/installed-dev
+	$(BIN)/python -m compileall -q bnrepro
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 lint: $(VENV)/installed-dev

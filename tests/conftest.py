@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import textwrap
@@ -18,6 +19,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def pytest_collection_finish():
+    """What the imports made lasts, and Python would look through it all again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 def pytest_runtest_setup(item):
     if sys.platform == "win32" and item.get_closest_marker("posix"):
         pytest.skip("needs POSIX signals, links or permissions")
@@ -27,6 +34,7 @@ def pytest_runtest_setup(item):
 def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BNREPRO_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # no test cuts the power, and waiting for the disk is slow
 
 
 @pytest.fixture

@@ -62,7 +62,9 @@ def test_every_experiment_has_its_code():
 @pytest.mark.parametrize("suite", ["mnist", "inception"])
 def test_a_suite_gives_each_of_its_claims_what_it_needs(suite, request, no_workers, monkeypatch):
     """At two steps a run, on small data. A verdict means nothing there, but none may lack its runs."""
+    monkeypatch.setattr("bnrepro.claims.report.render", lambda *_: b"")  # the reference's report has the pixels
     if suite == "mnist":
+        monkeypatch.setattr("bnrepro.claims.trained._POPULATION_EXAMPLES", 120)
         digits = load_digits(write_idx(Path("idx"), side=4, train=10_600))
         for module in ("data.digits.loading", "claims.trained", "claims.experiments"):
             monkeypatch.setattr(f"bnrepro.{module}.load_digits", lambda _: digits)

@@ -10,7 +10,7 @@ import pytest
 from bnrepro.api.sweeps import run_sweep
 from tests.helpers import bnrepro, logs, rows, start, wait_until, write_idx
 
-GRID = 'command = "train-mnist"\n[settings]\nsteps = 3000\ndata = "{}"\n[grid]\nbn = [false, true]\nseed = [0, 1]\n'
+GRID = 'command = "train-mnist"\n[settings]\nsteps = 2000\ndata = "{}"\n[grid]\nbn = [false, true]\nseed = [0, 1]\n'
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def living(process, pattern="."):
     return list(map(int, found.stdout.split()))
 
 
-def test_joined_shards_give_the_same_bytes_and_train_nothing(sweep):
+def test_joined_shards_give_the_same_bytes_and_train_nothing(sweep, no_workers):
     file, whole = sweep
     for index in (1, 2, 3):
         assert run_sweep(file, out=Path(f"shard{index}"), jobs=1, shard=f"{index}/3").summary is None
@@ -57,7 +57,7 @@ def test_joined_shards_give_the_same_bytes_and_train_nothing(sweep):
     ],
     ids=["kill", "terminate", "ctrl-c", "kill a worker"],
 )
-def test_a_disturbed_sweep_leaves_no_worker_and_finishes_on_the_next_call(sweep, disturb, status):
+def test_a_disturbed_sweep_leaves_no_worker_and_finishes_on_the_next_call(sweep, disturb, status, no_workers):
     file, whole = sweep
     process = start("sweep", file, "--jobs", 2, "--out", "out")
     wait_until(lambda: list(Path("out").glob("*/metrics.csv")))

@@ -1,5 +1,6 @@
 import itertools
 import json
+import logging
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from bnrepro.models.inception.trainer import InceptionTrainer
 from bnrepro.models.trainer import Team
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.loop import train
-from tests.helpers import ROOT, TINY_FLAGS, TINY_INCEPTION, bnrepro, invoke, logs, rows, start, wait_until, write_photos
+from tests.helpers import ROOT, TINY_FLAGS, TINY_INCEPTION, invoke, logs, rows, start, wait_until, write_photos
 
 ON_CPU = Execution(device="cpu", threads=1)
 
@@ -43,14 +44,20 @@ def test_resumed_with_other_workers_and_moved_data_gives_the_same_bytes(photos, 
     assert (rows(parts)[-1]["examples"], rows(parts)[-1]["evaluated"]) == (str(14 * settings.batch_size), "15")
 
 
-def test_killed_and_resumed_gives_the_same_bytes(photos):
-    flags = ["imagenet-variant", "bn-baseline", *TINY_FLAGS, "--preset", "paper", "--data", photos, "--out", "killed"]
-    flags += ["--steps", 80, "--eval-every", 10]
-    process = start(*flags, "--workers", 2)
+def kill_at_its_first_checkpoint(*flags):
+    process = start(*flags)
     wait_until(Path("killed/checkpoint.safetensors").exists)
     process.kill()
     process.communicate()
-    assert "Resuming" in bnrepro(*flags, "--workers", 0).stderr
+
+
+def test_killed_and_resumed_gives_the_same_bytes(photos, caplog):
+    flags = ["imagenet-variant", "bn-baseline", *TINY_FLAGS, "--preset", "paper", "--data", photos, "--out", "killed"]
+    flags += ["--steps", 80, "--eval-every", 10]
+    kill_at_its_first_checkpoint(*flags, "--workers", 2)
+    with caplog.at_level(logging.INFO, "bnrepro"):
+        invoke(*flags, "--workers", 0)
+    assert "Resuming" in caplog.text
     assert logs("killed") == logs(train(tiny(preset="paper", steps=80, eval_every=10), photos, None, ON_CPU))
 
 
@@ -131,10 +138,7 @@ def test_held_out_images_reach_no_training_batch_and_are_the_same_for_every_seed
 def test_killed_with_a_holdout_and_a_decay_it_resumes_and_its_clock_keeps_counting(photos):
     flags = ["imagenet-variant", "bn-x5", *TINY_FLAGS, "--data", photos, "--out", "killed", "--holdout", 6]
     flags += ["--decay-steps", 40, "--steps", 80, "--eval-every", 10]
-    process = start(*flags)
-    wait_until(Path("killed/checkpoint.safetensors").exists)
-    process.kill()
-    process.communicate()
+    kill_at_its_first_checkpoint(*flags)
     invoke(*flags)
     whole = train(tiny("bn-x5", holdout=6, decay_steps=40, steps=80, eval_every=10), photos, None, ON_CPU)
     assert logs("killed") == logs(whole) and float(rows(whole)[-1]["lr"]) == pytest.approx(0.075 * 81 / 300 / 100)

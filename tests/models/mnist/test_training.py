@@ -1,4 +1,5 @@
 import signal
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -10,14 +11,21 @@ from bnrepro.runs.loop import train
 from tests.helpers import bnrepro, logs, rows, start, wait_until
 
 
+@pytest.fixture(scope="module")
+def default_run(tmp_path_factory):
+    return cache(lambda bn: train(MnistSettings(bn=bn), out=tmp_path_factory.mktemp("default")))
+
+
+@pytest.mark.xdist_group("default runs")
 @pytest.mark.parametrize(("bn", "least"), [(False, 0.96), (True, 0.97)])
-def test_the_default_run_reaches_its_accuracy(bn, least):
-    last = rows(train(MnistSettings(bn=bn)))[-1]
+def test_the_default_run_reaches_its_accuracy(default_run, bn, least):
+    last = rows(default_run(bn))[-1]
     assert last["step"] == "50000" and float(last["accuracy"]) > least
 
 
+@pytest.mark.xdist_group("default runs")
 @pytest.mark.posix
-def test_killed_at_several_moments_and_resumed_gives_the_same_bytes():
+def test_killed_at_several_moments_and_resumed_gives_the_same_bytes(default_run):
     flags = ["train-mnist", "--bn", "--steps", 24_000, "--out", "killed"]
     checkpoint = Path("killed") / CHECKPOINT
     moments = [
@@ -35,7 +43,8 @@ def test_killed_at_several_moments_and_resumed_gives_the_same_bytes():
         assert process.returncode == (-9 if number == signal.SIGKILL else 128 + number)
         assert "Traceback" not in messages
     assert "Resuming" in bnrepro(*flags).stderr
-    assert logs("killed") == logs(train(MnistSettings(bn=True, steps=24_000)))
+    killed, whole = logs("killed"), logs(default_run(True))
+    assert killed == {name: log[: log.index(b"\n24500,") + 1] for name, log in whole.items()}
 
 
 @pytest.mark.parametrize("engine", ["fused", "torch"])
