@@ -60,23 +60,23 @@ QUESTIONS = [
         "Yes",
         [
             Source("Few images", "regulariser"),
-            Source("Lower scale", "regulariser", "With moving averages, from"),
-            Source("Equal loss", "regulariser", "From all the images"),
+            Source("Small weights", "regulariser", "With moving averages, from"),
+            Source("At equal loss", "regulariser", "From all the images"),
         ],
     ),
     Question(
         "Is internal covariate shift why?",
         "Yes",
         [
-            Source("It is the cause", "shift-is-cause"),
-            Source("Slow shift is", "shift-is-cause", "The same with noise that drifts"),
             Source("BN has less", "mnist-stable"),
+            Source("That is why", "shift-is-cause"),
+            Source("Or slow shift", "shift-is-cause", "The same with noise that drifts"),
         ],
         [Source("BN has less", "mnist-stable", "Tuned")],
     ),
     Question(
         "Then what is?",
-        "It argues the first",
+        "Only the first",
         [
             Source("Self-set rate", "self-tuning-rate"),
             Source("Higher rank", "rank-collapse"),
