@@ -59,9 +59,16 @@ def own_best_rates(found: Found) -> set[tuple[str, float]]:
 
 
 def awaiting_more(found: Found) -> set[Path]:
-    """The trials of a race that has no winners yet. Without a checkpoint, it could not take them further."""
-    undecided = [race for race in tuned_races(found) if not race.record.winners]
-    return {race.folder / trial.run for race in undecided for trial in race.record.trials if not trial.hopeless}
+    """The trials that an undecided race may take further, which it could not do without their checkpoints."""
+    awaiting = set()
+    for race in (race for race in tuned_races(found) if not race.record.winners):
+        settings = race.record.settings
+        for trial in (race.runs.get(race.folder / each.run) for each in race.record.trials if not each.hopeless):
+            # Only a target that the trials set can rise, and so start a trial again that had stopped.
+            has_stopped = trial and settings.target and trial.last_step != settings.review_step
+            if trial and not has_stopped and trial.last_step < settings.steps:
+                awaiting.add(trial.folder)
+    return awaiting
 
 
 def keep(source: Path, target: Path = REFERENCE) -> None:

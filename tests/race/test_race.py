@@ -22,6 +22,7 @@ from bnrepro.runs.discovery import find
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.loop import train as train_one
 from bnrepro.runs.target import rows_to_show
+from scripts.keep_reference import keep
 from tests.helpers import TINY_INCEPTION, invoke, logs, plot, write_photos, write_run
 
 OUT = Path("race")
@@ -85,6 +86,18 @@ def test_a_winner_on_an_edge_widens_the_range_for_everyone(photos, trained):
 
 def test_the_limit_on_trials_is_said(photos, trained):
     assert "rate" in run(photos, trials=3).on_edge["bn"] and "still on the edge" in plot("race", [OUT])[1].table.caption
+
+
+@pytest.mark.parametrize("target", [0.8, None])
+def test_an_unfinished_race_keeps_just_the_trials_that_will_not_go_on(photos, trained, monkeypatch, target):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(tuning, "next_trial", lambda *_: 1 / 0)
+        run(photos, target=target)
+    keep(OUT, Path("kept"))
+    kept = {each.name: each.last_step for each in find([Path("kept")]).runs}
+    assert len(kept) >= 4 and (min(set(kept.values()) - {100}) < 400) == bool(target)
+    run(photos, target=target)
+    assert kept.items() <= {each.name: each.last_step for each in find([OUT]).runs}.items()
 
 
 def lengths(record):
