@@ -12,8 +12,8 @@ from bnrepro.claims.inception.variants import WEIGHT_NORMS
 from bnrepro.claims.report import write_report
 from bnrepro.claims.suites import Suite
 from bnrepro.errors import BnreproError, RunFailed
+from bnrepro.race import RaceSettings
 from bnrepro.race.protocol import race
-from bnrepro.race.record import RaceSettings
 from bnrepro.runs.discovery import find
 from bnrepro.terminal import MessageHandler, progress_display
 from scripts.keep_reference import keep

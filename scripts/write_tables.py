@@ -27,7 +27,7 @@ from bnrepro.models.mnist.settings import PRESETS
 from bnrepro.paper.departures import DEPARTURES
 from bnrepro.plotting.drawing import table_to_show
 from bnrepro.plotting.table import Table
-from bnrepro.race.record import ENTRANTS
+from bnrepro.race import ENTRANTS
 from bnrepro.race.results import tuned_races
 from bnrepro.runs.curves import best_accuracy, fair_target, final_accuracy, steps_to_target
 from bnrepro.runs.discovery import find

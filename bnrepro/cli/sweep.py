@@ -11,7 +11,7 @@ import bnrepro
 from bnrepro.cli.flags import Folders, Jobs, Json, Quiet, TensorBoard, Where, flags_from
 from bnrepro.errors import RESUMES, RunFailed
 from bnrepro.models.inception.settings import Execution
-from bnrepro.race.record import RaceSettings
+from bnrepro.race import RaceSettings
 from bnrepro.terminal import print_json, print_table
 from bnrepro.text import counted, printable
 

@@ -13,7 +13,7 @@ from bnrepro.plotting.choice import NothingToDraw
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Column, Table
-from bnrepro.race.record import ENTRANTS, FINALISTS
+from bnrepro.race import ENTRANTS, FINALISTS
 from bnrepro.race.results import TunedRace, seconds_to_target, tuned_races
 from bnrepro.runs.curves import best_accuracy, smoothed, steps_to_target
 from bnrepro.runs.discovery import Found

@@ -6,7 +6,8 @@ from statistics import mean, median
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.kinds import KINDS
 from bnrepro.progress import duration
-from bnrepro.race.record import ENTRANTS, RaceRecord, RaceSettings
+from bnrepro.race import ENTRANTS, RaceSettings
+from bnrepro.race.record import RaceRecord
 from bnrepro.runs.run import Run
 
 _USUAL_SHARE = 0.5  # of the budget, that a trial takes before it stops

@@ -17,9 +17,9 @@ from bnrepro.models.inception.dataset import decoding_workers, open_images
 from bnrepro.models.inception.settings import Execution, InceptionSettings
 from bnrepro.models.trainer import DataRecord, next_row
 from bnrepro.progress import ProgressCallback, no_progress
-from bnrepro.race import tuning
+from bnrepro.race import BETA_CONTROL, ENTRANTS, RaceSettings, tuning
 from bnrepro.race.forecast import forecast
-from bnrepro.race.record import BETA_CONTROL, ENTRANTS, RaceEntry, RaceRecord, RaceSettings
+from bnrepro.race.record import RaceEntry, RaceRecord
 from bnrepro.race.tuning import Trial
 from bnrepro.runs.discovery import find
 from bnrepro.runs.folder import DEFAULT_RUNS, FINALS, RACE, RECORD, TRIALS

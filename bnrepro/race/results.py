@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bnrepro.race.record import ENTRANTS, FINALISTS, RaceEntry, RaceRecord
+from bnrepro.race import ENTRANTS, FINALISTS
+from bnrepro.race.record import RaceEntry, RaceRecord
 from bnrepro.runs.curves import beats_guessing, steps_to_target
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.evidence import Sample, Undecided, paired

@@ -9,7 +9,7 @@ import numpy as np
 
 from bnrepro.errors import BadInput
 from bnrepro.models.inception.settings import InceptionSettings
-from bnrepro.race.record import ENTRANTS
+from bnrepro.race import ENTRANTS
 from bnrepro.runs.curves import TARGET_MARGIN
 from bnrepro.runs.target import first_reached, running_median
 from bnrepro.sweeps.grid import Sweep
