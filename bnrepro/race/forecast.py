@@ -1,19 +1,30 @@
 """How long the rest of a race will take."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
 from statistics import mean, median
 
-from bnrepro.models.inception.settings import InceptionSettings
-from bnrepro.models.kinds import KINDS
+from bnrepro.models.inception.preparing import prepared
+from bnrepro.models.inception.settings import Execution, InceptionSettings
 from bnrepro.progress import duration
-from bnrepro.race import ENTRANTS, RaceSettings
+from bnrepro.race import ENTRANTS
 from bnrepro.race.record import RaceRecord
 from bnrepro.runs.run import Run
 
 _USUAL_SHARE = 0.5  # of the budget, that a trial takes before it stops
+_WITH_EVALUATIONS = 1.2  # a run's time, as a multiple of its steps' alone
 
 
-def forecast(wanted: RaceRecord, earlier: RaceRecord, runs: Sequence[Run], finalists: int, at_a_time: int) -> str:
+def forecast(
+    wanted: RaceRecord,
+    earlier: RaceRecord,
+    runs: Sequence[Run],
+    finalists: int,
+    at_a_time: int,
+    first_pace: Callable[[], float],
+) -> str:
     """From the pace and the length of the runs so far, where there are any."""
     settings = wanted.settings
     fewest, most = settings.trials, settings.most_trials
@@ -34,7 +45,9 @@ def forecast(wanted: RaceRecord, earlier: RaceRecord, runs: Sequence[Run], final
         for left in trials_left
     ]
     counts = [left + finals_left for left in trials_left]
-    times = [duration(steps * _pace(settings, runs)) for steps in steps_in_turn]
+    paces = [run.record.timings.seconds / run.record.steps_done for run in runs if run.record.steps_done]
+    pace = median(paces) if paces else first_pace()  # the median, since a suspended run's clock keeps counting
+    times = [duration(steps * pace) for steps in steps_in_turn]
     how_many, how_long = (" to ".join(dict.fromkeys(map(str, each))) for each in (counts, times))
     runs_left = "1 run" if how_many == "1" else f"{how_many} runs"
     return (
@@ -43,8 +56,12 @@ def forecast(wanted: RaceRecord, earlier: RaceRecord, runs: Sequence[Run], final
     )
 
 
-def _pace(settings: RaceSettings, runs: Sequence[Run]) -> float:
-    """Seconds a step. It is the median, since a suspended run's clock keeps counting."""
-    paces = [run.record.timings.seconds / run.record.steps_done for run in runs if run.record.steps_done]
-    size = max(0.2, settings.width / 0.25 * (settings.image_size / 64) ** 2 * settings.batch_size / 32)
-    return median(paces) if paces else KINDS[InceptionSettings.command].seconds_a_step * size
+def timed_pace(settings: InceptionSettings, data: Path, execution: Execution) -> float:
+    """Seconds a step, from up to a second of training. Machines differ too much for a fixed figure."""
+    with prepared(settings, data, execution) as training, closing(training.make_trainer()) as trainer:
+        trainer.advance(0, 1)  # compiles the kernels
+        start, steps = time.perf_counter(), 0
+        while steps < 30 and time.perf_counter() - start < 1:
+            steps += 1
+            trainer.advance(steps, 1)
+        return _WITH_EVALUATIONS * (time.perf_counter() - start) / steps

@@ -15,10 +15,11 @@ from bnrepro.errors import BadInput, RunFailed
 from bnrepro.machine import default_jobs, usable_cores
 from bnrepro.models.inception.dataset import decoding_workers, open_images
 from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.kinds import KINDS
 from bnrepro.models.trainer import DataRecord, next_row
 from bnrepro.progress import ProgressCallback, no_progress
 from bnrepro.race import BETA_CONTROL, ENTRANTS, RaceSettings, tuning
-from bnrepro.race.forecast import forecast
+from bnrepro.race.forecast import forecast, timed_pace
 from bnrepro.race.record import RaceEntry, RaceRecord
 from bnrepro.race.tuning import Trial
 from bnrepro.runs.discovery import find
@@ -150,7 +151,14 @@ class _Race:
         runs = [run for part in (TRIALS, FINALS) if (self.out / part).is_dir() for run in find([self.out / part]).runs]
         at_a_time = self.launch.jobs or default_jobs()
         at_a_time = len(ENTRANTS) * self.settings.seeds if self.launch.slurm else min(at_a_time, usable_cores())
-        log.info("%s", forecast(self.record, self.earlier, runs, len(ENTRANTS) + self.images.is_imagenette, at_a_time))
+        finalists = len(ENTRANTS) + self.images.is_imagenette
+        log.info("%s", forecast(self.record, self.earlier, runs, finalists, at_a_time, self._first_pace))
+
+    def _first_pace(self) -> float:
+        trial = self._first_trials("bn")[0].settings
+        if self.launch.slurm:  # a login node is no place to train, and says nothing of the others
+            return KINDS[trial.command].seconds_a_step * trial.relative_cost
+        return timed_pace(trial, Path(str(self.images.path)), self.execution)
 
     def tune(self) -> dict[str, Trial]:
         """Each entrant's winning trial."""

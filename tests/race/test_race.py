@@ -60,6 +60,7 @@ def trained(monkeypatch):
 
     monkeypatch.setattr("bnrepro.sweeps.launch.run_locally", pretend)
     monkeypatch.setattr("bnrepro.sweeps.plan.Task.steps_left", lambda task: 1)
+    monkeypatch.setattr("bnrepro.race.protocol.timed_pace", lambda *_: 2.0)
     return log
 
 
@@ -199,6 +200,13 @@ def test_it_resumes_says_so_first_and_refuses_another_races_folder(photos, train
     assert run(photos) == first and not trained and caplog.messages[-1] == "Every run of this race is done."
     with pytest.raises(BadInput, match="steps=400"):
         run(photos, steps=800)
+
+
+def test_the_first_forecast_takes_the_timed_pace(photos, trained, caplog):
+    caplog.set_level("INFO")
+    race(RaceSettings(steps=100, trials=1, seeds=2, target=0.5), photos, OUT, jobs=1, dry_run=True)
+    # Three trials of half the budget, and six final runs, are 750 steps of two seconds.
+    assert "about 25 minutes" in caplog.messages[-1] and not OUT.exists()
 
 
 def test_the_forecast_counts_rounds_begun_past_the_least(photos, trained, caplog):

@@ -149,6 +149,10 @@ class InceptionSettings(NormalizedSettings):
         return self.global_batch / PAPER_BATCH
 
     @property
+    def relative_cost(self) -> float:
+        return max(0.2, self.width / 0.25 * (self.image_size / 64) ** 2 * self.batch_size / 32)
+
+    @property
     def is_light(self) -> bool:
         return self.preset == "small"
 
