@@ -12,7 +12,7 @@ from bnrepro.batchnorm.exceptions import BadArgument, Notices
 from bnrepro.batchnorm.graph.batches import Forward, run, uncompiled
 from bnrepro.batchnorm.graph.kinds import has_statistics
 from bnrepro.batchnorm.graph.observing import BatchObserver, BatchStatistics, TooFewValues
-from bnrepro.batchnorm.graph.reshuffling import Sample, tensors_in
+from bnrepro.batchnorm.graph.reshuffling import Sample, per_example_tensors
 from bnrepro.batchnorm.graph.scores import labels_in
 from bnrepro.batchnorm.graph.spread import ClassSpread, Spread
 
@@ -91,7 +91,7 @@ class Survey:
             self.is_labelled = True
             if labels.numel() == len(labels):
                 self._classes.add(labels.flatten().tolist())
-        sizes = [len(tensor) for tensor in tensors_in(batch)]
+        sizes = [len(tensor) for tensor in per_example_tensors(batch)]
         self._examples_are_known &= bool(sizes)
         for bn, calls in seen.items():
             name = self._names[bn]

@@ -9,7 +9,7 @@ import numpy as np
 
 from bnrepro.files import write_whole
 from bnrepro.runs.folder import MEASUREMENTS
-from bnrepro.runs.tables import read_cells, refuse, to_csv
+from bnrepro.runs.tables import as_logged, read_cells, refuse, to_csv
 
 
 class Finding(NamedTuple):
@@ -46,7 +46,7 @@ def save_findings(folder: Path, findings: Iterable[Finding]) -> None:
 
 
 def _rounded(value: float) -> float:
-    return float(f"{value:.7g}") if math.isfinite(value) else float(value)
+    return float(as_logged(value)) if math.isfinite(value) else float(value)
 
 
 def pack_outcomes(correct: np.ndarray) -> str:

@@ -98,6 +98,11 @@ def read_cells(path: Path, required: Sequence[str]) -> Cells:
     return Cells(table.header, rows, bool(rows) and table.last_may_be_cut)
 
 
+def as_logged(value: float) -> str:
+    """Seven digits, which is what fp32 holds."""
+    return f"{value:.7g}"
+
+
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Text that a spreadsheet would take for a formula gets an apostrophe, which keeps it text."""
 

@@ -17,7 +17,7 @@ from bnrepro.runs.checkpoint import Position, save_checkpoint
 from bnrepro.runs.columns import read_metric_columns
 from bnrepro.runs.folder import ACTIVATIONS, CHECKPOINT, GRADIENTS, METRICS, QUANTILES, RECORD, TIMING, RunFolder
 from bnrepro.runs.record import RunRecord, Status, Timings
-from bnrepro.runs.tables import read_cells, refuse, to_csv
+from bnrepro.runs.tables import as_logged, read_cells, refuse, to_csv
 from bnrepro.runs.target import rows_to_show
 from bnrepro.settings import Settings
 
@@ -64,7 +64,7 @@ class Logs:
 
     def write_metrics(self, row: Mapping[str, float | None]) -> dict[str, str]:
         """Returns the cells as they were written."""
-        cells = {name: "" if v is None else str(v) if isinstance(v, int) else f"{v:.7g}" for name, v in row.items()}
+        cells = {name: "" if v is None else str(v) if isinstance(v, int) else as_logged(v) for name, v in row.items()}
         self.logs[METRICS].append(list(cells), ",".join(cells.values()) + "\n")
         return cells
 
@@ -136,7 +136,7 @@ class FolderWriter(Writer):
     def would_reach(self, target: float, measurement: Measurement) -> bool:
         """Judged on the digits that the log will hold, as its readers will."""
         logged = read_metric_columns(self.folder.path / METRICS, complete=False)["accuracy"]
-        return bool(rows_to_show(np.append(logged, float(f"{measurement.accuracy:.7g}")), target))
+        return bool(rows_to_show(np.append(logged, float(as_logged(measurement.accuracy))), target))
 
     def shorten(self, settings: Settings) -> None:
         self.record.settings = settings

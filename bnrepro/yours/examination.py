@@ -11,7 +11,7 @@ from bnrepro.batchnorm.gap import distance
 from bnrepro.batchnorm.graph.batches import Forward, on_device_of, run
 from bnrepro.batchnorm.graph.copies import copy_of
 from bnrepro.batchnorm.graph.kinds import batch_norms, frozen_layers, has_statistics
-from bnrepro.batchnorm.graph.reshuffling import tensors_in
+from bnrepro.batchnorm.graph.reshuffling import per_example_tensors
 from bnrepro.batchnorm.graph.scores import Metric, Scores, labels_in, score
 from bnrepro.batchnorm.population import measurable_copy, store
 from bnrepro.batchnorm.survey import Statistics, Survey, require_iterable
@@ -105,7 +105,8 @@ class Examination:
         model = self.models[STORED]
 
         def add(output: Any, batch: Any) -> None:
-            if len(tensors_in(batch)) >= len(tensors_in(self._eval_batch)) or not self.metric:  # it has its labels
+            has_labels = len(per_example_tensors(batch)) >= len(per_example_tensors(self._eval_batch))
+            if has_labels or not self.metric:
                 outputs = {TRAINING_MODE: output, STORED: run(model, batch, self._forward)}
                 scores.add(outputs, on_device_of(model, batch))
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 Observer = Callable[[str, list[Tensor]], Callable[[list[Tensor]], None] | None]
 
 
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     flat = (each for value in values for each in (value if isinstance(value, list | tuple) else [value]))
     return [each for each in flat if isinstance(each, Tensor)]
 
@@ -58,11 +58,11 @@ class _Showing(TorchFunctionMode):
         keywords: dict[str, Any] | None = None,
     ) -> Any:
         keywords = keywords or {}
-        name, inputs = getattr(function, "__name__", "").strip("_"), tensors_in([*arguments, *keywords.values()])
+        name, inputs = getattr(function, "__name__", "").strip("_"), tensors_among([*arguments, *keywords.values()])
         waiting = [observer(name, inputs) for observer in _shared.observers] if inputs else []
         result = function(*arguments, **keywords)
         for observer in filter(None, waiting):
-            observer(tensors_in([result]))
+            observer(tensors_among([result]))
         return result
 
 

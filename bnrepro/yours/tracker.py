@@ -20,7 +20,7 @@ from bnrepro.files import write_whole
 from bnrepro.models.trainer import PERCENTILES, DataRecord, percentiles_of
 from bnrepro.runs.folder import ACTIVATIONS, DEFAULT_RUNS, METRICS, RECORD, RunFolder
 from bnrepro.runs.record import RunRecord, Status, TrackSettings
-from bnrepro.runs.tables import read_cells, to_csv
+from bnrepro.runs.tables import as_logged, read_cells, to_csv
 from bnrepro.runs.writer import Logs
 from bnrepro.text import suggest
 from bnrepro.yours.watching import Layer, Watcher, layer_names
@@ -188,7 +188,7 @@ class Tracker:
                 to_csv(["step", *self._columns], [])
                 + "".join(",".join(row + [""] * len(added)) + "\n" for row in earlier),
             )
-        cells = [f"{self._values[name]:.7g}" if name in self._values else "" for name in self._columns]
+        cells = [as_logged(self._values[name]) if name in self._values else "" for name in self._columns]
         with path.open("ab") as file:
             file.write((",".join([str(self.steps), *cells]) + "\n").encode())
         if math.isfinite(self._values.get("accuracy", math.nan)):

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from bnrepro.yours.operations import observing, tensors_in
+from bnrepro.yours.operations import observing, tensors_among
 from bnrepro.yours.units import FEATURE_AXES, Sample, UnitAxes
 
 _NONLINEARITIES = {
@@ -101,7 +101,7 @@ class Watcher:
             # torch does not give a global hook the keywords, but its caller has them.
             keywords = next(frame.f_locals["kwargs"] for frame in _frames() if frame.f_code.co_name == "_call_impl")
             with torch._C.DisableTorchFunction():
-                self._record(str(name), tensors_in([*arguments, *keywords.values()]), place)
+                self._record(str(name), tensors_among([*arguments, *keywords.values()]), place)
 
     def _before_operation(self, operation: str, inputs: list[Tensor]) -> Callable[[list[Tensor]], None] | None:
         """Before, so that one which works in place has not yet overwritten its input."""

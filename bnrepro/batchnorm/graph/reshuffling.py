@@ -12,14 +12,14 @@ _MOST_EXAMPLES, _MOST_BYTES = 10_000, 2**28
 _BATCH_SIZE, _LEAST_BATCH_SIZE = 64, 4
 
 
-def tensors_in(batch: Any) -> list[Tensor]:
+def per_example_tensors(batch: Any) -> list[Tensor]:
     leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
 
 
 def size_of(batch: Any) -> int | None:
     """The number of examples, if every tensor in the batch has a row for each."""
-    sizes = {len(tensor) for tensor in tensors_in(batch)}
+    sizes = {len(tensor) for tensor in per_example_tensors(batch)}
     return sizes.pop() if len(sizes) == 1 else None
 
 
@@ -48,7 +48,7 @@ class Sample:
         self._random = random.Random(0)
 
     def add(self, batch: Any) -> None:
-        size, tensors = size_of(batch), tensors_in(batch)
+        size, tensors = size_of(batch), per_example_tensors(batch)
         shapes = [tensor.shape[1:] for tensor in tensors]
         try:
             if not size or self._shapes not in (None, shapes):
