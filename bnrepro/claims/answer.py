@@ -7,11 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bnrepro import paper
+from bnrepro.claims.inception.figures import speed_up_interval, steps_by_variant
 from bnrepro.claims.verdicts import Judgement, judge
 from bnrepro.models.inception.settings import RATE_MULTIPLES, InceptionSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.runs.evidence import Sample
-from bnrepro.runs.groups import presets_of
+from bnrepro.runs.groups import Group, presets_of
+from bnrepro.runs.intervals import FEWEST_SEEDS
 from bnrepro.runs.upgrade import FORMER_DEFAULTS
 from bnrepro.text import counted
 
@@ -19,6 +21,9 @@ TITLES = ("Question", "The paper", "We find", "With both sides tuned")
 _WIDTHS = (12, 9, 30, 23)  # with the gaps between them, a terminal's 80 columns
 _WORDS = {"holds": "yes", "does-not-hold": "no", "inconclusive": "unclear"}
 _PRESETS = {"paper": "fitted to Figure 1", "plain": "plain preset", "tuned": "tuned preset"}
+_UNITS = (
+    "The paper's figures are on ImageNet. A sign means points of accuracy."
+)
 
 
 class Source(NamedTuple):
@@ -27,6 +32,7 @@ class Source(NamedTuple):
     control: str = ""  # how its measure starts. Without that, the claim's own test
     effect: float | None = None  # in place of the test's own, where the question asks less than the claim
     is_cost: bool = False
+    is_from_figure_3: bool = False  # as the paper's figure beside it is
 
 
 class Question(NamedTuple):
@@ -41,7 +47,7 @@ QUESTIONS = [
     Question(
         "Is it faster?",
         f"Yes, {paper.speed_up('bn-x5'):.1f}x",
-        [Source("MNIST", "mnist-faster"), Source("BN-x5", "x5-faster", effect=1)],
+        [Source("MNIST", "mnist-faster"), Source("BN-x5", "x5-faster", is_from_figure_3=True)],
         [Source("MNIST", "mnist-faster", "Tuned"), Source("Race", "x5-faster", "In the tuned race", effect=1)],
     ),
     Question(
@@ -104,7 +110,7 @@ class Answer:
             [[each.asks], [each.paper], self._cell(each.by_protocol), self._cell(each.tuned)] for each in QUESTIONS
         ]
         listed = (f"[{number}] {settings}." for number, settings in enumerate(self._settings, start=1))
-        self.note = " ".join(["The paper's figures are on ImageNet. A sign means points of accuracy.", *listed])
+        self.note = " ".join([_UNITS, *listed])
 
     def _cell(self, sources: Sequence[Source]) -> list[str]:
         return [line for source in sources if (line := self._finding(source))] or ["Not run"] * bool(sources)
@@ -121,6 +127,8 @@ class Answer:
         if source.effect is not None:
             reading = judge(replace(reading.test, effect=source.effect), sample)
         word = _WORDS[str(reading.verdict)] if reading.interval else counted(len(sample.values), "seed")
+        if source.is_from_figure_3:
+            word, value = _as_in_figure_3(sample.groups)
         return f"{source.label}: {word}, {value} [{self._settings.index(settings) + 1}]"
 
     def text(self) -> str:
@@ -135,6 +143,17 @@ class Answer:
         rule = "-" * len("  ".join(" " * width for width in _WIDTHS))
         body = "\n\n".join(map(lines_of, self.rows))
         return "\n".join([lines_of([[title] for title in TITLES]), rule, body, textwrap.fill(self.note, len(rule))])
+
+
+def _as_in_figure_3(groups: Sequence[Group]) -> tuple[str, str]:
+    """Whether the second variant is faster than the first, and how much."""
+    baseline, entry = steps_by_variant({group.variant: group for group in groups}, None)[2].values()
+    if not (baseline.steps and entry.steps):
+        return _WORDS["inconclusive"], "a miss"
+    low, high = speed_up_interval(baseline, entry)
+    verdict = "holds" if low and low > 1 else "does-not-hold" if high and high < 1 else "inconclusive"
+    seeds = min(each.curves.shape[1] for each in (baseline, entry))
+    return _WORDS[verdict] if seeds >= FEWEST_SEEDS else counted(seeds, "seed"), f"{baseline.steps / entry.steps:.1f}x"
 
 
 def _settings_of(sample: Sample) -> str:

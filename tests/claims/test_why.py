@@ -12,6 +12,7 @@ from bnrepro.claims.answer import Answer
 from bnrepro.claims.catalogue import verify
 from bnrepro.claims.why import experiments as why
 from bnrepro.data.digits.loading import load_digits
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.mnist.draws import noise_at
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.runs.discovery import find
@@ -68,3 +69,22 @@ def test_the_answer_takes_its_words_its_figures_and_its_settings_from_the_logs(l
     answer = Answer(verify(find()))
     assert answer.rows[1][2] == [finding] and "[1] MNIST, plain preset" in answer.note
     assert answer.rows[-1][2] == ["Not run"]
+
+
+@pytest.mark.parametrize(
+    ("arrives", "seeds", "finding"),
+    [
+        (500, 3, "yes, 4.0x"),
+        (4000, 3, "no, 0.5x"),
+        (2000, 3, "unclear, 1.0x"),
+        (9000, 3, "unclear, a miss"),
+        (500, 1, "1 seed, 4.0x"),
+    ],
+)
+def test_the_answer_gives_bn_x5_the_speed_up_of_figure_3(arrives, seeds, finding):
+    for seed in range(seeds):
+        for variant, step, level in (("inception", 2000, 0.8), ("bn-x5", arrives, 0.73)):
+            curve = {at: level if at >= step else 0.5 if at else 0.1 for at in range(0, 5001, 500)}
+            settings = InceptionSettings(variant=variant, eval_every=500, seed=seed, steps=5000)
+            write_run(Path(f"results/runs/{variant}{seed}"), settings, curve, data="imagenette2")
+    assert Answer(verify(find())).rows[0][2] == [f"BN-x5: {finding} [1]"]
