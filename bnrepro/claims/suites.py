@@ -79,6 +79,7 @@ class Suite:
     def forecast(self) -> Reproduction:
         """It downloads nothing, so it knows Inception's runs by their settings alone."""
         found = find([self.runs]) if self.runs.is_dir() else Found(home=self.runs)
+        found.photographs = self.data
         cores = min(self.jobs or default_jobs(), usable_cores())
         left = {need.remedy(found): self._seconds_left(need, found, cores) for need in self.needs}
         missing = [command for command, seconds in left.items() if seconds]

@@ -78,7 +78,7 @@ class _Inception(Kind):
     settings = InceptionSettings
     summary = "Train an Inception variant of Figures 2 and 3."
     data_help = "Holds train/ and val/. Default: Imagenette."
-    seconds_a_step = 0.03
+    seconds_a_step = 0.05  # with its share of the evaluations
     execution_keys = tuple(Execution.model_fields)
 
     def check(self, settings: Any, data: Path | None, opened: Opened) -> DataRecord:

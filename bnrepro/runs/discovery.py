@@ -38,6 +38,7 @@ class Found:
     races: list[Path] = field(default_factory=list)
     sweeps: dict[str, Path] = field(default_factory=dict)
     home: Path = DEFAULT_RUNS  # where a new run must go for the same search to find it
+    photographs: Path | None = None  # for new runs, in place of those that these runs had
 
     def of(self, command: str) -> list[Run]:
         """One command's runs, but for a race's."""
@@ -48,8 +49,9 @@ class Found:
 
     def command(self, words: str, out: Path, on_photographs: bool = False, usual_out: str = "") -> str:
         """With the flags that make it add to these runs. `usual_out` is where it goes by itself, in results/runs."""
-        paths = (run.record.data.path for run in self.runs if on_photographs and not run.settings.default_fingerprint)
-        flags = {"data": next(filter(None, paths), None), "out": None if out == DEFAULT_RUNS / usual_out else out}
+        paths = (run.record.data.path for run in self.runs if not run.settings.default_fingerprint)
+        data = (self.photographs or next(filter(None, paths), None)) if on_photographs else None
+        flags = {"data": data, "out": None if out == DEFAULT_RUNS / usual_out else out}
         return " ".join(["bnrepro", words, *spell_flags({key: path and relative(path) for key, path in flags.items()})])
 
     def warn_of_absent(self) -> None:

@@ -151,6 +151,11 @@ def test_reproduce_trains_only_what_is_missing_and_says_how_long_that_takes(monk
     assert (done["missing"], fresh["missing"]) == ([], [f"bnrepro sweep fig1 --out {Path('new/runs/fig1')}"])
 
 
+def test_what_a_suite_lacks_is_listed_with_its_data(photos):
+    (command,) = json.loads(invoke("reproduce", "--suite", "fig3", "--data", photos, "--dry-run", "--json"))["missing"]
+    assert Path(command.removeprefix("bnrepro sweep fig3 --data ")).samefile(photos)
+
+
 def test_finished_work_is_not_forecast():
     assert (
         Suite("mnist", REFERENCE, 1).forecast().seconds < 30 < 1000 < Suite("mnist", Path("no"), 1).forecast().seconds
