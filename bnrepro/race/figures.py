@@ -181,7 +181,9 @@ def speed_ups(race: TunedRace, entrant: str) -> pd.DataFrame:
             continue
         if not sample.counts_a_miss:
             rows[target] = ratio_with_interval(sample.values)
-    return pd.DataFrame(rows.values(), list(rows), ["speed_up", "low", "high"], dtype=float)
+    if not rows:
+        log.warning("%s has no line: for every target, one of its runs misses.", FINALISTS[entrant])
+    return pd.DataFrame(rows.values(), pd.Index(list(rows), float), ["speed_up", "low", "high"], dtype=float)
 
 
 @figure("speed-up", "The tuned race's speed-up, against the target.", needs=[Race()])

@@ -60,6 +60,8 @@ class TunedRace:
         steps, missed = crossings[..., 0], crossings[..., 1].astype(bool)
         if not (steps.all() and beats_guessing(target, seeds[0][0])):
             raise Undecided("The target is no better than guessing.")
+        if missed.all():
+            raise Undecided("No run of either side reaches the target.")
         for name, count in zip(("no-bn", entrant), missed.sum(axis=0), strict=True):
             if count:
                 notes.append(

@@ -276,7 +276,15 @@ def test_a_lost_final_run_withholds_the_speed_up_and_is_said_once(photos, traine
 
 def test_a_miss_stays_in_the_result(photos, trained):
     run(photos, target=0.95)
-    assert {(row[4], row[10]) for row in plot("race", [OUT])[1].table.text_rows()} == {("400", "3")}
+    assert {(row[4], row[7], row[10]) for row in plot("race", [OUT])[1].table.text_rows()} == {("400", "", "3")}
+
+
+def test_an_entrant_that_reaches_no_target_is_named_and_the_others_are_drawn(photos, trained, caplog):
+    for final in run(photos, target=0.5).finals:
+        if final.entrant == "bn":
+            pd.read_csv(path := OUT / final.run / "metrics.csv").assign(accuracy=0.1).to_csv(path, index=False)
+    assert {row[1] for row in plot("speed-up", [OUT])[1].table.rows} == {"With BN and sigmoids"}
+    assert "With BN has no line" in caplog.text
 
 
 def test_a_shard_stops_after_its_part_of_a_round(photos, trained):
