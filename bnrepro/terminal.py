@@ -66,9 +66,16 @@ def complain(message: str) -> None:
 
 
 class MessageHandler(logging.Handler):
+    """Says each thing once, though every run of a sweep or a race has the same to say about its data."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        if speaks():
-            _say(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else None)
+        if speaks() and (message := record.getMessage()) not in self._said:
+            self._said.add(message)
+            _say(message, "yellow" if record.levelno >= logging.WARNING else None)
 
 
 def print_json(content: object) -> None:

@@ -57,7 +57,7 @@ def run_locally(tally: Tally, jobs: int, gpus: int = 0) -> None:
     if sys.platform == "win32" and jobs > _MOST_JOBS_ON_WINDOWS:
         jobs = _MOST_JOBS_ON_WINDOWS
         log.info("Windows allows at most %s jobs at a time.", jobs)
-    queue, said = deque(tally.pending), set()
+    queue = deque(tally.pending)
     busy: dict[Connection, _Worker] = {}
     everyone: list[_Worker] = []
 
@@ -78,9 +78,8 @@ def run_locally(tally: Tally, jobs: int, gpus: int = 0) -> None:
                     kind, content = _hear(worker)
                     if kind == "progress":
                         tally.advance(worker.task, int(content))
-                    elif kind == "message" and content not in said:
-                        said.add(content)
-                        log.info("%s", content)
+                    elif kind in ("message", "warning"):
+                        log.log(logging.INFO if kind == "message" else logging.WARNING, "%s", content)
                     elif kind in ("ended", "died") and not stop.signal_number:
                         del busy[worker.connection]
                         tally.end(worker.task, content)
@@ -116,7 +115,7 @@ def _serve(connection: Connection) -> None:
 
     class Forward(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            tell("message", record.getMessage())
+            tell("message" if record.levelno < logging.WARNING else "warning", record.getMessage())
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep decides what Ctrl-C means
     threading.Thread(target=_follow_parent, daemon=True).start()

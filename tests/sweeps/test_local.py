@@ -79,13 +79,14 @@ def test_one_failure_does_not_stop_the_others(sweep):
     assert sorted(row["status"] for row in rows("out", "summary.csv")) == ["failed", "finished", "finished", "finished"]
 
 
-def test_an_inception_sweep(photos):
+def test_an_inception_sweep_describes_its_data_once(photos):
     settings = "steps = 2\nwidth = 0.0625\nimage-size = 32\nbatch-size = 4\ndevice = 'cpu'"
     Path("grid.toml").write_text(
         f"command = 'imagenet-variant'\n[settings]\n{settings}\n[grid]\nvariant = ['inception', 'bn-x5']"
     )
-    summary = run_sweep("grid.toml", jobs=1, data=photos).summary
-    assert [(row["variant"], row["steps_done"]) for row in rows(summary.parent, summary.name)] == [
+    finished = bnrepro("sweep", "grid.toml", "--jobs", 1, "--data", photos, "--out", "out")
+    assert finished.returncode == 0 and finished.stderr.count(" classes: ") == 1
+    assert [(row["variant"], row["steps_done"]) for row in rows("out", "summary.csv")] == [
         ("inception", "2"),
         ("bn-x5", "2"),
     ]
