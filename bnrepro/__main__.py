@@ -1,4 +1,15 @@
-from bnrepro.cli import main
+import gc
+
+
+def main() -> None:
+    gc.set_threshold(50_000)  # imports make objects that last, and looking through them takes a fifth of their time
+    from bnrepro import cli
+
+    try:
+        cli.main()
+    finally:
+        gc.freeze()  # or Python would look through them all again as it exits
+
 
 if __name__ == "__main__":
     main()

@@ -1,6 +1,5 @@
 """The commands: each parses, calls the library and prints. Heavy libraries are imported only where needed."""
 
-import gc
 import io
 import logging
 import signal
@@ -62,7 +61,6 @@ def _stop(signal_number: int, _frame: object) -> None:
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # imports make objects that last, and looking through them takes a fifth of their time
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # for a folder's name that the encoding cannot hold
     logger = logging.getLogger("bnrepro")
@@ -78,5 +76,3 @@ def main() -> None:
     except OSError as error:
         complain(f"Error: {error}")
         sys.exit(1)
-    finally:
-        gc.freeze()  # or Python would look through them all again as it exits
