@@ -21,7 +21,7 @@ TITLES = ("Question", "The paper", "We find", "With both sides tuned")
 _WIDTHS = (12, 9, 30, 23)  # with the gaps between them, a terminal's 80 columns
 _WORDS = {"holds": "yes", "does-not-hold": "no", "inconclusive": "unclear"}
 _PRESETS = {"paper": "fitted to Figure 1", "plain": "plain preset", "tuned": "tuned preset"}
-_UNITS = "The paper used ImageNet. A sign means points of accuracy, and a % the share of speed explained."
+_UNITS = "The paper's numbers are on ImageNet. A sign means points of accuracy, and a % the share of speed explained."
 
 
 class Source(NamedTuple):
