@@ -3,6 +3,7 @@
 A table stands between the lines `<!-- table: NAME -->` and `<!-- end -->`.
 """
 
+import logging
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -67,7 +68,7 @@ class Tables:
     """A method for each name."""
 
     def __init__(self, reference: Path = ROOT / "results" / "reference") -> None:
-        self.found = find([reference])
+        self.reference, self.found = reference, find([reference])
         self.evidence = Evidence(self.found)
 
     @cached_property
@@ -88,6 +89,12 @@ class Tables:
             "paper_best_accuracy",
         )
         return excerpt(draw("fig3", self.found), keys, rows=5)
+
+    def low_rate(self) -> str:
+        sweeps = (variants.INCEPTION_LOW_RATE, variants.INCEPTION_LOW_RATE_X5)
+        found = find([self.reference / "runs" / sweep.name for sweep in sweeps])
+        keys = ("model", "seeds", "steps_to_target", "speed_up", "speed_up_low", "speed_up_high", "best_accuracy")
+        return excerpt(draw("fig3", found), keys)
 
     def race(self) -> str:
         keys = ("data", "entrant", "seeds", "target", "steps_to_target", "best_accuracy", "misses")
@@ -251,6 +258,7 @@ class Tables:
 
 
 if __name__ == "__main__":
+    logging.getLogger("bnrepro.plotting.choice").disabled = True  # the low rate's table lacks variants on purpose
     tables = Tables()
     for path in PAGES:
         path.write_text(tables.filled_in(path.read_text(encoding="utf-8")), encoding="utf-8", newline="\n")

@@ -42,8 +42,7 @@ def test_the_tables_are_those_of_the_logs_and_the_links_lead_somewhere(tables, p
 @ON_THE_REFERENCE
 def test_the_reference_settles_every_claim_and_control(tables):
     readings = [reading for each in tables.judgements for reading in (each.reading, *each.controls)]
-    lacking = {reading.commands[-1].partition(" --")[0] for reading in readings if not reading.sample}
-    assert lacking <= {"bnrepro sweep inception-low-rate-x5"} and not tables.found.absent
+    assert [reading.test.measure for reading in readings if not reading.sample] == [] and not tables.found.absent
     counts = {each.claim.id: each.reading.count for each in tables.judgements}
     assert (counts["mnist-stable"], counts["recurrent"], counts["ensemble"]) == ("10 seeds", "5 seeds", "1,000 images")
     assert counts["x5-diverges"] == "6 seeds"
