@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,6 +14,9 @@ from bnrepro.runs.listing import differences, list_runs
 from bnrepro.settings import spell_all
 from bnrepro.terminal import print_json, print_table, table_fits
 from bnrepro.text import printable
+
+if TYPE_CHECKING:
+    from bnrepro.plotting.table import Table
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +41,15 @@ def plot(
     from bnrepro.plotting.drawing import DEFAULT_FIGURES, table_to_show
 
     path = out or DEFAULT_FIGURES / f"{name}.png"
-    table = table_to_show(find_and_draw(name, folders, where, reference, path, checked))
-    if table:
-        whole = checked.paper or table_fits(table.titles, table.text_rows())
-        for part in [table] if whole else table.in_two_parts():
-            print_table(part.titles, part.text_rows(), range(1, len(part.columns)), part.caption)
-            print()
+    if table := table_to_show(find_and_draw(name, folders, where, reference, path, checked)):
+        print_figures_table(table, whole=checked.paper)
     print(printable(str(path)))
+
+
+def print_figures_table(table: "Table", whole: bool = False) -> None:
+    for part in [table] if whole or table_fits(table.titles, table.text_rows()) else table.in_two_parts():
+        print_table(part.titles, part.text_rows(), range(1, len(part.columns)), part.caption)
+        print()
 
 
 def runs(folders: Folders = None, where: Where = None, reference: Reference = False, as_json: Json = False) -> None:

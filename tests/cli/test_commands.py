@@ -151,6 +151,14 @@ def test_reproduce_trains_only_what_is_missing_and_says_how_long_that_takes(monk
     assert (done["missing"], fresh["missing"]) == ([], [f"bnrepro sweep fig1 --out {Path('new/runs/fig1')}"])
 
 
+def test_the_fig3_suite_prints_its_table(monkeypatch):
+    for run in (REFERENCE / "runs" / "inception").glob("*_seed-1"):
+        shutil.copytree(run, Path("results/runs/fig3", run.name))
+    monkeypatch.setattr(Suite, "_make", lambda *_: {})
+    printed = invoke("reproduce", "--suite", "fig3")
+    assert "Steps to 72.2%" in printed and re.search(r"BN-x5 +1 +[\d,]+ +\d\.\dx", printed)
+
+
 def test_what_a_suite_lacks_is_listed_with_its_data(photos):
     (command,) = json.loads(invoke("reproduce", "--suite", "fig3", "--data", photos, "--dry-run", "--json"))["missing"]
     assert Path(command.removeprefix("bnrepro sweep fig3 --data ")).samefile(photos)
