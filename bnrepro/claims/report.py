@@ -33,6 +33,7 @@ class Report:
     page: Path
     figures: list[Path]
     judgements: list[Judgement]
+    tables: dict[str, Table]  # by the figure's name
 
 
 def write_report(found: Found, out: Path | None = None, figures: Path | None = None) -> Report:
@@ -68,7 +69,8 @@ def write_report(found: Found, out: Path | None = None, figures: Path | None = N
         version=bnrepro.__version__,
     )
     saved = [figures / f"{name}.png" for name, exhibit in exhibits.items() if figures and "problem" not in exhibit]
-    return Report(save(out or DEFAULT_REPORT, page), saved, judgements)
+    tables = {name: exhibit["table"] for name, exhibit in exhibits.items() if "table" in exhibit}
+    return Report(save(out or DEFAULT_REPORT, page), saved, judgements, tables)
 
 
 def _parts(judgements: Sequence[Judgement]) -> dict[str, list[Judgement]]:

@@ -12,7 +12,6 @@ from bnrepro.cli.flags import Folders, Jobs, Json, Quiet, Reference, Where
 from bnrepro.cli.plot import print_figures_table
 from bnrepro.errors import BnreproError, RunFailed
 from bnrepro.models.norms.own_layer import own_layer
-from bnrepro.runs.discovery import find
 from bnrepro.terminal import print_json, print_table, progress_display
 from bnrepro.text import counted, printable
 
@@ -136,12 +135,8 @@ def reproduce(
     elif dry_run:
         print(*made.missing or ["Nothing is missing."], sep="\n")
     else:
-        from bnrepro.claims.catalogue import draw
-        from bnrepro.plotting.drawing import table_to_show
-
-        has_table = suite == "fig3" and any(file.stem == "fig3" for file in files)
-        if table := has_table and table_to_show(draw("fig3", find([out.expanduser() / "runs"]))):
-            print_figures_table(table)
+        if made.report and suite in made.report.tables:
+            print_figures_table(made.report.tables[suite])
         _print_summary(judged)
         print("", *files, sep="\n")
     if made.failures:
