@@ -3,7 +3,6 @@
 A table stands between the lines `<!-- table: NAME -->` and `<!-- end -->`.
 """
 
-import logging
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -22,6 +21,7 @@ from bnrepro.claims.method import algebra, construction, depth, jacobian, rates,
 from bnrepro.claims.mnist import speed_and_drift
 from bnrepro.claims.mnist.fit import fits, gaps_to_paper, papers_relative_drift, rank_of_papers_unit, rms
 from bnrepro.claims.mnist.speed_and_drift import at_own_best_rates
+from bnrepro.claims.report import without_hints
 from bnrepro.claims.verdicts import Judgement
 from bnrepro.claims.why import rank, self_tuning, shift, smoothness
 from bnrepro.models.mnist.settings import PRESETS
@@ -94,7 +94,8 @@ class Tables:
         sweeps = (variants.INCEPTION_LOW_RATE, variants.INCEPTION_LOW_RATE_X5)
         found = find([self.reference / "runs" / sweep.name for sweep in sweeps])
         keys = ("model", "seeds", "steps_to_target", "speed_up", "speed_up_low", "speed_up_high", "best_accuracy")
-        return excerpt(draw("fig3", found), keys)
+        with without_hints():  # it lacks variants on purpose
+            return excerpt(draw("fig3", found), keys)
 
     def race(self) -> str:
         keys = ("data", "entrant", "seeds", "target", "steps_to_target", "best_accuracy", "misses")
@@ -258,7 +259,6 @@ class Tables:
 
 
 if __name__ == "__main__":
-    logging.getLogger("bnrepro.plotting.choice").disabled = True  # the low rate's table lacks variants on purpose
     tables = Tables()
     for path in PAGES:
         path.write_text(tables.filled_in(path.read_text(encoding="utf-8")), encoding="utf-8", newline="\n")

@@ -45,7 +45,7 @@ def write_report(found: Found, out: Path | None = None, figures: Path | None = N
     judgements = verify(found)
     wanted = {each.name: PlotOptions() for judgement in judgements for each in judgement.claim.figures}
     wanted["fig1"] = PlotOptions(overlay=True)
-    with _without_hints():
+    with without_hints():  # the page itself says what is missing, and how to make it
         exhibits = {
             name: shown for name, options in wanted.items() if (shown := _exhibit(name, options, found, figures))
         }
@@ -85,8 +85,8 @@ def _parts(judgements: Sequence[Judgement]) -> dict[str, list[Judgement]]:
 
 
 @contextmanager
-def _without_hints() -> Iterator[None]:
-    """The page itself says what is missing, and how to make it."""
+def without_hints() -> Iterator[None]:
+    """Figures are drawn without saying what they lack."""
     loggers = [logging.getLogger(f"bnrepro.{name}") for name in ("plotting", "claims", "race")]
     with ExitStack() as held:
         for logger in loggers:
