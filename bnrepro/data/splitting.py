@@ -67,5 +67,5 @@ def interleaved(labels: np.ndarray) -> np.ndarray:
 
 def report_copies(train: Collection[Hashable], evaluated: Collection[Hashable], source: Path) -> None:
     if copies := sum(map(set(train).__contains__, evaluated)):
-        share = f"{copies:,} of the {len(evaluated):,}"
-        log.warning("%s images to evaluate on in %s are also trained on, which flatters the accuracy.", share, source)
+        share = f"{copies:,} of the {len(evaluated):,} images to evaluate on in {source}"
+        log.warning("%s %s also trained on, which flatters the accuracy.", share, "is" if copies == 1 else "are")
