@@ -59,8 +59,10 @@ class FusedEngine:
         scratch = self.keeping_gradients
         self._train(scratch, batch[None], perturbations, inputs, lr=0.0)
         h, g = (each[:, : len(batch), :UNITS].astype(float) for each in (scratch.h, scratch.g))
-        below = [self.train_images[batch].unpacked(), *h[:-1]]
-        return np.array([np.linalg.norm(x.T @ d_z) for x, d_z in zip(below, g, strict=True)])
+        below = [self.train_images[batch].unpacked().astype(float), *h[:-1]]
+        # Not @ or linalg.norm: BLAS would start a thread on every core, and those stall the runs beside this one.
+        gradients = (np.einsum("bi,bo->io", x, d_z) for x, d_z in zip(below, g, strict=True))
+        return np.sqrt([np.square(gradient).sum() for gradient in gradients])
 
     def evaluate(self, noise: np.ndarray | None, inputs: np.ndarray) -> np.ndarray:
         one_step = _OFF if noise is None else noise[None]
