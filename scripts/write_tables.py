@@ -30,7 +30,7 @@ from bnrepro.plotting.drawing import table_to_show
 from bnrepro.plotting.table import Table
 from bnrepro.race import ENTRANTS
 from bnrepro.race.results import tuned_races
-from bnrepro.runs.curves import best_accuracy, fair_target, final_accuracy, steps_to_target
+from bnrepro.runs.curves import fair_target, final_accuracy, steps_to_target
 from bnrepro.runs.discovery import find
 from bnrepro.runs.drift import median_drift
 from bnrepro.runs.evidence import Evidence, paired
@@ -116,19 +116,10 @@ class Tables:
                         f"{race.trials_at(race.target, entrant)} of {len(race.trials(entrant))}",
                         *(f"{winner.facts[key]:,g}" for key in ("lr", "decay_steps", "dropout")),
                         f"{steps_to_target(winner, race.target).steps:,.0f}",
-                        f"{max(map(best_accuracy, race.trials(entrant))):.1%}",
                         f"{mean(map(late_gain, finals)):+.1f}" if finals else "",
                     ]
                 )
-        titles = [
-            "Trials at target",
-            "Winner's rate",
-            "Decay",
-            "Dropout",
-            "Its steps as a trial",
-            "Best trial",
-            "Late gain",
-        ]
+        titles = ["Trials at target", "Winner's rate", "Decay", "Dropout", "Its steps as a trial", "Late gain"]
         return markdown(["Data", "Entrant", *titles], rows)
 
     def answer(self) -> str:

@@ -52,7 +52,7 @@ QUESTIONS = [
         "Does it end higher?",
         f"Yes, {100 * _PAPERS_GAIN:+.1f}",
         [Source("MNIST", "mnist-higher"), Source("BN-x30", "x30-higher", "BN-x30's best accuracy minus Inception")],
-        [Source("MNIST", "mnist-higher", "Tuned"), Source("Race", "x30-higher", "In the tuned race")],
+        [Source("MNIST", "mnist-higher", "Tuned")],
     ),
     Question(
         "Does it bear high rates?",

@@ -126,17 +126,6 @@ def _race(evidence: Evidence) -> TunedRace:
     return races[0]
 
 
-def _lead_of_best_trial(evidence: Evidence) -> Sample:
-    """The winners were picked for their speed, so their final runs do not show how high each entrant can end."""
-    race = _race(evidence)
-    if not (race.trials("no-bn") and race.trials("bn")):
-        raise NotRun
-    best = [max(race.trials(entrant), key=best_accuracy) for entrant in ("no-bn", "bn")]
-    if any(trial.last_step < race.record.settings.steps for trial in best):
-        raise Undecided("The race's trials stop at the target, so they do not show how high they would end.")
-    return gain([Group([trial]) for trial in best], best_accuracy)
-
-
 def _published_steps(variant: str) -> str:
     steps, baseline = (paper.FIGURE_3[name].steps_to_target for name in (variant, "inception"))
     return f"{steps:,} steps to {paper.TARGET_ACCURACY:.1%}, against Inception's {baseline:,}."
@@ -211,13 +200,6 @@ CLAIMS = [
                 lambda evidence: gain(evidence.variants("inception", "bn-x30"), best_accuracy),
                 "points",
                 0,
-            ),
-            Test(
-                "In the tuned race: the best trial with BN minus the best without, on held-out images",
-                _lead_of_best_trial,
-                "points",
-                0,
-                [Race()],
             ),
         ],
         figures=[fig2_figure],
