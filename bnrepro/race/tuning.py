@@ -16,15 +16,15 @@ from bnrepro.sweeps.grid import Sweep
 
 # Each level is a dropout and an L2 weight.
 REGULARISATION = ((0.0, 0.0), (0.2, 2e-4), (0.4, 1e-3), (0.6, 5e-3), (0.8, 2.5e-2))
-_FIRST_RATE, _RATE_FACTOR, _DECAY_FACTOR = 0.005, 3, 2
+FIRST_RATES = (0.005, 0.015, 0.045, 0.135)
+_RATE_FACTOR, _DECAY_FACTOR = 3, 2
 
 
 def _first_trials(entrant: str, **settings: object) -> Sweep:
     """`race` goes on from these, with a tenth of its own images held out where they have Imagenette's 940."""
     shared = {"dropout": 0.2, "weight_decay": 2e-4, "steps": 20_000, "decay_steps": 20_000, "holdout": 940}
     purpose = f"The tuned race's first trials {ENTRANTS[entrant][0].lower()}{ENTRANTS[entrant][1:]}."
-    rates = {"lr": [0.005, 0.015, 0.045, 0.135]}
-    return Sweep(f"race-{entrant}", purpose, shared | settings, rates, InceptionSettings.command)
+    return Sweep(f"race-{entrant}", purpose, shared | settings, {"lr": list(FIRST_RATES)}, InceptionSettings.command)
 
 
 FIRST_TRIALS = {
@@ -71,7 +71,7 @@ class Point(NamedTuple):
     def of(cls, trial: Trial, budget: int) -> "Point":
         settings = trial.settings
         return cls(
-            round(math.log(settings.lr / _FIRST_RATE, _RATE_FACTOR)),
+            round(math.log(settings.lr / FIRST_RATES[0], _RATE_FACTOR)),
             round(math.log(budget / settings.decay_steps, _DECAY_FACTOR)),
             REGULARISATION.index((settings.dropout, settings.weight_decay)),
         )
@@ -79,7 +79,7 @@ class Point(NamedTuple):
     def settings(self, budget: int) -> dict[str, Any]:
         dropout, weight_decay = REGULARISATION[self.regularisation]
         return {
-            "lr": float(f"{_FIRST_RATE * _RATE_FACTOR**self.rate:.3g}"),
+            "lr": float(f"{FIRST_RATES[0] * _RATE_FACTOR**self.rate:.3g}"),
             "decay_steps": max(1, round(budget / _DECAY_FACTOR**self.decay)),
             "dropout": dropout,
             "weight_decay": weight_decay,

@@ -235,6 +235,21 @@ def test_one_suspended_run_does_not_stretch_the_forecast(photos, trained, caplog
     assert "3 runs of at most 400 steps to go. That should take about 20 minutes" in caplog.messages[-1]
 
 
+@pytest.mark.parametrize(
+    ("jobs", "target", "time"),
+    [
+        (1, 0.5, "4.7 to 6.0 hours"),  # 24 to 36 trials of 200 steps, and nine finals of 400, at two seconds a step
+        (12, 0.5, "47 to 73 minutes"),  # 5 to 9 rounds of 200 steps, and the finals at once
+        (12, None, "1.9 to 3.2 hours"),  # each round first waits 400 steps for its trial without BN
+    ],
+)
+def test_the_first_forecast_counts_the_jobs_that_stand_idle(photos, trained, caplog, monkeypatch, jobs, target, time):
+    monkeypatch.setattr("bnrepro.race.protocol.usable_cores", lambda: 12)
+    caplog.set_level("INFO")
+    race(RaceSettings(steps=400, seeds=3, target=target), photos, OUT, jobs=jobs, dry_run=True)
+    assert f"about {time}," in caplog.messages[-1]
+
+
 def test_the_table_and_the_control(photos, trained):
     run(photos, target=0.5)
     plain, bn, _ = csv.DictReader(plot("race", [OUT], Path("race.csv"))[0].read_text().splitlines())
