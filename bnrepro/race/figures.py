@@ -70,8 +70,7 @@ def race_figure(found: Found, options: PlotOptions) -> Drawn:
             if race.target:
                 axes.axhline(race.target, color=style.GREY, linewidth=0.8, zorder=1)
             style.steps_axis(axes, "Steps of 32 examples")
-            if not axes.dataLim.x1 > 1:  # nothing has run yet
-                axes.set_xlim(right=race.record.settings.steps)
+            axes.set_xlim(right=1.03 * race.record.settings.steps)  # one scale, wherever the trials stopped
         finals.set_ylim(0, None)
     about = " ".join(sentence for race in races for sentence in _describe(race))
     rule = "Steps and seconds are geometric means over the seeds, in which a miss counts at the budget."
