@@ -20,7 +20,7 @@ from bnrepro.models.inception.backend import Backend, choose_backend
 from bnrepro.models.inception.dataset import decoding_workers, open_images
 from bnrepro.models.inception.feed import Feed, stream_crops
 from bnrepro.models.inception.layers import layout_for
-from bnrepro.models.inception.network import build_network, moved
+from bnrepro.models.inception.network import Inception, build_network, moved
 from bnrepro.models.inception.settings import EvaluationSettings, Execution, InceptionSettings
 from bnrepro.models.inception.torch_engine import TorchEngine
 from bnrepro.models.inception.trainer import NETWORK_PREFIX, rank_of_label
@@ -125,11 +125,11 @@ def _open_data(members: list[_Trained], data: Path | None, execution: Execution)
     return images, record
 
 
-def _frozen_network(member: _Trained, images: ImageSet, stats: str, backend: Backend) -> torch.nn.Module:
+def _frozen_network(member: _Trained, images: ImageSet, stats: str, backend: Backend) -> Inception:
     """Algorithm 2's inference network."""
     if stats == "population" and is_other_norm(member.settings.norm):
         log.warning("Population statistics are for plain BN. %s is evaluated as it was trained.", member.settings.norm)
-    network = build_network(member.settings, len(images.classes))
+    network = build_network(member.settings.replace(side_tower=False), len(images.classes))
     saved = {name.removeprefix(NETWORK_PREFIX): torch.tensor(values) for name, values in member.state.items()}
     try:
         network.load_state_dict({name: saved[name] for name in network.state_dict()})
@@ -165,7 +165,7 @@ def _predict(
     stream = stream_crops(images.validation.select(sample), member.settings.image_size, protocol.crops, backend.workers)
     averaged: list[torch.Tensor] = []
     while crops := list(itertools.islice(stream, max(1, _CROPS_AT_A_TIME // protocol.crops))):
-        batches = normalized(np.concatenate(crops), backend.device).split(_CROPS_AT_A_TIME)
+        batches = normalized(np.concatenate(crops), member.settings.pixel_unit, backend.device).split(_CROPS_AT_A_TIME)
         probabilities = torch.cat([engine.predict(batch) for batch in batches]).softmax(dim=1)
         averaged.extend(probabilities.view(len(crops), protocol.crops, -1).mean(dim=1).cpu())
         progress(Progress(member.folder.name, len(averaged), len(sample)))

@@ -4,15 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Pixels become (value - 127.5) / 63.75: from -2 to 2, and of about unit variance in photographs.
-_MIDDLE, _UNIT = 127.5, 63.75
+_MIDDLE = 127.5  # a pixel becomes (value - _MIDDLE) / unit
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
-def normalized(pixels: np.ndarray, device: torch.device) -> Tensor:
+def normalized(pixels: np.ndarray, unit: float, device: torch.device) -> Tensor:
     """From [image, row, column, colour] to torch's order of dimensions, which leaves it channels-last."""
     images = torch.tensor(pixels, device=device).float()
-    return images.sub_(_MIDDLE).div_(_UNIT).permute(0, 3, 1, 2)
+    return images.sub_(_MIDDLE).div_(unit).permute(0, 3, 1, 2)
 
 
 def shifted(squares: np.ndarray, indices: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
@@ -20,7 +19,9 @@ def shifted(squares: np.ndarray, indices: np.ndarray, size: int, random: np.rand
     return np.stack([squares[i, y : y + size, x : x + size] for i, (y, x) in zip(indices, corners, strict=True)])
 
 
-def distorted(pixels: np.ndarray, strength: float, random: np.random.Generator, device: torch.device) -> Tensor:
+def distorted(
+    pixels: np.ndarray, strength: float, unit: float, random: np.random.Generator, device: torch.device
+) -> Tensor:
     """Mirror half the images, and change brightness by up to 32/255, and saturation and contrast by up to half.
 
     Together those three are one affine map of an image's colours, so the batch takes a single product.
@@ -29,7 +30,7 @@ def distorted(pixels: np.ndarray, strength: float, random: np.random.Generator, 
     mirrored = random.random(count) < 0.5
     brightness, saturation, contrast = strength * random.uniform(-1, 1, (3, count, 1, 1))
     saturation, contrast = 1 + saturation / 2, 1 + contrast / 2
-    mixing = contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA) / _UNIT
+    mixing = contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA) / unit
 
     def on_device(array: np.ndarray) -> Tensor:
         return torch.tensor(array, dtype=torch.float32, device=device)
@@ -40,6 +41,6 @@ def distorted(pixels: np.ndarray, strength: float, random: np.random.Generator, 
         plane[:] = image[..., ::-1] if mirror else image
     colours = torch.from_numpy(planes).to(device).flatten(2).float()
     grey = (colours.mean(2) @ on_device(_LUMA)).view(-1, 1, 1)
-    offset = grey * on_device((1 - contrast) / _UNIT) + on_device((32 * brightness - _MIDDLE) / _UNIT)
+    offset = grey * on_device((1 - contrast) / unit) + on_device((32 * brightness - _MIDDLE) / unit)
     images = torch.baddbmm(offset, on_device(mixing), colours)
-    return images.clamp_(-_MIDDLE / _UNIT, _MIDDLE / _UNIT).view(planes.shape)
+    return images.clamp_(-_MIDDLE / unit, _MIDDLE / unit).view(planes.shape)

@@ -1,9 +1,10 @@
-"""Figure 5 of the paper, as a table.
+"""Figure 5 of the paper, as a table, and the side tower that its conference version describes.
 
 The printed table gives 128 for the pool projections of 4c and 4d, which would make 608 output channels where
 it says 576. Like TF-Slim's inception_v2 we use 96.
 """
 
+import math
 from typing import Literal, NamedTuple
 
 
@@ -37,6 +38,26 @@ MODULES = (
     ModuleRow("5b",  352,  192,  320,  192,  224,  "max",  128,  1),
 )
 # fmt: on
+
+TOWER_READS = "4c"
+TOWER_FILTERS = 128  # of its 1x1 convolution
+TOWER_UNITS = 768  # of its fully connected layer
+TOWER_LOSS_WEIGHT = 0.4  # the main classifier's is 1
+
+
+class TowerPool(NamedTuple):
+    window: int
+    stride: int
+    output_side: int
+
+
+def tower_pool(image_size: int) -> TowerPool:
+    """The side tower's average pool: the paper's 5x5 of stride 3 at 224 pixels, and 2x2 of stride 2 at 64."""
+    input_side = math.ceil(image_size / 16)
+    output_side = min(4, math.ceil(input_side / 2))
+    stride = input_side // output_side
+    window = input_side - (output_side - 1) * stride
+    return TowerPool(window, stride, output_side)
 
 
 def scaled(channels: int, width: float) -> int:

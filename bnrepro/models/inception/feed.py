@@ -47,7 +47,7 @@ class Feed:
                     pixels = augment.shifted(self.train_squares.pixels, self.train_squares.rows[members], size, random)
                 else:
                     pixels = np.stack([next(streamed) for _ in members])
-                images = augment.distorted(pixels, settings.distortion, random, self.device)
+                images = augment.distorted(pixels, settings.distortion, settings.pixel_unit, random, self.device)
                 yield images, torch.tensor(self.images.train.labels[members], device=self.device)
 
     def validation(self) -> Iterator[Batch]:
@@ -62,7 +62,8 @@ class Feed:
                 pixels = crops.centre(self.validation_squares[members], size)
             else:
                 pixels = np.concatenate([next(streamed) for _ in members])
-            yield augment.normalized(pixels, self.device), torch.tensor(split.labels[members], device=self.device)
+            images = augment.normalized(pixels, self.settings.pixel_unit, self.device)
+            yield images, torch.tensor(split.labels[members], device=self.device)
 
     def _members(self, step: int) -> np.ndarray:
         return self.order.batches(step, 1).reshape(self.settings.processes, -1)[self.rank]

@@ -7,13 +7,12 @@ import copy
 import logging
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from bnrepro.errors import RunFailed
 from bnrepro.models.inception.backend import real_fp32
 from bnrepro.models.inception.layers import layout_for
-from bnrepro.models.inception.network import build_network, moved
+from bnrepro.models.inception.network import Inception, TrainingLoss, build_network, moved
 from bnrepro.models.inception.settings import InceptionSettings
 
 log = logging.getLogger(__name__)
@@ -43,11 +42,12 @@ def check_gradients(settings: InceptionSettings, device: torch.device) -> None:
     )
 
 
-def _gradients(network: nn.Sequential, images: Tensor, device: torch.device) -> dict[str, Tensor]:
+def _gradients(network: Inception, images: Tensor, device: torch.device) -> dict[str, Tensor]:
     network = moved(copy.deepcopy(network), device)
     labels = torch.arange(len(images), device=device) % _CLASSES
     with real_fp32():  # TF32's rounding would hide a fault
-        F.cross_entropy(network(images.to(device, memory_format=layout_for(device))), labels).backward()
+        loss, _ = TrainingLoss(network)(images.to(device, memory_format=layout_for(device)), labels)
+        loss.backward()
     return {name: each.grad.cpu().double() for name, each in network.named_parameters() if each.grad is not None}
 
 

@@ -60,13 +60,13 @@ class LocalResponseNorm(nn.Module):
     """
 
     SIZE = 5
-    ALPHA = 1e-4
     band: Tensor
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, alpha: float) -> None:
         super().__init__()
+        self.alpha = alpha
         distance = (torch.arange(channels)[:, None] - torch.arange(channels)).abs()
-        band = (distance <= self.SIZE // 2) * (self.ALPHA / self.SIZE)
+        band = (distance <= self.SIZE // 2) * (alpha / self.SIZE)
         self.register_buffer("band", band[:, :, None, None], persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -5,34 +5,80 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from bnrepro.batchnorm.layers import PerActivationBatchNorm
 from bnrepro.data.randomness import Purpose, torch_seed
-from bnrepro.models.inception.architecture import MODULES, STEM_CHANNELS, ModuleRow, scaled
+from bnrepro.models.inception.architecture import (
+    MODULES,
+    STEM_CHANNELS,
+    TOWER_FILTERS,
+    TOWER_LOSS_WEIGHT,
+    TOWER_READS,
+    TOWER_UNITS,
+    ModuleRow,
+    scaled,
+    tower_pool,
+)
 from bnrepro.models.inception.layers import AveragePool, Branches, LocalResponseNorm, SeparableConv, layout_for
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.norms.layers import make_norm
 from bnrepro.settings import is_other_norm
 
 
+class Inception(nn.Module):
+    """The body of Figure 5, and its classifier. The side tower only helps to train them: see `TrainingLoss`."""
+
+    def __init__(self, body: nn.Sequential, head: nn.Sequential, side_tower: nn.Sequential | None) -> None:
+        super().__init__()
+        self.body = body
+        self.head = head
+        self.side_tower = side_tower
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.body(images))
+
+
+class TrainingLoss(nn.Module):
+    """What training minimises. It is a module so that DistributedDataParallel can wrap it."""
+
+    def __init__(self, network: Inception) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the whole loss, and the main classifier's part of it, which is the one that is logged."""
+        x = images
+        tower_loss: Tensor | float = 0.0
+        for name, module in self.network.body.named_children():
+            x = module(x)
+            if name == TOWER_READS and self.network.side_tower is not None:
+                tower_loss = F.cross_entropy(self.network.side_tower(x).float(), labels)
+        main_loss = F.cross_entropy(self.network.head(x).float(), labels)
+        return main_loss + TOWER_LOSS_WEIGHT * tower_loss, main_loss.detach()
+
+
 @torch.random.fork_rng(devices=[])
-def build_network(settings: InceptionSettings, classes: int) -> nn.Sequential:
-    """The network with its seed's initial weights, which are the same with and without BN."""
+def build_network(settings: InceptionSettings, classes: int) -> Inception:
+    """The network with its seed's initial weights, which are the same with and without BN, or the side tower."""
     torch.default_generator.manual_seed(torch_seed(Purpose.LAYERS, settings.seed))  # for a user's own layer
     stem, channels = _stem(settings)
     body: OrderedDict[str, nn.Module] = OrderedDict(stem=stem)
+    output_channels = {}
     for row in MODULES:
         body[row.name], channels = _module(settings, row, channels)
+        output_channels[row.name] = channels
     head = nn.Sequential(
         nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(settings.dropout), nn.Linear(channels, classes)
     )
-    network = nn.Sequential(OrderedDict(body=nn.Sequential(body), head=head))
+    side_tower = _side_tower(settings, output_channels[TOWER_READS], classes) if settings.side_tower else None
+    network = Inception(nn.Sequential(body), head, side_tower)
     _initialize(network, settings)
-    return network.to(memory_format=torch.channels_last)
+    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def moved(network: nn.Sequential, device: torch.device) -> nn.Sequential:
+def moved(network: Inception, device: torch.device) -> Inception:
     return network.to(device, memory_format=layout_for(device))  # type: ignore[call-overload]
 
 
@@ -41,7 +87,7 @@ def count_parameters(network: nn.Module) -> int:
 
 
 def weighted_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Conv2d | nn.Linear]]:
-    """The convolutions and the classifier, but none that a user's normalization has inside it."""
+    """The convolutions and the linear layers, but none that a user's normalization has inside it."""
     for name, layer in module.named_children():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             yield prefix + name, layer
@@ -73,10 +119,10 @@ def _stem(settings: InceptionSettings) -> tuple[nn.Sequential, int]:
         SeparableConv(3, first, bias=not settings.bn),
         *_nonlinearity(settings, first),
         nn.MaxPool2d(3, stride=2, padding=1),
-        *([LocalResponseNorm(first)] if settings.lrn else []),
+        *([LocalResponseNorm(first, settings.lrn_alpha)] if settings.lrn else []),
         *_convolution(settings, first, second, 1),
         *_convolution(settings, second, third, 3),
-        *([LocalResponseNorm(third)] if settings.lrn else []),
+        *([LocalResponseNorm(third, settings.lrn_alpha)] if settings.lrn else []),
         nn.MaxPool2d(3, stride=2, padding=1),
     )
     return stem, third
@@ -108,6 +154,22 @@ def _module(settings: InceptionSettings, row: ModuleRow, inputs: int) -> tuple[B
         branches["pool"].insert(1, AveragePool(row.stride))
     module = Branches(**{name: nn.Sequential(*layers) for name, layers in branches.items() if layers})
     return module, one + three + double + (projection or inputs)
+
+
+def _side_tower(settings: InceptionSettings, inputs: int, classes: int) -> nn.Sequential:
+    pool = tower_pool(settings.image_size)
+    filters = scaled(TOWER_FILTERS, settings.width)
+    units = scaled(TOWER_UNITS, settings.width)
+    return nn.Sequential(
+        nn.AvgPool2d(pool.window, pool.stride),
+        *_convolution(settings, inputs, filters, 1),
+        nn.Flatten(),
+        nn.Linear(filters * pool.output_side**2, units, bias=not settings.bn),
+        nn.Unflatten(1, (units, 1, 1)),  # every normalization in Inception is given feature maps
+        *_nonlinearity(settings, units),
+        nn.Flatten(),
+        nn.Linear(units, classes),
+    )
 
 
 @torch.no_grad()

@@ -10,6 +10,9 @@ from bnrepro.settings import Checked, EvalEvery, Seed, Steps
 from bnrepro.text import suggest
 
 PAPER_BATCH = 32
+CAFFE_LRN_ALPHA = 1e-4  # which goes with pixels from 0 to 255
+_LEAST_PIXEL_UNIT = 1e-3
+_MOST_PIXEL_UNIT = 1e4
 
 _INCEPTION: dict[str, Any] = {
     "norm": "none",
@@ -42,10 +45,11 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 RATE_MULTIPLES = {"bn-x5": 5, "bn-x30": 30, "bn-x5-sigmoid": 5, "inception-x5": 5}
 
-# The rate is Inception's, of which the variants take their multiples.
+# The rate is Inception's, of which the variants take their multiples. He's weights expect an input of about unit
+# variance, which photographs have in units of 63.75. Xavier's, at the paper's rate, go with Caffe's unscaled pixels.
 PRESETS: dict[str, dict[str, Any]] = {
-    "small": {"width": 0.25, "image_size": 64, "lr": 0.015, "init": "he", "warmup": 300},
-    "paper": {"width": 1.0, "image_size": 224, "lr": 0.0015, "init": "xavier", "warmup": 0},
+    "small": {"width": 0.25, "image_size": 64, "lr": 0.015, "init": "he", "warmup": 300, "pixel_unit": 63.75},
+    "paper": {"width": 1.0, "image_size": 224, "lr": 0.0015, "init": "xavier", "warmup": 0, "pixel_unit": 1.0},
 }
 # Steps, and steps between evaluations; None stands for the other variants.
 # The small runs are long enough to level off, and have about 80 evaluations each, which puts a speed-up within 5%.
@@ -65,6 +69,13 @@ def defaults_of(variant: str, preset: str) -> dict[str, Any]:
     steps, eval_every = _LENGTHS[preset].get(variant, _LENGTHS[preset][None])
     lr = round(PRESETS[preset]["lr"] * RATE_MULTIPLES.get(variant, 1), 6)
     return VARIANTS[variant] | PRESETS[preset] | {"lr": lr, "steps": steps, "eval_every": eval_every}
+
+
+def default_lrn_alpha(norm: str, pixel_unit: float) -> float:
+    """The alpha with which LRN acts as Caffe's does. LRN sums squares, and a normalization undoes the pixels' scale."""
+    if norm != "none":
+        return CAFFE_LRN_ALPHA
+    return float(f"{CAFFE_LRN_ALPHA * pixel_unit**2:.12g}")
 
 
 class InceptionSettings(NormalizedSettings):
@@ -106,6 +117,23 @@ class InceptionSettings(NormalizedSettings):
     decay_steps: int = Field(
         default=0, ge=0, description="Steps for a tenfold decay, in place of the preset's schedule and fast-decay."
     )
+    staleness: int = Field(
+        default=0,
+        ge=0,
+        le=1000,
+        description="Apply each gradient N updates late, as asynchronous SGD does. The paper's was about 49.",
+    )
+
+    side_tower: bool = Field(default=True, description="The auxiliary classifier on module 4c, for training only.")
+    pixel_unit: float = Field(
+        ge=_LEAST_PIXEL_UNIT, le=_MOST_PIXEL_UNIT, description="What the centred pixels are divided by."
+    )
+    lrn_alpha: float = Field(
+        default=CAFFE_LRN_ALPHA,
+        ge=0,
+        le=1e6,
+        description="LRN's constant. Without a normalization, the default is multiplied by the square of pixel-unit.",
+    )
 
     def __init__(self, **values: Any) -> None:  # tells type checkers that the variant fills in the rest
         super().__init__(**values)
@@ -118,7 +146,11 @@ class InceptionSettings(NormalizedSettings):
             raise ValueError(f"There is no variant '{variant}'. {suggest(variant, VARIANTS).rstrip('.')}")
         if preset not in PRESETS:
             raise ValueError(f"There is no preset '{preset}'. {suggest(preset, PRESETS).rstrip('.')}")
-        return defaults_of(variant, preset) | with_norm(given)
+        values = defaults_of(variant, preset) | with_norm(given)
+        pixel_unit = values["pixel_unit"]
+        if isinstance(pixel_unit, int | float) and _LEAST_PIXEL_UNIT <= pixel_unit <= _MOST_PIXEL_UNIT:
+            values.setdefault("lrn_alpha", default_lrn_alpha(values["norm"], pixel_unit))
+        return values
 
     @model_validator(mode="after")
     def _check_bn(self) -> Self:
@@ -127,6 +159,9 @@ class InceptionSettings(NormalizedSettings):
         if self.initial_beta and not self.bn:
             raise ValueError("initial-beta needs a variant with BN")
         return self
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"lrn_alpha": default_lrn_alpha(self.norm, self.pixel_unit)}
 
     @property
     def variant_name(self) -> str:

@@ -3,32 +3,38 @@
 import warnings
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from bnrepro.models.inception.backend import Backend
 from bnrepro.models.inception.layers import layout_for
+from bnrepro.models.inception.network import Inception, TrainingLoss
 
 
 class TorchEngine:
-    def __init__(self, network: nn.Module, backend: Backend, distributed: bool = False) -> None:
-        self.network, self.backend = network, backend
-        self.model = DistributedDataParallel(network) if distributed else network
+    def __init__(self, network: Inception, backend: Backend, distributed: bool = False) -> None:
+        self.network = network
+        self.backend = backend
+        self.loss: TrainingLoss | DistributedDataParallel = TrainingLoss(network)
         if distributed:
-            # A 1x1 weight and its gradient can have different strides for the very same layout.
-            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+            self.loss = DistributedDataParallel(self.loss)
 
     def set_gradients(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Give each parameter its gradient on this batch, and return the main classifier's loss."""
         self.network.train().zero_grad()
-        loss = F.cross_entropy(self._logits(self.model, images), labels)
-        loss.backward()
-        return loss.detach()
+        with self.backend.autocast():
+            total_loss, main_loss = self.loss(_laid_out(images), labels)
+        with warnings.catch_warnings():
+            # A 1x1 weight and its gradient can have different strides for the very same layout.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+            total_loss.backward()
+        return main_loss
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
-        return self._logits(self.network.eval(), images)
-
-    def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
         with self.backend.autocast():
-            return model(images.contiguous(memory_format=layout_for(images.device))).float()
+            return self.network.eval()(_laid_out(images)).float()
+
+
+def _laid_out(images: Tensor) -> Tensor:
+    return images.contiguous(memory_format=layout_for(images.device))

@@ -2,21 +2,21 @@
 
 import logging
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from bnrepro.data.photos.image_set import ImageSet
 from bnrepro.data.randomness import Purpose, torch_seed
 from bnrepro.models.inception.backend import Backend
 from bnrepro.models.inception.feed import Batch, Feed
 from bnrepro.models.inception.gradient_check import check_gradients
-from bnrepro.models.inception.network import build_network, moved, weighted_layers
+from bnrepro.models.inception.network import build_network, moved
+from bnrepro.models.inception.optimizer import DelayedSgd
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.inception.torch_engine import TorchEngine
 from bnrepro.models.norms import NORM_TITLES
@@ -25,7 +25,6 @@ from bnrepro.models.trainer import Measurement, State, Team
 log = logging.getLogger(__name__)
 
 NETWORK_PREFIX = "network."
-MOMENTUM = 0.9  # GoogLeNet's; the paper does not state its own
 
 
 class InceptionTrainer:
@@ -46,10 +45,10 @@ class InceptionTrainer:
             from bnrepro.models.inception.fused.engine import FusedEngine
             from bnrepro.models.simd.jit import aligned_zeros
 
-            self.optimizer, self.momentum = make_optimizer(self.network, settings, joined_in=aligned_zeros)
+            self.optimizer = DelayedSgd(self.network, settings, joined_in=aligned_zeros)
             self.engine: FusedEngine | TorchEngine = FusedEngine(self.network, settings.image_size, backend.precision)
         else:
-            self.optimizer, self.momentum = make_optimizer(self.network, settings)
+            self.optimizer = DelayedSgd(self.network, settings)
             self.engine = TorchEngine(self.network, backend, distributed=team.size > 1)
 
     def advance(self, step: int, count: int) -> np.ndarray:
@@ -58,10 +57,8 @@ class InceptionTrainer:
         for now in range(step, step + count):
             if self.settings.dropout or self.settings.norm not in NORM_TITLES:  # a user's layer may draw too
                 torch.manual_seed(torch_seed(Purpose.DROPOUT, self.settings.seed, now, self.team.rank))
-            for group in self.optimizer.param_groups:
-                group["lr"] = self.settings.learning_rate(now, self.training_images)
             losses.append(self.engine.set_gradients(*next(self.batches)))
-            self.optimizer.step()
+            self.optimizer.step(now, self.settings.learning_rate(now, self.training_images))
         return self.team.total(torch.stack(losses).cpu().numpy()) / self.team.size
 
     def measure(self, step: int) -> Measurement:
@@ -85,9 +82,7 @@ class InceptionTrainer:
         return Measurement(top1 / count, total_loss / count if finite else math.nan, columns)
 
     def _tensors(self) -> dict[str, Tensor]:
-        weights = self.network.state_dict(prefix=NETWORK_PREFIX)
-        parameters = self.network.named_parameters(prefix="momentum")
-        return weights | {name: self.momentum[p] for name, p in parameters}
+        return self.network.state_dict(prefix=NETWORK_PREFIX) | self.optimizer.tensors()
 
     def state(self) -> State:
         return {name: tensor.cpu().numpy() for name, tensor in self._tensors().items()}
@@ -107,37 +102,3 @@ def rank_of_label(scores: Tensor, labels: Tensor) -> Tensor:
     """The label's place among the classes, from 0. Of equal scores the first class leads, as with argmax."""
     order = scores.argsort(dim=1, descending=True, stable=True)
     return (order == labels[:, None]).int().argmax(dim=1)
-
-
-def make_optimizer(
-    network: nn.Module, settings: InceptionSettings, joined_in: Callable[[int], Any] | None = None
-) -> tuple[torch.optim.SGD, dict[Tensor, Tensor]]:
-    """Also return each parameter's momentum.
-
-    Half of torch's step goes on visiting 200 small tensors. Given `joined_in`, which allocates zeros, they become
-    pieces of one tensor for each group. From then on their gradients must be set in place.
-    """
-    decayed = {layer.weight for _, layer in weighted_layers(network)}
-    weights = [each for each in network.parameters() if each in decayed]
-    others = [each for each in network.parameters() if each not in decayed]  # biases, gamma and beta
-    momentum: dict[Tensor, Tensor] = {each: torch.zeros_like(each) for each in network.parameters()}
-    if joined_in:
-        weights, others = ([_join(group, momentum, joined_in)] for group in (weights, others))
-    groups: list[dict[str, Any]] = [{"params": weights, "weight_decay": settings.weight_decay}, {"params": others}]
-    optimizer = torch.optim.SGD(groups, settings.lr, MOMENTUM, fused=True)
-    for each in weights + others:
-        optimizer.state[each]["momentum_buffer"] = momentum[each]
-    return optimizer, momentum
-
-
-def _join(parameters: list[nn.Parameter], momentum: dict[Tensor, Tensor], zeros: Callable[[int], Any]) -> nn.Parameter:
-    values, gradients, velocities = (torch.from_numpy(zeros(sum(map(torch.numel, parameters)))) for _ in range(3))
-    start = 0
-    for each in parameters:
-        piece = each.shape, each.stride(), start
-        each.data = values.as_strided(*piece).copy_(each.data)
-        each.grad, momentum[each] = gradients.as_strided(*piece), velocities.as_strided(*piece)
-        start += each.numel()
-    joined = nn.Parameter(values)
-    joined.grad, momentum[joined] = gradients, velocities
-    return joined

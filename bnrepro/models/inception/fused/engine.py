@@ -1,12 +1,14 @@
-"""Run a network's body as a list of stages, and its head in torch."""
+"""Run a network's body as a list of stages, and its classifiers in torch."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bnrepro.models.inception.architecture import TOWER_LOSS_WEIGHT, TOWER_READS
 from bnrepro.models.inception.fused import BATCH
 from bnrepro.models.inception.fused.convolution import put_examples_last
 from bnrepro.models.inception.fused.convolution_stages import (
@@ -21,11 +23,12 @@ from bnrepro.models.inception.fused.convolution_stages import (
 from bnrepro.models.inception.fused.maps import Map, Stage
 from bnrepro.models.inception.fused.stages import Nonlinearity, Pool, ResponseNorm
 from bnrepro.models.inception.layers import Branches, LocalResponseNorm, SeparableConv
+from bnrepro.models.inception.network import Inception
 from bnrepro.models.simd.tiles import enable_tiles
 
 
 class FusedEngine:
-    def __init__(self, network: nn.Sequential, image_size: int, precision: str = "fp32") -> None:
+    def __init__(self, network: Inception, image_size: int, precision: str = "fp32") -> None:
         self.packer = Packer()
         self.convolution: Callable[[Map, Tensor, int], Stage] = Convolution
         first: Callable[[int, SeparableConv], FirstConvolution] = FirstConvolution
@@ -33,37 +36,48 @@ class FusedEngine:
             on_tiles = enable_tiles()
             self.convolution = partial(TiledConvolution if on_tiles else Bf16Convolution, packer=self.packer)
             first = partial(TiledFirstConvolution if on_tiles else Bf16FirstConvolution, packer=self.packer)
-        body, self.head = network
-        stem, *modules = body.children()
+        self.head = network.head
+        self.side_tower = network.side_tower
+        (_, stem), *modules = network.body.named_children()
         separable, *layers = stem.children()
         assert isinstance(separable, SeparableConv)
         self.first = first(image_size, separable)
         self.stages: list[Stage] = [self.first]
-        self.output = self._add([*layers, *modules], self.first.y, separable.pointwise.bias)
+        self.output = self._add(layers, self.first.y, separable.pointwise.bias)
+        for name, module in modules:
+            self.output = self._add([module], self.output)
+            if name == TOWER_READS:
+                self.tower_input = self.output
+                self.stages_below_tower = len(self.stages)
 
     def set_gradients(self, images: Tensor, labels: Tensor) -> Tensor:
-        features = self._forward(images, training=True).requires_grad_()
-        self.head.train().zero_grad(set_to_none=False)
-        loss = F.cross_entropy(self.head(features), labels)
-        loss.backward()
-        assert features.grad is not None
-        self.output.gradient[:] = features.grad.flatten(2).permute(2, 1, 0).numpy()
-        for stage in reversed(self.stages):
+        """Give each parameter its gradient on this batch, and return the main classifier's loss."""
+        self._forward(images, training=True)
+        loss, gradient = _classify(self.head, self.output, labels, weight=1.0)
+        self.output.gradient[:] = gradient
+        for stage in reversed(self.stages[self.stages_below_tower :]):
             stage.backward()
-        return loss.detach()
+        if self.side_tower is not None:
+            _, gradient = _classify(self.side_tower, self.tower_input, labels, TOWER_LOSS_WEIGHT)
+            self.tower_input.gradient += gradient
+        for stage in reversed(self.stages[: self.stages_below_tower]):
+            stage.backward()
+        return loss
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
         self.head.eval()
-        return torch.cat([self.head(self._forward(part, training=False))[: len(part)] for part in images.split(BATCH)])
+        logits = []
+        for part in images.split(BATCH):
+            self._forward(part, training=False)
+            logits.append(self.head(_as_tensor(self.output))[: len(part)])
+        return torch.cat(logits)
 
-    def _forward(self, images: Tensor, training: bool) -> Tensor:
+    def _forward(self, images: Tensor, training: bool) -> None:
         self.packer.forget()
         put_examples_last(self.first.image, images.numpy())
         for stage in self.stages:
             stage.forward(training)
-        side = self.output.side
-        return torch.from_numpy(self.output.values).permute(2, 1, 0).unflatten(2, (side, side))
 
     def _add(
         self, layers: Iterable[nn.Module], x: Map, before_nonlinearity: nn.BatchNorm2d | Tensor | None = None
@@ -110,3 +124,18 @@ class FusedEngine:
                 end.x.gradient = end.y.gradient
             channel += end.y.channels
         return output
+
+
+def _as_tensor(features: Map) -> Tensor:
+    """The map's values as [example, channel, row, column], in the same memory."""
+    return torch.from_numpy(features.values).permute(2, 1, 0).unflatten(2, (features.side, features.side))
+
+
+def _classify(classifier: nn.Module, features: Map, labels: Tensor, weight: float) -> tuple[Tensor, np.ndarray]:
+    """Set the classifier's gradients of `weight` times its loss. Return the loss, and the gradient to the map."""
+    inputs = _as_tensor(features).requires_grad_()
+    classifier.train().zero_grad(set_to_none=False)
+    loss = F.cross_entropy(classifier(inputs), labels)
+    (weight * loss).backward()
+    assert inputs.grad is not None
+    return loss.detach(), inputs.grad.flatten(2).permute(2, 1, 0).numpy()

@@ -67,7 +67,7 @@ class ResponseNorm(Stage):
     def __init__(self, x: Map, layer: LocalResponseNorm) -> None:
         self.x, self.y = x, Map.zeros(x.side, x.channels)
         self.inverse_root = zero_map(x.side, x.channels)
-        self.window = layer.SIZE // 2, layer.ALPHA / layer.SIZE
+        self.window = layer.SIZE // 2, layer.alpha / layer.SIZE
 
     def forward(self, training: bool) -> None:
         pooling.response_norm(self.y.values, self.inverse_root, self.x.values, *self.window)
