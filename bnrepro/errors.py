@@ -53,5 +53,6 @@ def explaining_lack_of_memory() -> Iterator[None]:
             raise
         cause = str(error).partition("\n")[0] or "an allocation failed"
         raise RunFailed(
-            f"Out of memory: {cause:.200}\nLower --batch-size, --width or --image-size, or allow more memory."
+            f"Out of memory: {cause:.200}\n"
+            "Lower --batch-size, --width, --image-size or --staleness, or allow more memory."
         ) from error

@@ -22,12 +22,17 @@ def usable_cores() -> int:
     return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
-def default_jobs() -> int:
-    """One a core, as far as the memory goes."""
+def usable_memory() -> float:
+    """In bytes: the machine's, or a container's limit. It is infinite where the system does not say."""
     memory = [limit for [limit] in (*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes"))]
     if hasattr(os, "sysconf"):
         memory.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    return max(1, min([usable_cores(), *(limit // _BYTES_A_JOB for limit in memory)]))
+    return min(memory, default=math.inf)
+
+
+def default_jobs() -> int:
+    """One a core, as far as the memory goes."""
+    return max(1, int(min(usable_cores(), usable_memory() / _BYTES_A_JOB)))
 
 
 def _limits(controller: str, *files: str) -> Iterator[list[int]]:

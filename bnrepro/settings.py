@@ -3,7 +3,7 @@
 import hashlib
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -160,6 +160,10 @@ class Settings(Checked):
 
     def has_preset(self, name: str) -> bool:
         return name == self.preset_name
+
+    def keys_that_follow(self, varied: Collection[str]) -> list[str]:
+        """The settings whose values merely follow from those that an experiment varies."""
+        return []
 
     def describe_data(self, name: str, classes: int) -> str:
         return name

@@ -15,6 +15,7 @@ import numpy as np
 from bnrepro.claims.answer import TITLES, Answer
 from bnrepro.claims.catalogue import EXPERIMENTS, draw, verify
 from bnrepro.claims.inception import ensemble, variants
+from bnrepro.claims.inception.sweeps import INCEPTION_LOW_RATE, INCEPTION_LOW_RATE_X5
 from bnrepro.claims.limits import batches, gradient_growth, recurrent, statistics
 from bnrepro.claims.measures import standalone_log, steps_needed
 from bnrepro.claims.method import algebra, construction, depth, jacobian, rates, regularisation
@@ -91,7 +92,7 @@ class Tables:
         return excerpt(draw("fig3", self.found), keys, rows=5)
 
     def low_rate(self) -> str:
-        sweeps = (variants.INCEPTION_LOW_RATE, variants.INCEPTION_LOW_RATE_X5)
+        sweeps = (INCEPTION_LOW_RATE, INCEPTION_LOW_RATE_X5)
         found = find([self.reference / "runs" / sweep.name for sweep in sweeps])
         keys = ("model", "seeds", "steps_to_target", "speed_up", "speed_up_low", "speed_up_high", "best_accuracy")
         with without_hints():  # it lacks variants on purpose

@@ -7,14 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bnrepro import paper
-from bnrepro.claims.inception.figures import speed_up_interval, steps_by_variant
 from bnrepro.claims.verdicts import Judgement, judge
 from bnrepro.models.inception.settings import RATE_MULTIPLES, InceptionSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.runs.evidence import Sample
-from bnrepro.runs.groups import Group, presets_of
-from bnrepro.runs.intervals import FEWEST_SEEDS
-from bnrepro.runs.upgrade import FORMER_DEFAULTS
+from bnrepro.runs.groups import describe_release, presets_of
 from bnrepro.text import counted
 
 TITLES = ("Question", "The paper", "We find", "With both sides tuned")
@@ -30,7 +27,6 @@ class Source(NamedTuple):
     control: str = ""  # how its measure starts. Without that, the claim's own test
     effect: float | None = None  # in place of the test's own, where the question asks less than the claim
     is_cost: bool = False
-    is_from_figure_3: bool = False  # as the paper's figure beside it is
 
 
 class Question(NamedTuple):
@@ -45,7 +41,7 @@ QUESTIONS = [
     Question(
         "Is it faster?",
         f"Yes, {paper.speed_up('bn-x5'):.1f}x",
-        [Source("MNIST", "mnist-faster"), Source("BN-x5", "x5-faster", is_from_figure_3=True)],
+        [Source("MNIST", "mnist-faster"), Source("BN-x5", "x5-faster", effect=1)],
         [Source("MNIST", "mnist-faster", "Tuned"), Source("Race", "x5-faster", "In the tuned race", effect=1)],
     ),
     Question(
@@ -125,8 +121,6 @@ class Answer:
         if source.effect is not None:
             reading = judge(replace(reading.test, effect=source.effect), sample)
         word = _WORDS[str(reading.verdict)] if reading.interval else counted(len(sample.values), "seed")
-        if source.is_from_figure_3:
-            word, value = _as_in_figure_3(sample.groups)
         return f"{source.label}: {word}, {value} [{self._settings.index(settings) + 1}]"
 
     def text(self) -> str:
@@ -143,17 +137,6 @@ class Answer:
         return "\n".join([lines_of([[title] for title in TITLES]), rule, body, textwrap.fill(self.note, len(rule))])
 
 
-def _as_in_figure_3(groups: Sequence[Group]) -> tuple[str, str]:
-    """Whether the second variant is faster than the first, and how much."""
-    baseline, entry = steps_by_variant({group.variant: group for group in groups}, None)[2].values()
-    if not (baseline.steps and entry.steps):
-        return _WORDS["inconclusive"], "a miss"
-    low, high = speed_up_interval(baseline, entry)
-    verdict = "holds" if low and low > 1 else "does-not-hold" if high and high < 1 else "inconclusive"
-    seeds = min(each.curves.shape[1] for each in (baseline, entry))
-    return _WORDS[verdict] if seeds >= FEWEST_SEEDS else counted(seeds, "seed"), f"{baseline.steps / entry.steps:.1f}x"
-
-
 def _settings_of(sample: Sample) -> str:
     if not sample.groups:  # an experiment that trains its own networks
         return f"{sample.data}, {_PRESETS['plain']}"
@@ -162,8 +145,6 @@ def _settings_of(sample: Sample) -> str:
         return f"{group.facts['data']}, {' and '.join(_PRESETS[name] for name in presets_of(sample.groups))}"
     if group.facts["command"] != InceptionSettings.command:
         return f"An LSTM on {group.facts['data']}"
-    former = f", {FORMER_DEFAULTS}" * (group.has_former_defaults and not group.runs[0].in_race)
-    tuned = ", tuned" * group.runs[0].in_race
-    return (
-        f"{'Scaled-down' if group.settings.is_light else 'Full-size'} Inception on {group.facts['data']}{former}{tuned}"
-    )
+    size = "Scaled-down" if group.settings.is_light else "Full-size"
+    origin = ", tuned" if group.runs[0].in_race else describe_release(group)
+    return f"{size} Inception on {group.facts['data']}{origin}"

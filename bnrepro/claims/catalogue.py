@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import TypeVar
 
-from bnrepro.claims.inception import ensemble, variants
+from bnrepro.claims.inception import changes, ensemble, staleness, variants
 from bnrepro.claims.inception import figures as inception_figures
+from bnrepro.claims.inception import sweeps as inception_sweeps
 from bnrepro.claims.limits import batches, gradient_growth, recurrent, statistics
 from bnrepro.claims.method import algebra, construction, depth, jacobian, rates, regularisation
 from bnrepro.claims.mnist import activations, figure1, fit, speed_and_drift
@@ -38,7 +39,16 @@ _LIMITS = (statistics, recurrent, batches, gradient_growth)
 # In the order in which a newcomer needs them.
 _HEADINGS: dict[str, Sequence[ModuleType]] = {
     "Figure 1, on MNIST": _MNIST,
-    "Figures 2 to 4, with Inception": (inception_figures, ensemble, variants, race_figures, tuning),
+    "Figures 2 to 4, with Inception": (
+        inception_figures,
+        ensemble,
+        staleness,
+        changes,
+        inception_sweeps,
+        variants,
+        race_figures,
+        tuning,
+    ),
     "For any runs": (curves, sweep),
     "The method": _METHOD,
     "Why BN works": _WHY,

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from bnrepro.data.digits import MNIST_FINGERPRINT
 from bnrepro.runs.copies import conflict, findings_disagree
-from bnrepro.runs.curves import beats_guessing, best_accuracy, fair_target, final_accuracy, steps_to_target
+from bnrepro.runs.curves import beats_guessing, fair_target, final_accuracy, steps_to_target
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.drift import EARLY, median_drift
 from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided, finding, paired
@@ -127,21 +127,6 @@ def steps_needed(groups: Sequence[Group], target: float | None = None) -> tuple[
     typical = np.exp(np.log(steps).mean(axis=0))
     listed = "; ".join(f"{group.label} {count:,.0f}" for group, count in zip(groups, typical, strict=True))
     return Sample(steps, groups, f"Steps to {target:.1%} (geometric mean): {listed}.", notes), missed
-
-
-def speed_up(groups: Sequence[Group]) -> Sample:
-    """The first group's steps to its own target, over the second's.
-
-    A miss by the second must not read as a lead, so then the steps are to a target that every run reaches.
-    """
-    sample, missed = steps_needed(groups)
-    if misses := missed[:, 1].sum():
-        sample, _ = steps_needed(groups, min(best_accuracy(run) for runs in paired(groups)[0] for run in runs))
-        lowered = f"{groups[1].label} misses the target in {counted(misses, 'run')}, so this is to a lower one."
-        sample.notes.append(lowered)
-        sample.counts_a_miss = True
-    sample.values = sample.values[:, 0] / sample.values[:, 1]
-    return sample
 
 
 def measured(groups: Sequence[Group], experiment: str, quantity: str, conditions: Sequence[str] = ("",)) -> Sample:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bnrepro.claims.catalogue import CLAIMS
 from bnrepro.claims.inception.ensemble import FIGURE_4_IMAGES, Evaluated, best_comparison
-from bnrepro.claims.inception.variants import FIG3, INCEPTION
+from bnrepro.claims.inception.sweeps import FIG3, INCEPTION
 from bnrepro.claims.mnist.activations import TrackedPair, train_pair
 from bnrepro.claims.mnist.speed_and_drift import FIG1
 from bnrepro.claims.needs import Experiment

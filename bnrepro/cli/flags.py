@@ -20,9 +20,9 @@ _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "WORD"}
 _HEADINGS = {
     "Start with": "bn preset steps seed lr data out reference suite claim require",
     "The network": "norm depth width activation placement affine init init_std init_gain initial_beta image_size "
-    "per_activation_bn lrn statistics",
+    "per_activation_bn side_tower lrn lrn_alpha pixel_unit statistics",
     "Training": "batch_size optimizer warmup dropout weight_decay fast_decay decay_steps thorough_shuffle distortion "
-    "noise train_size holdout classes_per_batch",
+    "staleness noise train_size holdout classes_per_batch",
     "What is logged or shown": "eval_every percentiles layer unit all_layers gradients tensorboard where paper overlay "
     "panel target column x by best",
     "The picture": "size font_scale caption ylim",

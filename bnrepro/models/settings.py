@@ -1,6 +1,6 @@
 """What the settings of every network share: its normalization, and the code of a user's layer."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -69,6 +69,9 @@ class NormalizedSettings(Settings):
 
     def changes(self, defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
         return {key: value for key, value in super().changes(defaults).items() if key != "layer_digest"}
+
+    def keys_that_follow(self, varied: Collection[str]) -> list[str]:
+        return ["layer_digest"] if "norm" in varied else []
 
     def refuse_edited_layer(self) -> None:
         if self.layer_digest and self.layer_digest != (now := source_digest(self.norm)):

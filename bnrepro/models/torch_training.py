@@ -59,7 +59,7 @@ def on_one_thread() -> Iterator[None]:
 
 
 @torch.random.fork_rng(devices=[])
-def check_norm(settings: NormalizedSettings, shape: tuple[int, ...]) -> None:
+def check_norm(settings: NormalizedSettings, shape: tuple[int, ...], warn: bool = True) -> None:
     """Refuse a user's layer that cannot be made, or fails on this shape or changes it. Warn of its other faults."""
     if (name := settings.norm) in NORMS:
         return
@@ -79,7 +79,8 @@ def check_norm(settings: NormalizedSettings, shape: tuple[int, ...]) -> None:
         if getattr(output, "shape", None) != shape:
             found = f"the shape {tuple(output.shape)}" if torch.is_tensor(output) else f"a {type(output).__name__}"
             raise BadInput(f"--norm {name} must keep its input's shape, but for {shape} it returns {found}.")
-    _warn_of_faults(name, shape[1], len(shape), make.func)
+    if warn:
+        _warn_of_faults(name, shape[1], len(shape), make.func)
 
 
 @cache

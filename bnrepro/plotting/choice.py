@@ -23,6 +23,7 @@ from bnrepro.runs.groups import (
 )
 from bnrepro.runs.placing import Parent
 from bnrepro.runs.run import Run
+from bnrepro.runs.upgrade import TELLING_SETTINGS, former_defaults
 from bnrepro.settings import Settings, spell_all
 from bnrepro.text import first_few
 
@@ -77,8 +78,9 @@ def choose_variants(
     runs = [run for run in found.runs if run.settings.variant_name in variants and not run.in_race and having(run)]
     chosen = choose_each(groups := logged(runs), variants)
     beside = next(iter(chosen.values()), None)
-    if beside and (others := [group for group in groups if group.is_current != beside.is_current]):
-        _name_the_others(others)
+    drawn_defaults = {group.nearest_defaults[0] for group in chosen.values()}
+    if beside and (others := [group for group in groups if group.nearest_defaults[0] not in drawn_defaults]):
+        _name_the_others(others, beside)
     missing = [variant for variant in needed if variant not in chosen]
     commands = [command_for(_like(variant, beside), found, beside) for variant in missing]
     if not chosen:
@@ -94,10 +96,15 @@ def name_left_out(groups: Sequence[Group], why: str) -> None:
         log.warning("Left out, %s: %s.", why, first_few(list(dict.fromkeys(group.label for group in groups))))
 
 
-def _name_the_others(left_out: Sequence[Group]) -> None:
+def _name_the_others(left_out: Sequence[Group], drawn: Group) -> None:
     presets = presets_of(left_out)
-    values = {"preset": presets[0]} if presets else {"warmup": left_out[0].facts["warmup"]}
-    log.info("There are also runs with %s. To draw those, add: %s", spell_all(values), where_flags(values))
+    if presets:
+        values = {"preset": presets[0]}
+    else:
+        facts = left_out[0].facts
+        values = {key: facts[key] for key in TELLING_SETTINGS if facts[key] != drawn.facts[key]}
+    if values:
+        log.info("There are also runs with %s. To draw those, add: %s", spell_all(values), where_flags(values))
 
 
 def simplest_family(groups: Sequence[Group], *varied: str, rank: Callable[[Group], Any] = lambda _: 0) -> list[Group]:
@@ -128,9 +135,14 @@ def _like(variant: str, beside: Group | None) -> Settings:
         alike = beside.settings if beside else MnistSettings()
         assert isinstance(alike, MnistSettings)
         return alike.replace(bn=True, batch_size=max(2, alike.batch_size)) if variant == "bn" else alike.without_norm()
-    scale = ("steps", "eval_every", "batch_size", "width", "image_size", "holdout")
-    shared = {key: value for key, value in beside.changes.items() if key in scale} if beside else {}
-    return InceptionSettings(variant=variant, preset=beside.facts["preset"] if beside else "small", **shared)
+    values = {"variant": variant}
+    if beside:
+        scale = ("steps", "eval_every", "batch_size", "width", "image_size", "holdout", "staleness", "side_tower")
+        values["preset"] = beside.facts["preset"]
+        if beside.former_release:
+            values |= former_defaults(values, beside.former_release)
+        values |= {key: value for key, value in beside.changes.items() if key in scale}
+    return InceptionSettings(**values)
 
 
 def spread_out(layers: list[int], most: int) -> list[int]:

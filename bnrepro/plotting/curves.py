@@ -10,6 +10,7 @@ from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import Found, known_key
 from bnrepro.runs.groups import Group, describe_data, differing_keys, presets_of
+from bnrepro.runs.upgrade import TELLING_SETTINGS
 from bnrepro.settings import spell_all
 from bnrepro.text import first_few
 
@@ -41,6 +42,8 @@ def check_line_count(count: int) -> None:
 def labels(groups: Sequence[Group]) -> list[str]:
     """Each group's variant, with the settings that tell it from the others."""
     changed = {key for group in groups for key in group.changes} | {"preset", "data", "fingerprint", "numerics_version"}
+    if len({group.former_release for group in groups}) > 1:
+        changed.update(TELLING_SETTINGS)
     keys = [key for key in differing_keys([group.facts for group in groups]) if key in {*changed, "layer_digest"}]
     keys = [key for key in keys if key != "norm" or any(key in group.changes for group in groups)]
     several = len(presets_of(groups)) > 1

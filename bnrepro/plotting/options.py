@@ -23,7 +23,10 @@ class PlotOptions(UnitChoice):
     by: str | None = Field(default=None, description="sweep: the setting that gets a line for each value.")
     best: bool = Field(default=False, description="sweep: each run's best value instead of its last.")
     target: float | None = Field(
-        default=None, gt=0, le=1, description="fig2, fig3: the accuracy to reach. Default: 0.722 on Imagenette."
+        default=None,
+        gt=0,
+        le=1,
+        description="fig2, fig3, changes, staleness: the accuracy to reach. Default: 0.722 on Imagenette.",
     )
     paper: bool = Field(default=False, description="fig1 to fig4: the paper's own alone, which needs no runs.")
     overlay: bool = Field(default=False, description="fig1, fig2: the paper's curves too, in grey.")

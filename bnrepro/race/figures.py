@@ -19,7 +19,6 @@ from bnrepro.runs.curves import best_accuracy, smoothed, steps_to_target
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.evidence import Undecided
 from bnrepro.runs.folder import DEFAULT_RUNS
-from bnrepro.runs.intervals import ratio_with_interval
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +72,11 @@ def race_figure(found: Found, options: PlotOptions) -> Drawn:
             axes.set_xlim(right=1.03 * race.record.settings.steps)  # one scale, wherever the trials stopped
         finals.set_ylim(0, None)
     about = " ".join(sentence for race in races for sentence in _describe(race))
-    rule = "Steps and seconds are geometric means over the seeds, in which a miss counts at the budget."
-    rule += " `bnrepro plot speed-up` shows other targets."
+    rule = (
+        "Steps and seconds are geometric means over the seeds. Without BN, a miss counts at the budget. After a miss "
+        "with BN, that row takes the highest target that all its runs, and those without BN, reach. "
+        "`bnrepro plot speed-up` shows other targets."
+    )
     chart.table = Table("The tuned race", _COLUMNS, [row for race in races for row in _rows(race)], f"{about} {rule}")
     chart.prints_table = True
     marks = "Trials show the running median: the winner in bold, and a cross where one stopped. Grey is the target."
@@ -149,7 +151,7 @@ def _rows(race: TunedRace) -> Iterator[list[str | float | None]]:
             row["seconds_to_target"] = _typical([seconds_to_target(run, target) for run in runs])
             row["best_accuracy"], row["misses"] = mean(map(best_accuracy, runs)), sum(c.missed for c in crossings)
             if entrant != "no-bn" and not race.unfinished:
-                row |= _speed_ups(race, entrant)
+                row |= _speed_up_cells(race, entrant)
         yield [row.get(column.key) for column in _COLUMNS]
 
 
@@ -157,13 +159,22 @@ def _typical(values: list[Any]) -> float | None:
     return None if None in values else geometric_mean(values) if all(values) else 0.0
 
 
-def _speed_ups(race: TunedRace, entrant: str) -> dict[str, float | None]:
+def _speed_up_cells(race: TunedRace, entrant: str) -> dict[str, float | None]:
+    """After a miss they include the lower target, and the steps and seconds to that."""
     try:
-        sample = race.speed_up(entrant)
+        compared = race.speed_up(entrant)
     except Undecided as reason:
         log.warning("%s has no speed-up. %s", FINALISTS[entrant], reason)
         return {}
-    return dict(zip(("speed_up", "speed_up_low", "speed_up_high"), ratio_with_interval(sample.values), strict=True))
+    ratio, low, high = compared.estimate
+    return {
+        "target": compared.target,
+        "steps_to_target": geometric_mean(compared.contender_steps),
+        "seconds_to_target": _typical([seconds_to_target(run, compared.target) for run in compared.contender.runs]),
+        "speed_up": ratio,
+        "speed_up_low": low,
+        "speed_up_high": high,
+    }
 
 
 def speed_ups(race: TunedRace, entrant: str) -> pd.DataFrame:
@@ -175,11 +186,11 @@ def speed_ups(race: TunedRace, entrant: str) -> pd.DataFrame:
     rows = {}
     for target in sorted({*grid.round(6).tolist(), race.target}):
         try:
-            sample = race.speed_up(entrant, target)
+            compared = race.speed_up(entrant, target)
         except Undecided:
             continue
-        if not sample.counts_a_miss:
-            rows[target] = ratio_with_interval(sample.values)
+        if not compared.contender_misses:
+            rows[target] = compared.estimate
     if not rows:
         log.warning("%s has no line: for every target, one of its runs misses.", FINALISTS[entrant])
     return pd.DataFrame(rows.values(), pd.Index(list(rows), float), ["speed_up", "low", "high"], dtype=float)

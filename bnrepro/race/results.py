@@ -4,16 +4,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from bnrepro.race import ENTRANTS, FINALISTS
 from bnrepro.race.record import RaceEntry, RaceRecord
-from bnrepro.runs.curves import beats_guessing, steps_to_target
+from bnrepro.runs.curves import steps_to_target
 from bnrepro.runs.discovery import Found
-from bnrepro.runs.evidence import Sample, Undecided, paired
+from bnrepro.runs.evidence import Undecided
 from bnrepro.runs.folder import RACE
 from bnrepro.runs.groups import Group, group_runs
 from bnrepro.runs.run import Run
+from bnrepro.runs.speed_up import SpeedUp, speed_up
 from bnrepro.text import first_few
 
 
@@ -50,26 +49,11 @@ class TunedRace:
         runs = {entry.run: self.runs.get(self.folder / entry.run) for entry in self.record.finals}
         return [name for name, run in runs.items() if not (run and run.complete)]
 
-    def speed_up(self, entrant: str, target: float | None = None) -> Sample:
-        """Steps without BN divided by the entrant's, seed by seed. A miss counts at the budget."""
+    def speed_up(self, entrant: str, target: float | None = None) -> SpeedUp:
+        """Over the winner without BN, to the race's own target unless another is given."""
         if self.unfinished or not self.target:
             raise Undecided(f"The race in {self.folder} is incomplete: {first_few(self.unfinished)}.")
-        target, groups = target or self.target, [self.finals["no-bn"], self.finals[entrant]]
-        seeds, notes = paired(groups)
-        crossings = np.array([[steps_to_target(run, target) for run in runs] for runs in seeds])
-        steps, missed = crossings[..., 0], crossings[..., 1].astype(bool)
-        if not (steps.all() and beats_guessing(target, seeds[0][0])):
-            raise Undecided("The target is no better than guessing.")
-        if missed.all():
-            raise Undecided("No run of either side reaches the target.")
-        for name, count in zip(("no-bn", entrant), missed.sum(axis=0), strict=True):
-            if count:
-                notes.append(
-                    f"{FINALISTS[name]}, {count} of {len(seeds)} runs miss the target, and count at the budget."
-                )
-        plain, other = np.exp(np.log(steps).mean(axis=0))
-        ours = f"Steps to {target:.1%} (geometric mean): {plain:,.0f} without BN, and {other:,.0f} with."
-        return Sample(steps[:, 0] / steps[:, 1], groups, ours, notes, counts_a_miss=bool(missed[:, 1].any()))
+        return speed_up(self.finals["no-bn"], self.finals[entrant], target or self.target)
 
 
 def tuned_races(found: Found) -> list[TunedRace]:

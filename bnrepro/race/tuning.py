@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bnrepro.errors import BadInput
-from bnrepro.models.inception.settings import InceptionSettings
+from bnrepro.models.inception.settings import CAFFE_LRN_ALPHA, InceptionSettings
 from bnrepro.race import ENTRANTS
 from bnrepro.runs.curves import TARGET_MARGIN
 from bnrepro.runs.target import first_reached, running_median
@@ -23,6 +23,7 @@ _RATE_FACTOR, _DECAY_FACTOR = 3, 2
 def _first_trials(entrant: str, **settings: object) -> Sweep:
     """`race` goes on from these, with a tenth of its own images held out where they have Imagenette's 940."""
     shared = {"dropout": 0.2, "weight_decay": 2e-4, "steps": 20_000, "decay_steps": 20_000, "holdout": 940}
+    shared |= {"side_tower": False, "lrn_alpha": CAFFE_LRN_ALPHA}  # the race's network has no tower, and no LRN
     purpose = f"The tuned race's first trials {ENTRANTS[entrant][0].lower()}{ENTRANTS[entrant][1:]}."
     return Sweep(f"race-{entrant}", purpose, shared | settings, {"lr": list(FIRST_RATES)}, InceptionSettings.command)
 

@@ -1,5 +1,6 @@
 """A run's folder: its files, its lock, and whether a command may train in it."""
 
+import shutil
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -140,6 +141,17 @@ class RunFolder:
             f"{self.path / METRICS} lacks {rows}. Restore the file, or train the run again:\n"
             f"  {self.command_to_train_again(record)}"
         )
+
+    def refuse_lack_of_room(self, state: State) -> None:
+        """A new checkpoint is written beside the old one, so the disk must hold two."""
+        checkpoint_bytes = sum(array.nbytes for array in state.values())
+        needed = checkpoint_bytes if (self.path / CHECKPOINT).exists() else 2 * checkpoint_bytes
+        usage = shutil.disk_usage(self.path)
+        if usage.total and needed > usage.free:  # some network file systems report no size
+            raise BadInput(
+                f"This run's checkpoints need {needed / 1e6:,.0f} MB, but {usage.free / 1e6:,.0f} MB are free for "
+                f"{self.path}. Free some space, or choose another --out."
+            )
 
     def remove_partial_files(self) -> None:
         for partial in self.path.glob(f".*{'[0-9a-f]' * 8}.partial"):

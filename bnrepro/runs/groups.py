@@ -12,8 +12,11 @@ from bnrepro.models.norms import NORM_TITLES
 from bnrepro.paper import VARIANT_TITLES
 from bnrepro.runs.copies import in_order_of_preference, without_repeats
 from bnrepro.runs.run import Run
-from bnrepro.runs.upgrade import FORMER_DEFAULTS, former_defaults
+from bnrepro.runs.upgrade import FORMER_RELEASES, former_defaults
 from bnrepro.settings import Settings, as_typed, dashed, spell, spell_all
+
+_TODAY = "today"
+_OTHER_PRESETS = "other presets"  # of MNIST
 
 
 class Ambiguous(BadInput):
@@ -53,21 +56,40 @@ class Group:
         first = self.runs[0]
         return cache(lambda ignoring: identity(first, *ignoring))
 
+    def has(self, settings: Settings, fingerprint: str) -> bool:
+        """Whether its runs have these settings, but for the seed, and that data."""
+        return self.facts["fingerprint"] == fingerprint and self.settings == settings.replace(seed=self.settings.seed)
+
     @cached_property
-    def has_former_defaults(self) -> bool:
-        """Whether it is nearer to those than to today's."""
-        former = former_defaults(self.facts)
-        return bool(former) and len(self.settings.changes(former)) < len(self.settings.changes())
+    def nearest_defaults(self) -> list[str]:
+        """Whose defaults it changes least: today's, a former release's, or MNIST's other presets'. Newest first."""
+        if self.settings.preset_name in ("plain", "tuned"):
+            return [_OTHER_PRESETS]
+        if not former_defaults(self.facts, FORMER_RELEASES[0]):
+            return [_TODAY]
+        counts = {_TODAY: len(self.settings.changes())}
+        for release in FORMER_RELEASES:
+            counts[release] = len(self.settings.changes(former_defaults(self.facts, release)))
+        return [name for name, count in counts.items() if count == min(counts.values())]
+
+    @property
+    def former_release(self) -> str | None:
+        """The release whose defaults it starts from, if those are not today's."""
+        return self.nearest_defaults[0] if self.nearest_defaults[0] in FORMER_RELEASES else None
+
+    @property
+    def former_defaults(self) -> dict[str, Any]:
+        return former_defaults(self.facts, self.former_release) if self.former_release else {}
 
     @property
     def is_current(self) -> bool:
         """Whether it starts from what the plain command gives today."""
-        return not (self.has_former_defaults or self.settings.preset_name in ("plain", "tuned"))
+        return _TODAY in self.nearest_defaults
 
     @cached_property
     def changes(self) -> dict[str, Any]:
         """How the group departs from its variant's defaults. Any photographs are as good as any others."""
-        changes = self.settings.changes(former_defaults(self.facts) if self.has_former_defaults else None)
+        changes = self.settings.changes(self.former_defaults)
         changes = {key: value for key, value in changes.items() if key not in self.settings.incidental_keys}
         if self.settings.default_fingerprint not in (None, self.facts["fingerprint"]):
             changes["data"] = self.facts["data"]
@@ -146,18 +168,24 @@ def choose(groups: Iterable[Group], variant: str) -> Group | None:
     return candidates[0] if candidates else None
 
 
-def _fullest_half(groups: Sequence[Group]) -> list[Group]:
-    """The current groups or the others, whichever have more of the variants. In a tie, the current ones."""
+def _groups_covering_most_variants(groups: Sequence[Group]) -> list[Group]:
+    """Of the groups that start from the same defaults, those with the most variants. In a tie, the newest."""
 
-    def coverage(half: list[Group]) -> tuple[int, int]:
-        return len({group.variant for group in half}), len({group.variant for group in half if not group.changes})
+    def coverage(alike: list[Group]) -> tuple[int, int]:
+        variants = {group.variant for group in alike}
+        unchanged = {group.variant for group in alike if not group.changes}
+        return len(variants), len(unchanged)
 
-    return max(([group for group in groups if group.is_current == current] for current in (True, False)), key=coverage)
+    candidates = [
+        [group for group in groups if defaults in group.nearest_defaults]
+        for defaults in (_TODAY, *FORMER_RELEASES, _OTHER_PRESETS)
+    ]
+    return max(candidates, key=coverage)
 
 
 def choose_each(groups: Sequence[Group], variants: Sequence[str]) -> dict[str, Group]:
     """`choose` for the variants that have runs. They must share their data and their preset."""
-    groups = _fullest_half([group for group in groups if group.variant in variants])
+    groups = _groups_covering_most_variants([group for group in groups if group.variant in variants])
     chosen = {variant: group for variant in variants if (group := choose(groups, variant))}
     shared = ("fingerprint", "preset", "numerics_version")
     if len({tuple(group.facts.get(key) for key in shared) for group in chosen.values()}) > 1:
@@ -169,9 +197,9 @@ def choose_each(groups: Sequence[Group], variants: Sequence[str]) -> dict[str, G
 def families(groups: Iterable[Group], *varied: str) -> list[list[Group]]:
     """Sets of groups that are alike in all but the varied settings."""
     alike: dict[Any, list[Group]] = {}
-    follows_norm = ["layer_digest"] if "norm" in set(varied) else []
     for group in groups:
-        alike.setdefault(group.identity((*varied, *follows_norm)), []).append(group)
+        ignored = (*varied, *group.settings.keys_that_follow(varied))
+        alike.setdefault(group.identity(ignored), []).append(group)
     return [family if "layer_digest" in varied else _latest_layers(family) for family in alike.values()]
 
 
@@ -219,12 +247,19 @@ def _is_preferred(group: Group, plain: bool) -> bool:
     return group.is_current
 
 
+def describe_release(group: Group) -> str:
+    """A clause to append to a description of the group's data. The race's settings are its own, so it gets none."""
+    if group.former_release is None or group.runs[0].in_race:
+        return ""
+    tower = "" if group.facts["side_tower"] else ", no side tower"
+    return f"{tower}, the defaults of bnrepro {group.former_release}"
+
+
 def describe_data(groups: Iterable[Group]) -> str:
     groups = list(groups)
     precisions = sorted({each for group in groups for run in group.runs for each in run.record.precisions})
     described = (
-        group.settings.describe_data(group.facts["data"], group.runs[0].record.data.classes)
-        + f", {FORMER_DEFAULTS}" * group.has_former_defaults
+        group.settings.describe_data(group.facts["data"], group.runs[0].record.data.classes) + describe_release(group)
         for group in groups
     )
     return "; ".join(dict.fromkeys(described)) + f", mixing {' and '.join(precisions)}" * (len(precisions) > 1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import scipy  # which loads its parts when they are first used
@@ -15,11 +16,17 @@ def t_interval(values: np.ndarray) -> tuple[float, float]:
     return float(values.mean() - half_width), float(values.mean() + half_width)
 
 
-def ratio_with_interval(ratios: np.ndarray) -> tuple[float, float | None, float | None]:
+class RatioEstimate(NamedTuple):
+    ratio: float
+    low: float | None  # the ends of the 95% interval, where there is one
+    high: float | None
+
+
+def ratio_with_interval(ratios: np.ndarray) -> RatioEstimate:
     """The geometric mean, and its interval if there are enough ratios."""
     logarithms = np.log(ratios)
     low, high = map(math.exp, t_interval(logarithms)) if len(ratios) >= FEWEST_SEEDS else (None, None)
-    return math.exp(logarithms.mean()), low, high
+    return RatioEstimate(math.exp(logarithms.mean()), low, high)
 
 
 def binomial_interval(outcomes: np.ndarray) -> tuple[float, float]:

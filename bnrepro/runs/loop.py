@@ -84,6 +84,7 @@ def train_run(
             return
 
         trainer = held.enter_context(closing(make_trainer()))
+        team.as_leader(lambda: folder.refuse_lack_of_room(trainer.state()))
         position, state = team.as_leader(lambda: _saved(folder) if earlier else (Position(), None))
         if state is not None:
             _restore(trainer, state, folder)

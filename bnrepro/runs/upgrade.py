@@ -9,19 +9,29 @@ from typing import Any
 
 from bnrepro.settings import is_other_norm
 
-FORMER_DEFAULTS = "the defaults of bnrepro 0.2"
+# The releases whose Inception had other defaults than today's, from the newest, and settings that tell them apart.
+FORMER_RELEASES = ("0.3", "0.2")
+TELLING_SETTINGS = ("side_tower", "warmup")
 
-_FORMER_RATES = {"bn-x5": 0.0075, "bn-x30": 0.045, "bn-x5-sigmoid": 0.0075, "inception-x5": 0.0075}
-_FORMER_STEPS = {"inception": 30_000, "bn-baseline": 15_000}
+_NETWORK_UNTIL_0_3 = {"side_tower": False, "lrn_alpha": 1e-4, "pixel_unit": 63.75}
+_RATES_OF_0_2 = {"bn-x5": 0.0075, "bn-x30": 0.045, "bn-x5-sigmoid": 0.0075, "inception-x5": 0.0075}
+_STEPS_OF_0_2 = {"inception": 30_000, "bn-baseline": 15_000}
 
 
-def former_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The defaults that 0.2 gave this Inception variant, where they are not today's."""
-    if "variant" not in values or values.get("preset", "small") != "small":
+def former_defaults(values: Mapping[str, Any], release: str) -> dict[str, Any]:
+    """The defaults that a release gave this Inception variant, where they are not today's. Other runs have none."""
+    if "variant" not in values:
         return {}
+    if release == "0.3" or values.get("preset", "small") != "small":
+        return dict(_NETWORK_UNTIL_0_3)
     variant = str(values["variant"])
-    lr, steps = _FORMER_RATES.get(variant, 0.0015), _FORMER_STEPS.get(variant, 5_000)
-    return {"lr": lr, "init": "xavier", "warmup": 0, "steps": steps, "eval_every": 500}
+    return _NETWORK_UNTIL_0_3 | {
+        "lr": _RATES_OF_0_2.get(variant, 0.0015),
+        "init": "xavier",
+        "warmup": 0,
+        "steps": _STEPS_OF_0_2.get(variant, 5_000),
+        "eval_every": 500,
+    }
 
 
 def upgraded(content: Any) -> Any:
@@ -47,4 +57,5 @@ def _upgrade_settings(run: dict[str, Any], command: str) -> None:
     stored = run["settings"]
     if "bn" in stored and not is_other_norm(stored.get("norm", "none")):  # between none and batch, bn decided
         stored.pop("norm", None)
-    run["settings"] = ({"preset": "plain"} if command == "train-mnist" else former_defaults(stored)) | stored
+    oldest = {"preset": "plain"} if command == "train-mnist" else former_defaults(stored, FORMER_RELEASES[-1])
+    run["settings"] = oldest | stored

@@ -66,7 +66,7 @@ def test_a_miss_is_counted_and_marked_but_cannot_win():
         write_run(RUNS / f"bn{seed}", MnistSettings(seed=seed, steps=1000, bn=True), rising(100))
     found = reading("mnist-faster")
     assert (found.verdict, found.sample.values.tolist()) == ("holds", [4, 5, 5, 10])
-    assert "Missed the target" in found.notes[0] and "plain3" in found.notes[0]
+    assert "Without BN (steps=1000) misses 94.0% in 1 run" in found.notes[0]
     assert judge([6, 6.1, 6.2], "ratio", 5, counts_a_miss=True).verdict == "inconclusive"
     assert judge([6], "ratio", 5, counts_a_miss=True).measured == "6x, with a miss"
 

@@ -74,11 +74,11 @@ def test_the_answer_takes_its_words_its_figures_and_its_settings_from_the_logs(l
 @pytest.mark.parametrize(
     ("arrives", "seeds", "finding"),
     [
-        (500, 3, "yes, 4.0x"),
+        (500, 3, "yes, 4x"),
         (4000, 3, "no, 0.5x"),
-        (2000, 3, "unclear, 1.0x"),
-        (9000, 3, "unclear, a miss"),
-        (500, 1, "1 seed, 4.0x"),
+        (2000, 3, "no, 1x"),
+        (9000, 3, "no, 1x"),
+        (500, 1, "1 seed, 4x"),
     ],
 )
 def test_the_answer_gives_bn_x5_the_speed_up_of_figure_3(arrives, seeds, finding):

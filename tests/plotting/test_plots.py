@@ -2,11 +2,12 @@ import csv
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from matplotlib.colors import to_rgb
 from PIL import Image
 
-from bnrepro.claims.catalogue import CLAIMS, FIGURES, draw
+from bnrepro.claims.catalogue import CLAIMS, FIGURES, draw, verify
 from bnrepro.claims.report import write_report
 from bnrepro.errors import BadInput
 from bnrepro.models.inception.settings import InceptionSettings
@@ -80,34 +81,99 @@ def test_size_and_formats():
             plot("fig1", **bad)
 
 
+def steps_up(arrives, level, last=4000):
+    """A curve that is at 50% until it jumps to its level."""
+    return {0: 0.1} | {step: level if step >= arrives else 0.5 for step in range(500, last + 1, 500)}
+
+
 def test_figure_3_worked_out_on_paper():
-    inception("inception", {0: 0.1} | dict.fromkeys(range(500, 4001, 500), 0.55) | {3000: 0.6})
-    inception("bn-x5", {0: 0.1, 500: 0.6, 1000: 0.7})
-    inception("bn-x30", {0: 0.1, 500: 0.65}, batch_size=64)
-    inception("bn-x5-sigmoid", {0: 0.1, 500: 0.2, 1000: 0.3})
+    inception("inception", steps_up(3000, 0.61) | {1000: 0.9}, steps=4000)  # one lucky evaluation counts for nothing
+    inception("bn-x5", steps_up(500, 0.7), steps=4000)
+    inception("bn-x30", steps_up(500, 0.65), batch_size=64, steps=4000)
+    inception("bn-x5-sigmoid", steps_up(2000, 0.55), steps=4000)
+    inception("inception-sigmoid", dict.fromkeys(range(0, 4001, 500), 0.1), steps=4000)
     inception("inception-x5", {0: 0.1}, "diverged")
-    rows = {row[0].split()[0]: row[2:4] + row[6:] for row in draw("fig3", find()).text_rows()}
-    assert rows["Inception"] == ["3,000", "1.0x", "60.0%", "3,000", "31,000,000", "1.0x", "72.2%"]
-    assert rows["BN-x5"] == ["500", "6.0x", "70.0%", "1,000", "2,100,000", "14.8x", "73.0%"]
+    table = draw("fig3", find())
+    rows = {row[0].split()[0]: row[2:4] + row[6:] for row in table.text_rows()}
+    assert table.titles[2] == "Steps to\n60.0%"
+    assert rows["Inception"] == ["3,000", "1.0x", "61.0%", "3,000", "31,000,000", "1.0x", "72.2%"]
+    assert rows["BN-x5"] == ["500", "6.0x", "70.0%", "500", "2,100,000", "14.8x", "73.0%"]
     assert rows["BN-x30"][:2] == ["1,000", "3.0x"]
-    assert (rows["BN-x5-Sigmoid"][0], rows["Inception-x5"][0]) == ("not within 1,000 steps", "diverged")
-    assert draw("fig3", find(), PlotOptions(target=0.7)).text_rows()[1][2:4] == ["1,000", ""]
-    diamonds = [
-        line.get_xydata()[0].tolist() for line in draw("fig2", find()).axes[0].lines if line.get_marker() == "D"
-    ]
-    assert diamonds == [[3000, 0.6], [500, 0.6], [1000, 0.6]]
+    assert rows["BN-x5-Sigmoid"][:2] == ["2,000 to 55.0%", "1.5x"]
+    assert rows["Inception-Sigmoid"][:2] == ["not within 4,000 steps", ""]
+    assert rows["Inception-x5"][:2] == ["diverged", ""]
+    assert draw("fig3", find(), PlotOptions(target=0.7)).text_rows()[1][2:4] == ["500", "8.0x"]  # the baseline misses
+    diamonds = [line.get_xydata()[0] for line in draw("fig2", find()).axes[0].lines if line.get_marker() == "D"]
+    assert np.array(diamonds) == pytest.approx(np.array([[3000, 0.6], [500, 0.6], [1000, 0.6]]))
 
 
-def test_on_imagenette_the_target_is_the_papers_and_a_speed_up_has_an_interval():
-    for seed, arrives in enumerate((2000, 2500, 3000)):
-        for variant, step in (("inception", arrives), ("bn-x5", 500), ("bn-x30", 9000)):
-            settings = InceptionSettings(variant=variant, eval_every=500, seed=seed, steps=3000)
-            curve = {at: 0.73 if at >= step else 0.1 for at in range(0, 3001, 500)}
+def test_on_imagenette_figure_3_and_its_verdicts_share_the_papers_target_and_one_interval():
+    for seed, arrives in enumerate((1000, 2000, 4000)):
+        baseline_level = 0.70 if seed == 2 else 0.74
+        curves = {
+            "inception": steps_up(arrives, 0.76, 5000),
+            "bn-x5": steps_up(500, 0.73, 5000),
+            "bn-baseline": steps_up(500, baseline_level, 5000),
+        }
+        for variant, curve in curves.items():
+            settings = InceptionSettings(variant=variant, eval_every=500, seed=seed, steps=5000)
             write_run(RUNS / f"{variant}{seed}", settings, curve, data="imagenette2")
     table = draw("fig3", find())
-    # The mean curve arrives with the slowest seed drawn, and one draw in 27 has only the quickest.
-    assert table.titles[2] == "Steps to\n72.2%" and table.rows[1][2:6] == [500, 6, 4, 6]
-    assert table.rows[2][2] == "not within 3,000 steps"
+    # The ratios are 2, 4 and 8. Their logarithms deviate by log 2, and t is 4.3027 for two degrees of freedom.
+    margin = 2 ** (4.3027 / 3**0.5)
+    expected = pytest.approx([4, 4 / margin, 4 * margin], rel=1e-4)
+    assert table.titles[2] == "Steps to\n72.2%" and table.rows[0][2] == pytest.approx(2000)
+    assert table.rows[2][3:6] == expected
+    assert table.rows[1][2] == "500 to 70.0%" and table.rows[1][3:6] == expected
+    for judgement in verify(find(), ["baseline-faster", "x5-faster"]):
+        assert [judgement.reading.estimate, *judgement.reading.interval] == expected
+        assert judgement.reading.sample.counts_a_miss == (judgement.claim.id == "baseline-faster")
+
+
+def test_seeds_that_cannot_be_paired_still_get_a_speed_up():
+    inception("inception", steps_up(3000, 0.61), steps=4000)
+    inception("bn-x5", steps_up(1000, 0.7), steps=4000, seed=7)
+    assert draw("fig3", find()).text_rows()[1][2:6] == ["1,000", "3.0x", "", ""]
+
+
+def test_the_lead_by_staleness_has_one_target_and_finds_its_control():
+    slow = {"lr": 0.0015, "decay_steps": 60_000}
+    quick = {"lr": 0.0075, "decay_steps": 10_000}
+    runs = [
+        ("inception", {}, 2000, 0.8),
+        ("bn-x5", {}, 1000, 0.8),
+        ("inception", slow | {"staleness": 9}, 3500, 0.7),
+        ("bn-x5", quick | {"staleness": 9}, 500, 0.8),
+        ("inception", slow, 1500, 0.8),
+        ("bn-x5", quick, 500, 0.8),
+    ]
+    for number, (variant, values, arrives, level) in enumerate(runs):
+        settings = InceptionSettings(variant=variant, eval_every=500, steps=4000, **values)
+        write_run(RUNS / str(number), settings, steps_up(arrives, level), data="photos")
+    rows = [[row[0], row[1], row[4], row[7]] for row in draw("staleness", find()).table.text_rows()]
+    assert rows == [
+        ["BN-x5", "0", "69.0%", "2.0x"],
+        ["BN-x5", "9", "69.0%", "7.0x"],
+        ["BN-x5, the control", "0", "69.0%", "3.0x"],
+    ]
+    trial = InceptionSettings(variant="inception", eval_every=500, steps=4000, staleness=9, holdout=10)
+    write_run(RUNS / "trial", trial, steps_up(1000, 0.66), data="photos")
+    assert {row[4] for row in draw("staleness", find()).table.text_rows()} == {"65.0%"}
+
+
+def test_each_change_is_set_against_bn_x5_without_it(caplog):
+    default = InceptionSettings(variant="bn-x5")
+    for name, changed, arrives, level in [
+        ("as it is", {}, 1000, 0.75),
+        ("rate", {"lr": 0.015}, 3000, 0.73),
+        ("dropout", {"dropout": 0.4}, 1000, 0.78),
+        ("two changes", {"lrn": True, "distortion": 1.0}, 500, 0.9),
+    ]:
+        curve = {step: level if step >= arrives else 0.1 for step in (50, 100, 200, *range(0, 10_001, 125))}
+        write_run(RUNS / name, default.replace(**changed), dict(sorted(curve.items())), data="imagenette2")
+    rows = [[row[0], row[5], row[8]] for row in draw("changes", find()).table.text_rows()]
+    assert rows == [["Five times the rate", "3.00x", "+2.0"], ["No dropout", "1.00x", "-3.0"]]
+    assert "bnrepro sweep undo-lrn" in caplog.text
 
 
 def test_a_figure_never_takes_the_place_of_a_runs_file():
@@ -164,7 +230,7 @@ def test_a_logarithmic_axis_is_labelled_in_plain_numbers():
 
 def test_the_reference_report_has_every_figure_and_needs_no_network():
     report = write_report(find([REFERENCE]), figures=Path("figures"))
-    without_runs = set() if find([REFERENCE]).races else {"race"}
+    without_runs = {"staleness"}  # the reference has no runs with late gradients
     assert {path.stem for path in report.figures} == FIGURES.keys() - {"curves", "sweep", *without_runs}
     page = report.page.read_text()
     assert (

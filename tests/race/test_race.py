@@ -266,7 +266,7 @@ def test_the_table_and_the_control(photos, trained):
     assert float(bn["seconds_to_target"]) == pytest.approx(float(bn["steps_to_target"]) / 2)
     assert float(bn["speed_up_low"]) <= float(bn["speed_up"]) == pytest.approx(2, rel=0.03)
     (judgement,) = verify(find([OUT]), ["x5-faster"])
-    assert (judgement.reading.verdict, judgement.controls[-1].verdict) == ("not-run", "does-not-hold")
+    assert (judgement.reading.verdict, judgement.controls[2].verdict) == ("not-run", "does-not-hold")
 
 
 def test_a_lower_target_shows_a_baseline_that_levels_off_just_short(photos, trained):
@@ -291,7 +291,9 @@ def test_a_lost_final_run_withholds_the_speed_up_and_is_said_once(photos, traine
 
 def test_a_miss_stays_in_the_result(photos, trained):
     run(photos, target=0.95)
-    assert {(row[4], row[7], row[10]) for row in plot("race", [OUT])[1].table.text_rows()} == {("400", "", "3")}
+    without_bn, *others = plot("race", [OUT])[1].table.rows
+    assert (without_bn[3], without_bn[4], without_bn[10]) == (0.95, pytest.approx(400), 3)
+    assert all(row[3] < 0.95 and row[10] == 3 for row in others)  # they take a lower target, and keep their misses
 
 
 def test_an_entrant_that_reaches_no_target_is_named_and_the_others_are_drawn(photos, trained, caplog):

@@ -18,7 +18,7 @@ from tests.helpers import logs, write_photos, write_sweep
 
 RUNS = Path("results/runs")
 IN_FP32 = Execution(device="cpu", threads=1, precision="fp32")
-FORMER_BN_X5 = {"init": "xavier", "warmup": 0, "lr": 0.0075}
+FORMER_BN_X5 = {"init": "xavier", "warmup": 0, "lr": 0.0075, "side_tower": False}
 
 
 def copy(release):

@@ -9,7 +9,7 @@ from statistics import mean
 import numpy as np
 
 from bnrepro import paper
-from bnrepro.claims.inception.variants import INCEPTION
+from bnrepro.claims.inception.sweeps import INCEPTION
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.plotting.choice import NothingToDraw
 from bnrepro.plotting.drawing import figure

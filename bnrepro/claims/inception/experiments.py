@@ -1,4 +1,4 @@
-"""What the first steps do inside Inception with BN, at a rate of 0.045."""
+"""What the first steps do inside the race's Inception with BN, at a rate of 0.045."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -16,7 +16,14 @@ from bnrepro.models.trainer import Team
 from bnrepro.runs.measurements import Finding
 
 _TRIAL = InceptionSettings(
-    variant="bn-x5", warmup=0, lr=0.045, dropout=0.2, weight_decay=2e-4, steps=20_000, decay_steps=20_000
+    variant="bn-x5",
+    warmup=0,
+    lr=0.045,
+    dropout=0.2,
+    weight_decay=2e-4,
+    steps=20_000,
+    decay_steps=20_000,
+    side_tower=False,
 )
 NETWORKS = {
     "bn": _TRIAL,

@@ -1,13 +1,20 @@
 """Sections 4.2.1 and 4.2.2: how the variants of Inception compare."""
 
-from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from bnrepro import paper
+from bnrepro.claims.inception.changes import changes_figure
 from bnrepro.claims.inception.figures import fig2_figure, fig3_figure
-from bnrepro.claims.measures import alone, gain, per_seed, speed_up
-from bnrepro.claims.needs import SEEDS, Experiment
+from bnrepro.claims.inception.steps_table import choose_target
+from bnrepro.claims.inception.sweeps import (
+    INCEPTION,
+    INCEPTION_LOW_RATE,
+    INCEPTION_LOW_RATE_X5,
+    INCEPTION_SHUFFLING,
+    INCEPTION_X5,
+)
+from bnrepro.claims.measures import alone, gain, per_seed
+from bnrepro.claims.needs import Experiment
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.race.figures import Race, race_figure, speed_up_figure
@@ -16,57 +23,43 @@ from bnrepro.runs.curves import best_accuracy
 from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Run
-from bnrepro.sweeps.grid import Sweep
+from bnrepro.runs.speed_up import speed_up
 from bnrepro.text import first_few
 
-
-def _sweep(name: str, purpose: str, grid: Mapping[str, Sequence[Any]], **settings: Any) -> Sweep:
-    """In fp32, which every machine has."""
-    return Sweep(name, purpose, settings | {"precision": "fp32"}, grid, InceptionSettings.command)
-
-
-_THREE_SEEDS = {"seed": range(3)}
-FIG3 = _sweep("fig3", "Figure 3's five variants, on one seed.", {"variant": list(paper.FIGURE_3)})
-INCEPTION = _sweep(
-    "inception",
-    "The paper's five variants, and Inception with sigmoids.",
-    {"seed": SEEDS, "variant": [*paper.FIGURE_3, "inception-sigmoid"]},
-)
-INCEPTION_X5 = _sweep(
-    "inception-x5",
-    "Inception at five times its rate, for as long as Inception trains: does it diverge?",
-    {"seed": range(6)},
-    variant="inception-x5",
-)
-INCEPTION_SHUFFLING = _sweep(
-    "inception-shuffling",
-    "BN-x5 with batches that keep their members.",
-    _THREE_SEEDS,
-    variant="bn-x5",
-    thorough_shuffle=False,
-)
-INCEPTION_LOW_RATE = _sweep(
-    "inception-low-rate",
-    "Inception at a base rate of 0.005, where it does about as well.",
-    _THREE_SEEDS,
-    variant="inception",
-    lr=0.005,
-)
-INCEPTION_LOW_RATE_X5 = _sweep(
-    "inception-low-rate-x5", "BN-x5 at five times a base rate of 0.005.", _THREE_SEEDS, variant="bn-x5", lr=0.025
-)
 WEIGHT_NORMS = Experiment("weight-norms", "How far the first steps inflate Inception's weights.", on_photographs=True)
 GRADIENT_RATIO = Experiment("gradient-ratio", "Whether one rate suits all of Inception's layers.", on_photographs=True)
 
 
+def _synchronous(evidence: Evidence, *variants: str) -> list[Group]:
+    """The runs of Figure 3. Those with late gradients are another experiment."""
+    return evidence.narrowed(staleness=0).variants(*variants)
+
+
+def _speed_up_as_in_figure_3(inception: Group, variant: Group) -> Sample:
+    target = choose_target({"inception": inception, variant.variant: variant})
+    if target is None:
+        raise Undecided("Inception logged nothing, so there is no target.")
+    return speed_up(inception, variant, target.accuracy).as_sample()
+
+
 def _faster(variant: str, evidence: Evidence) -> Sample:
-    return speed_up(evidence.variants("inception", variant))
+    return _speed_up_as_in_figure_3(*_synchronous(evidence, "inception", variant))
+
+
+def _faster_near_the_best(variant: str, evidence: Evidence) -> Sample:
+    inception, contender = _synchronous(evidence, "inception", variant)
+    return speed_up(inception, contender).as_sample()
+
+
+def _near_the_best(variant: str, effect: float) -> Test:
+    """Our Inception goes on past 72.2%, which the paper's did not. That makes 72.2% the kinder target for BN."""
+    return Test("To a point under Inception's median best", partial(_faster_near_the_best, variant), "ratio", effect)
 
 
 def _faster_from_low_rate(evidence: Evidence) -> Sample:
-    """Inception does about as well at a third of its rate, and the variants follow from that."""
-    rates = {"inception": 0.005, "bn-x5": 0.025}
-    return speed_up([evidence.narrowed(lr=lr).variants(variant)[0] for variant, lr in rates.items()])
+    (inception,) = _synchronous(evidence.narrowed(lr=0.005), "inception")
+    (bn_x5,) = _synchronous(evidence.narrowed(lr=0.025), "bn-x5")
+    return _speed_up_as_in_figure_3(inception, bn_x5)
 
 
 def _x5_without_and_with(setting: str, evidence: Evidence) -> list[Group]:
@@ -76,7 +69,7 @@ def _x5_without_and_with(setting: str, evidence: Evidence) -> list[Group]:
 
 
 def _x30_lead(evidence: Evidence) -> Sample:
-    groups = evidence.variants("bn-x30", "inception", "bn-baseline", "bn-x5", "bn-x5-sigmoid")
+    groups = _synchronous(evidence, "bn-x30", "inception", "bn-baseline", "bn-x5", "bn-x5-sigmoid")
     sample = per_seed(groups, best_accuracy)
     means = sample.values.mean(axis=0)
     sample.ours = "; ".join(f"{group.label} {mean:.1%}" for group, mean in zip(groups, means, strict=True)) + "."
@@ -92,6 +85,7 @@ def _early_accuracy(run: Run) -> float:
 
 def _diverged(evidence: Evidence) -> Sample:
     """Among the longest runs, since a network can diverge late."""
+    evidence = evidence.narrowed(staleness=0)
     lengths = [group.settings.steps for group in evidence.groups if group.variant == "inception-x5"]
     groups = evidence.narrowed(steps=max(lengths, default=0)).variants("inception-x5")
     sample, best = alone(groups, lambda run: run.diverged), alone(groups, best_accuracy).values.mean()
@@ -108,7 +102,7 @@ def _thorough_shuffling(evidence: Evidence) -> Sample:
 
 def _tuned(effect: float) -> Test:
     measure = "In the tuned race, where both get the same care: steps without BN / with BN"
-    return Test(measure, lambda evidence: _race(evidence).speed_up("bn"), "ratio", effect, [Race()])
+    return Test(measure, lambda evidence: _race(evidence).speed_up("bn").as_sample(), "ratio", effect, [Race()])
 
 
 def _race(evidence: Evidence) -> TunedRace:
@@ -159,7 +153,7 @@ CLAIMS = [
             "Inception's steps to the target / BN-Baseline's", partial(_faster, "bn-baseline"), "ratio", 2, [INCEPTION]
         ),
         paper=_published_steps("bn-baseline"),
-        controls=[_tuned(2)],
+        controls=[_tuned(2), _near_the_best("bn-baseline", 2)],
         figures=[fig2_figure],
     ),
     Claim(
@@ -179,8 +173,9 @@ CLAIMS = [
                 [INCEPTION_LOW_RATE, INCEPTION_LOW_RATE_X5],
             ),
             _tuned(5),
+            _near_the_best("bn-x5", 5),
         ],
-        figures=[fig3_figure, race_figure, speed_up_figure],
+        figures=[fig3_figure, changes_figure, race_figure, speed_up_figure],
     ),
     Claim(
         "x30-higher",
@@ -191,13 +186,13 @@ CLAIMS = [
         controls=[
             Test(
                 "It starts slower: BN-x5's lead over the first fifth of training",
-                lambda evidence: gain(evidence.variants("bn-x30", "bn-x5"), _early_accuracy),
+                lambda evidence: gain(_synchronous(evidence, "bn-x30", "bn-x5"), _early_accuracy),
                 "points",
                 0,
             ),
             Test(
                 "BN-x30's best accuracy minus Inception's",
-                lambda evidence: gain(evidence.variants("inception", "bn-x30"), best_accuracy),
+                lambda evidence: gain(_synchronous(evidence, "inception", "bn-x30"), best_accuracy),
                 "points",
                 0,
             ),
@@ -218,7 +213,7 @@ CLAIMS = [
         "A sigmoid Inception trains with BN, and stays at chance without.",
         Test(
             "BN-x5-Sigmoid's best accuracy minus Inception-Sigmoid's",
-            lambda evidence: gain(evidence.variants("inception-sigmoid", "bn-x5-sigmoid"), best_accuracy),
+            lambda evidence: gain(_synchronous(evidence, "inception-sigmoid", "bn-x5-sigmoid"), best_accuracy),
             "points",
             0.5,
             [INCEPTION],

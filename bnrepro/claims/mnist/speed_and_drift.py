@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from bnrepro.claims.measures import HELD_OUT, at_best_rates, drift_ratio, gain, speed_up
+from bnrepro.claims.measures import HELD_OUT, at_best_rates, drift_ratio, gain
 from bnrepro.claims.method.rates import INITIALISATION, LEARNING_RATE, RATES
 from bnrepro.claims.mnist.activations import activations_figure, drift_figure, histogram_figure
 from bnrepro.claims.mnist.figure1 import fig1_figure
@@ -15,6 +15,7 @@ from bnrepro.runs.curves import final_accuracy
 from bnrepro.runs.drift import LATE
 from bnrepro.runs.evidence import Evidence, Sample
 from bnrepro.runs.groups import Group
+from bnrepro.runs.speed_up import speed_up
 from bnrepro.sweeps.grid import Sweep
 
 FIG1 = Sweep("fig1", "Figure 1, on ten seeds that the fit never saw.", {}, {"bn": BOTH, "seed": range(10)})
@@ -45,6 +46,11 @@ def _default_pair(evidence: Evidence) -> list[Group]:
     return evidence.mnist_pair(plain=False)
 
 
+def _speed_up(pair: Sequence[Group]) -> Sample:
+    without_bn, with_bn = pair
+    return speed_up(without_bn, with_bn).as_sample()
+
+
 def _tests(measure: str, compare: Callable[[Sequence[Group]], Sample], scale: Scale, effect: float) -> list[Test]:
     """A test at the fitted settings, then the same at settings that no fit has touched."""
 
@@ -72,7 +78,7 @@ def _tests(measure: str, compare: Callable[[Sequence[Group]], Sample], scale: Sc
     ]
 
 
-_FASTER = _tests("Steps to the target without BN / with BN", speed_up, "ratio", 1)
+_FASTER = _tests("Steps to the target without BN / with BN", _speed_up, "ratio", 1)
 _HIGHER = _tests("Final accuracy with BN minus without", partial(gain, accuracy=final_accuracy), "points", 0)
 _STABLE = _tests("Relative drift without BN / with BN, from 1% of training on", drift_ratio, "ratio", 1)
 

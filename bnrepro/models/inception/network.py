@@ -75,7 +75,7 @@ def build_network(settings: InceptionSettings, classes: int) -> Inception:
     side_tower = _side_tower(settings, output_channels[TOWER_READS], classes) if settings.side_tower else None
     network = Inception(nn.Sequential(body), head, side_tower)
     _initialize(network, settings)
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last)
 
 
 def moved(network: Inception, device: torch.device) -> Inception:

@@ -8,13 +8,16 @@ from typing import Any
 
 from bnrepro.data.photos.image_folder import list_images
 from bnrepro.errors import BadInput
-from bnrepro.models.inception.architecture import STEM_CHANNELS, scaled
+from bnrepro.machine import usable_memory
+from bnrepro.models.inception.architecture import STEM_CHANNELS, TOWER_UNITS, scaled
 from bnrepro.models.inception.dataset import batch_order, decoding_workers, open_images
 from bnrepro.models.inception.settings import Execution, InceptionSettings
 from bnrepro.models.norms import NORM_TITLES
 from bnrepro.models.trainer import DataRecord, Team, Training
 
 _AUTOMATIC = Execution()
+_BYTES_A_GRADIENT = 4
+_COPIES_WHILE_SAVING = 4  # of the gradients in flight, while a checkpoint is written or read
 
 
 def launched_processes() -> int:
@@ -28,14 +31,40 @@ def check(settings: InceptionSettings, data: Path | None, opened: dict[Any, Any]
     images, record = opened[key]
     batch_order(settings, images)
     _check_norm(settings)
+    _check_memory(settings, record.classes)
     return record
 
 
 def _check_norm(settings: InceptionSettings) -> None:
-    if settings.norm not in NORM_TITLES:
-        from bnrepro.models.torch_training import check_norm
+    """Try a user's own layer on the largest and the smallest maps that it will get."""
+    if settings.norm in NORM_TITLES:
+        return
+    from bnrepro.models.torch_training import check_norm
 
-        check_norm(settings, (settings.batch_size, scaled(STEM_CHANNELS[0], settings.width), 5, 5))
+    check_norm(settings, (settings.batch_size, scaled(STEM_CHANNELS[0], settings.width), 5, 5))
+    if settings.side_tower:
+        try:
+            check_norm(settings, (settings.batch_size, scaled(TOWER_UNITS, settings.width), 1, 1), warn=False)
+        except BadInput as error:
+            raise BadInput(f"{error}\nThe side tower has maps of one position. Add --no-side-tower.") from error
+
+
+def _check_memory(settings: InceptionSettings, classes: int) -> None:
+    """Refuse a staleness whose gradients in flight cannot fit. Each process on this machine holds them all."""
+    if not settings.staleness:
+        return
+    from bnrepro.models.inception.network import build_network, count_parameters
+
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    parameters = count_parameters(build_network(settings, classes))
+    bytes_a_step = parameters * _BYTES_A_GRADIENT * _COPIES_WHILE_SAVING * processes
+    needed = settings.staleness * bytes_a_step
+    if needed > usable_memory():
+        raise BadInput(
+            f"--staleness {settings.staleness} needs {needed / 1e9:.1f} GB of memory for the gradients on their way, "
+            f"but there are {usable_memory() / 1e9:.1f} GB here. "
+            f"Lower --width, or take a --staleness under {int(usable_memory() / bytes_a_step)}."
+        )
 
 
 @contextmanager
@@ -61,6 +90,7 @@ def prepared(settings: InceptionSettings, data: Path | None, execution: Executio
         if record.fingerprint != team.as_leader(lambda: record.fingerprint):
             raise BadInput(f"{record.path} holds other images here than on the first machine. Copy them again.")
         batch_order(settings, images)
+        _check_memory(settings, record.classes)
         yield Training(record, lambda: InceptionTrainer(settings, images, backend, team), team)
 
 

@@ -1,5 +1,6 @@
 """Section 4.2: the Inception variants, each a named set of settings, at two scales."""
 
+from collections.abc import Collection
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -162,6 +163,13 @@ class InceptionSettings(NormalizedSettings):
 
     def defaults(self) -> dict[str, Any]:
         return super().defaults() | {"lrn_alpha": default_lrn_alpha(self.norm, self.pixel_unit)}
+
+    def keys_that_follow(self, varied: Collection[str]) -> list[str]:
+        keys = super().keys_that_follow(varied)
+        has_usual_alpha = self.lrn_alpha in (CAFFE_LRN_ALPHA, default_lrn_alpha(self.norm, self.pixel_unit))
+        if has_usual_alpha and ("norm" in varied or "pixel_unit" in varied):
+            keys.append("lrn_alpha")
+        return keys
 
     @property
     def variant_name(self) -> str:

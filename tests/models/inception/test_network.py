@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from bnrepro.batchnorm import PerActivationBatchNorm, fold_batch_norm
+from bnrepro.models.inception.architecture import tower_pool
 from bnrepro.models.inception.fused.convolution_stages import (
     Bf16Convolution,
     Bf16FirstConvolution,
@@ -17,10 +18,10 @@ from bnrepro.models.inception.fused.convolution_stages import (
 from bnrepro.models.inception.fused.engine import FusedEngine
 from bnrepro.models.inception.fused.maps import Map
 from bnrepro.models.inception.layers import LocalResponseNorm, SeparableConv
-from bnrepro.models.inception.network import build_network, count_parameters
+from bnrepro.models.inception.network import TrainingLoss, build_network, count_parameters
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.simd.tiles import enable_tiles
-from tests.benchmarks.plain_inception import as_plain
+from tests.benchmarks.plain_inception import PlainInception
 
 FIGURE_5 = {
     **{"stem": (192, 28), "3a": (256, 28), "3b": (320, 28), "3c": (576, 14), "4a": (576, 14), "4b": (576, 14)},
@@ -33,9 +34,12 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize(("variant", "parameters"), [("bn-x5", 11_188_288), ("inception", 11_178_336)])
-def test_the_papers_network_has_the_tables_sizes(variant, parameters):
-    network = build_network(InceptionSettings(variant=variant, preset="paper"), 1000).eval()
+@pytest.mark.parametrize(
+    ("variant", "side_tower", "parameters"),
+    [("bn-x5", False, 11_188_288), ("inception", False, 11_178_336), ("inception", True, 13_594_824)],
+)
+def test_the_papers_network_has_the_tables_sizes(variant, side_tower, parameters):
+    network = build_network(InceptionSettings(variant=variant, preset="paper", side_tower=side_tower), 1000).eval()
     assert count_parameters(network) == parameters
     x, shapes = torch.randn(1, 3, 224, 224), {}
     for name, module in network.body.named_children():
@@ -50,17 +54,38 @@ def test_merged_operators_compute_the_plain_network(variant):
     for parameter in network.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
     x = torch.randn(3, 3, 64, 64, dtype=torch.float64)
-    assert_close(network(x), as_plain(network)(x))
+    assert_close(network(x), PlainInception(network)(x))
+    labels = torch.tensor([0, 1, 4])
+    whole_loss, main_loss = TrainingLoss(network)(x, labels)
+    assert whole_loss.item() == pytest.approx(PlainInception(network).training_loss(x, labels).item(), rel=1e-5)
+    assert main_loss.item() == pytest.approx(F.cross_entropy(network(x), labels).item(), rel=1e-5)
 
 
 def test_lrn_matches_torch_where_it_matters():
     x = 100 * torch.randn(2, 12, 3, 3)
-    assert_close(LocalResponseNorm(12)(x), F.local_response_norm(x, 5, alpha=1e-4, beta=0.75))
+    assert_close(LocalResponseNorm(12, 1e-4)(x), F.local_response_norm(x, 5, alpha=1e-4, beta=0.75))
+
+
+def test_without_a_norm_the_small_presets_stem_is_caffes_on_unscaled_pixels():
+    small, pixels = InceptionSettings(variant="inception"), 255 * torch.rand(2, 3, 32, 32) - 127.5
+    caffes = InceptionSettings(variant="inception", pixel_unit=1.0)
+    assert caffes.lrn_alpha == InceptionSettings(variant="bn-baseline").lrn_alpha == 1e-4
+    ours = build_network(small, 5).body.stem(pixels / 63.75)
+    assert_close(63.75 * ours, build_network(caffes, 5).body.stem(pixels), rtol=1e-4, atol=1e-3)
+    without_lrn = build_network(small.replace(lrn=False), 5).body.stem(pixels / 63.75)
+    assert ours.norm() < 0.9 * without_lrn.norm()
+
+
+@pytest.mark.parametrize(("image_size", "pool"), [(224, (5, 3, 4)), (64, (2, 2, 2)), (16, (1, 1, 1)), (37, (2, 1, 2))])
+def test_the_towers_pool_adapts_to_the_image(image_size, pool):
+    assert tower_pool(image_size) == pool
 
 
 @pytest.mark.parametrize("per_activation_bn", [False, True])
 def test_a_folded_inception_predicts_the_same(per_activation_bn):
-    settings = InceptionSettings(variant="bn-x30", width=0.0625, image_size=40, per_activation_bn=per_activation_bn)
+    settings = InceptionSettings(
+        variant="bn-x30", width=0.0625, image_size=40, side_tower=False, per_activation_bn=per_activation_bn
+    )
     network, x = build_network(settings, 5).double(), torch.randn(4, 3, 40, 40, dtype=torch.float64)
     assert sum(isinstance(layer, PerActivationBatchNorm) for layer in network.modules()) == 4 * per_activation_bn
     network(x)
@@ -75,9 +100,10 @@ def test_initial_weights_have_their_variance_and_do_not_depend_on_bn():
     assert weights(init="xavier").var() == pytest.approx(1 / 256, rel=0.05)
     assert weights(init="he", init_gain=3).var() == pytest.approx(9 * 2 / 256, rel=0.05)
     assert torch.equal(weights(), weights(variant="inception"))
+    assert torch.equal(weights(), weights(side_tower=False))
 
 
-def gradient_errors(settings, scale):
+def gradient_errors(settings):
     """Of the fused engine against autograd in float64, for each parameter."""
     network = build_network(settings, 7)
     for layer in network.modules():
@@ -90,11 +116,11 @@ def gradient_errors(settings, scale):
                 else layer.bias.data.normal_()
             )
     reference, engine = copy.deepcopy(network).double(), FusedEngine(network, settings.image_size)
-    x, labels = scale * torch.randn(32, 3, settings.image_size, settings.image_size), torch.randint(7, (32,))
+    x, labels = torch.randn(32, 3, settings.image_size, settings.image_size), torch.randint(7, (32,))
     engine.set_gradients(x.flip(0), labels)  # whatever one step leaves behind must not reach the next
     reference(x.flip(0).double())
     engine.set_gradients(x, labels)
-    F.cross_entropy(reference(x.double()), labels).backward()
+    TrainingLoss(reference)(x.double(), labels)[0].backward()
     assert_close(engine.predict(x[:5]).double(), reference.eval()(x[:5].double()), atol=1e-3, rtol=1e-3)
     largest = max(parameter.grad.norm() for parameter in reference.parameters())
     pairs = zip(network.parameters(), reference.parameters(), strict=True)
@@ -103,12 +129,12 @@ def gradient_errors(settings, scale):
 
 @pytest.mark.xdist_group("inception kernels")
 @pytest.mark.parametrize(
-    ("variant", "image_size", "scale"),
-    [("inception", 64, 100), ("bn-x5-sigmoid", 37, 1), ("bn-baseline", 64, 1), ("inception", 17, 1)],
+    ("variant", "image_size"),
+    [("inception", 64), ("bn-x5-sigmoid", 37), ("bn-baseline", 64), ("inception", 17)],
 )
-def test_fused_engine_matches_autograd(variant, image_size, scale):
+def test_fused_engine_matches_autograd(variant, image_size):
     settings = InceptionSettings(variant=variant, width=0.1, image_size=image_size, dropout=0.0)
-    assert max(gradient_errors(settings, scale)) < 0.01
+    assert max(gradient_errors(settings)) < 0.01
 
 
 def examples_last(maps):
@@ -184,7 +210,7 @@ def test_the_whole_network_in_bf16_is_near_fp32_on_a_second_batch(on_tiles, imag
 
 def test_a_hook_on_any_layer_fires_and_changes_nothing():
     network, x, fired = (
-        build_network(InceptionSettings(variant="bn-x5", width=0.0625), 5).eval(),
+        build_network(InceptionSettings(variant="bn-x5", width=0.0625, side_tower=False), 5).eval(),
         torch.randn(2, 3, 32, 32),
         set(),
     )

@@ -31,7 +31,11 @@ def tiny(variant="bn-baseline", **values):
 
 @pytest.mark.parametrize(
     "values",
-    [{}, {"preset": "paper"}, pytest.param({"batch_size": 32}, marks=pytest.mark.xdist_group("inception kernels"))],
+    [
+        {"staleness": 4},
+        {"preset": "paper"},
+        pytest.param({"batch_size": 32, "staleness": 4}, marks=pytest.mark.xdist_group("inception kernels")),
+    ],
 )
 def test_resumed_with_other_workers_and_moved_data_gives_the_same_bytes(photos, values):
     settings = tiny(steps=14, eval_every=5, **values)
@@ -161,7 +165,9 @@ def test_top_5_counts_the_five_highest_scores():
 def test_only_convolution_and_linear_weights_get_l2(photos):
     with closing(trainer_for(tiny(), photos)) as trainer:
         decays = {
-            (p.dim() > 1, group["weight_decay"]) for group in trainer.optimizer.param_groups for p in group["params"]
+            (p.dim() > 1, group["weight_decay"])
+            for group in trainer.optimizer.sgd.param_groups
+            for p in group["params"]
         }
     assert decays == {(True, 2e-4), (False, 0)}
 

@@ -34,12 +34,28 @@ def process(photos):
     close, InceptionTrainer.close = InceptionTrainer.close, save_weights
     meeting = Path("meeting").resolve().as_uri()
     torch.distributed.init_process_group("gloo", meeting, world_size=2, rank=int(os.environ["RANK"]))
-    settings = InceptionSettings(variant="bn-baseline", width=0.0625, image_size=32, batch_size=4, processes=2)
+    settings = InceptionSettings(
+        variant="bn-baseline", width=0.0625, image_size=32, batch_size=4, processes=2, staleness=2
+    )
     for steps, out in ((6, "whole"), (2, "resumed"), (4, "resumed")):
         train(settings.replace(steps=steps), Path(photos), Path(out), Execution(device="cpu", threads=1))
     torch.distributed.destroy_process_group()
     InceptionTrainer.close = close
-    app(["imagenet-variant", "bn-baseline", *TINY_FLAGS, "--data", photos, "--steps", "6", "--out", "resumed"])
+    app(
+        [
+            "imagenet-variant",
+            "bn-baseline",
+            *TINY_FLAGS,
+            "--data",
+            photos,
+            "--steps",
+            "6",
+            "--staleness",
+            "2",
+            "--out",
+            "resumed",
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,178 @@
+"""BN's lead when gradients come late, as the paper's did. docs/inception.md has the protocol of our own study."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from bnrepro import paper
+from bnrepro.claims.inception.steps_table import Target, counted_runs
+from bnrepro.models.inception.settings import InceptionSettings
+from bnrepro.plotting import style
+from bnrepro.plotting.choice import NothingToDraw, OneRun, logged
+from bnrepro.plotting.drawing import Drawn, figure
+from bnrepro.plotting.options import PlotOptions
+from bnrepro.plotting.table import Column, Table
+from bnrepro.runs.curves import TARGET_MARGIN, best_accuracy, fair_target
+from bnrepro.runs.discovery import Found
+from bnrepro.runs.evidence import NotRun, Undecided
+from bnrepro.runs.groups import Group, ask_to_choose, choose_each, describe_data
+from bnrepro.runs.speed_up import SpeedUp, speed_up
+
+log = logging.getLogger(__name__)
+
+PAPERS_STALENESS = 49  # 10 replicas with 5 concurrent steps each, so that 49 other updates come between
+
+_COLUMNS = [
+    Column("model", "Model"),
+    Column("staleness", "Staleness"),
+    Column("base_rate", "Base\nrate", "{:g}"),
+    Column("seeds", "Seeds"),
+    Column("target", "Target", "{:.1%}"),
+    Column("inception_steps", "Inception's\nsteps", "{:,.0f}"),
+    Column("steps_to_target", "Its\nsteps", "{:,.0f}"),
+    Column("speed_up", "Speed-up", "{:.1f}x"),
+    Column("speed_up_low", "95%\nfrom", "{:.1f}x"),
+    Column("speed_up_high", "95%\nto", "{:.1f}x"),
+]
+_A_STALE_PAIR = [
+    OneRun(InceptionSettings(variant="inception", staleness=9, lr=0.0015, steps=60_000, decay_steps=60_000)),
+    OneRun(InceptionSettings(variant="bn-x5", staleness=9, lr=0.0075, steps=20_000, decay_steps=10_000)),
+]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The variants that were trained at one staleness, from one base rate."""
+
+    groups: Mapping[str, Group]  # by variant
+    is_control: bool = False  # synchronous, but with the rates and schedules of the stalest runs
+
+    @property
+    def inception(self) -> Group:
+        return self.groups["inception"]
+
+    @property
+    def staleness(self) -> int:
+        return self.inception.facts["staleness"]
+
+
+def find_setups(groups: Sequence[Group]) -> list[Setup]:
+    """One for each staleness at which Inception was trained, from the lowest, and then the control if it was run."""
+    finals = [group for group in groups if not group.facts["holdout"]]
+    levels = sorted({group.facts["staleness"] for group in finals if group.variant == "inception"})
+    stale = [_setup_at(level, finals) for level in levels if level > 0]
+    if not stale:
+        return []
+    control = _control_of(stale[-1], finals)
+    in_control = list(control.values())
+    others = [group for group in finals if group not in in_control and group.is_current]
+    synchronous = _setup_at(0, others)
+    setups = [setup for setup in (synchronous, *stale, Setup(control, is_control=True)) if "inception" in setup.groups]
+    if len({setup.inception.facts["fingerprint"] for setup in setups}) > 1:
+        raise ask_to_choose("Inception", [setup.inception for setup in setups], ["staleness"])
+    return setups
+
+
+def _setup_at(staleness: int, groups: Sequence[Group]) -> Setup:
+    at_level = [group for group in groups if group.facts["staleness"] == staleness]
+    return Setup(choose_each(at_level, list(paper.FIGURE_3)))
+
+
+def _control_of(stale: Setup, groups: Sequence[Group]) -> dict[str, Group]:
+    """By variant, the groups that differ from the stale ones only in being synchronous."""
+    control = {}
+    for variant, stale_group in stale.groups.items():
+        synchronous = stale_group.settings.replace(staleness=0)
+        for group in groups:
+            if group.has(synchronous, stale_group.facts["fingerprint"]):
+                control[variant] = group
+    return control
+
+
+def common_target(groups: Sequence[Group], setups: Sequence[Setup]) -> Target:
+    """One target for every staleness. Where trials on held-out images chose the rates, they set it too."""
+    fingerprint = setups[0].inception.facts["fingerprint"]
+    best_trial: dict[int, float] = {}  # by staleness
+    for group in groups:
+        staleness = group.facts["staleness"]
+        is_trial = group.variant == "inception" and group.facts["holdout"] and staleness > 0
+        if is_trial and group.facts["fingerprint"] == fingerprint:
+            best_trial[staleness] = max(best_trial.get(staleness, 0.0), *map(best_accuracy, group.runs))
+    if best_trial:
+        return Target(min(best_trial.values()) - TARGET_MARGIN, "a point under the weakest of the winning trials")
+    lowest = min(fair_target(counted_runs(setup.inception)) for setup in setups)
+    return Target(lowest, "a point under the lowest of Inception's median bests")
+
+
+@figure("staleness", "BN's lead, against how late the gradients come.", takes=("target",), needs=_A_STALE_PAIR)
+def staleness_figure(found: Found, options: PlotOptions) -> Drawn:
+    groups = logged(found.of(InceptionSettings.command))
+    setups = find_setups(groups)
+    if not setups:
+        raise NothingToDraw("runs of Inception with --staleness")
+    target = Target(options.target, "the one that was asked for") if options.target else common_target(groups, setups)
+    leads = [(setup, lead) for setup in setups for lead in _leads(setup, target.accuracy)]
+    if not leads:
+        raise NothingToDraw("variant with BN to compare with Inception at the same --staleness")
+
+    chart = style.new_figure(options, 8.5, 4.8)
+    axes = chart.subplots()
+    for variant in paper.FIGURE_3:
+        _draw_leads(axes, variant, [(setup, lead) for setup, lead in leads if lead.contender.variant == variant])
+    axes.axhline(1, color=style.BLACK, linewidth=0.8)
+    axes.set_xticks(sorted({setup.staleness for setup in setups}))
+    axes.set(xlabel="Staleness, in updates", ylabel="Inception's steps / the variant's", ylim=(0, None))
+    chart.legend(loc="outside right upper")
+
+    sentences = [
+        f"{describe_data([setup.inception for setup in setups])}.",
+        f"The target is {target.accuracy:.1%}, {target.origin}. Bars are 95% intervals over the seeds.",
+        f"The paper's staleness was about {PAPERS_STALENESS}.",
+    ]
+    if any(setup.is_control for setup, _ in leads):
+        sentences.append("The control is synchronous, with the rates and schedules of the stalest runs.")
+    sentences += [note for _, lead in leads for note in lead.notes_on_misses]
+    caption = " ".join(dict.fromkeys(sentences))
+    chart.table = Table("BN's lead, by staleness", _COLUMNS, [_table_row(*pair) for pair in leads], caption)
+    chart.prints_table = True
+    return style.add_caption(chart, options, caption)
+
+
+def _leads(setup: Setup, target: float) -> list[SpeedUp]:
+    leads = []
+    for variant, group in setup.groups.items():
+        if variant == "inception":
+            continue
+        try:
+            leads.append(speed_up(setup.inception, group, target))
+        except (Undecided, NotRun) as reason:
+            log.warning("Left out: %s. %s", group.label, reason)
+    return leads
+
+
+def _draw_leads(axes: style.Panel, variant: str, leads: Sequence[tuple[Setup, SpeedUp]]) -> None:
+    title = paper.VARIANT_TITLES[variant]
+    line = style.variant_line(variant)
+    on_line = {setup.staleness: lead.estimate.ratio for setup, lead in leads if not setup.is_control}
+    if on_line:
+        axes.plot(list(on_line), list(on_line.values()), marker="o", label=title, **line)
+    for setup, lead in leads:
+        ratio, low, high = lead.estimate
+        if low is not None and high is not None:
+            axes.plot([setup.staleness] * 2, [low, high], color=line["color"], linewidth=1, alpha=0.6)
+        if setup.is_control:
+            axes.plot(0, ratio, "s", color=line["color"], markerfacecolor="white", label=f"{title}, the control")
+
+
+def _table_row(setup: Setup, lead: SpeedUp) -> list[str | float | None]:
+    return [
+        f"{lead.contender.title}, the control" if setup.is_control else lead.contender.title,
+        setup.staleness,
+        setup.inception.facts["lr"],
+        len(lead.ratios),
+        lead.target,
+        geometric_mean(lead.baseline_steps),
+        geometric_mean(lead.contender_steps),
+        *lead.estimate,
+    ]

@@ -1,0 +1,119 @@
+"""The numbers of Figures 2 and 3, which their verdicts share: the target, and each variant's steps to it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from bnrepro import paper
+from bnrepro.runs.curves import across_seeds, beats_guessing, fair_target, steps_to_target
+from bnrepro.runs.evidence import NotRun, Undecided
+from bnrepro.runs.groups import Group
+from bnrepro.runs.intervals import RatioEstimate
+from bnrepro.runs.run import Run
+from bnrepro.runs.speed_up import SpeedUp, speed_up
+
+
+class Target(NamedTuple):
+    accuracy: float
+    origin: str  # completes "The target is ..."
+
+
+def counted_runs(group: Group) -> list[Run]:
+    """The complete seeds, or the others as far as they have come if there is none."""
+    return [run for run in group.runs if run.complete] or group.runs
+
+
+def choose_target(groups: Mapping[str, Group], given: float | None = None) -> Target | None:
+    """For these groups, which are keyed by variant. Away from Imagenette there is no target without Inception."""
+    if given is not None:
+        return Target(given, "the one that was asked for")
+    from_0_2 = any(group.former_release == "0.2" for group in groups.values())
+    on_imagenette = all(group.runs[0].record.data.is_imagenette for group in groups.values())
+    if on_imagenette and not from_0_2:
+        return Target(paper.TARGET_ACCURACY, "the paper's")
+    baseline = groups.get("inception")
+    runs = [run for run in counted_runs(baseline) if len(run.metrics)] if baseline else []
+    if not runs:
+        return None
+    if from_0_2:
+        finished = [run for run in runs if not run.diverged] or runs
+        return Target(float(across_seeds(finished).mean(axis=1).max()), "Inception's own best")
+    return Target(fair_target(runs), "a point under Inception's median best")
+
+
+@dataclass(frozen=True)
+class Row:
+    """How one variant fares against the target."""
+
+    group: Group
+    steps: float | None = None  # the geometric mean over the seeds. None after a miss that has no lower target
+    lowered_target: float | None = None  # what `steps` and `speed_up` are to, if the variant missed the table's own
+    speed_up: RatioEstimate | None = None
+    note: str = ""
+
+
+def rows_for(groups: Mapping[str, Group], target: Target | None) -> dict[str, Row]:
+    """A row for each variant, with its speed-up over Inception."""
+    if target is None:
+        return {variant: Row(group) for variant, group in groups.items()}
+    baseline = _baseline_row(groups["inception"], target.accuracy) if "inception" in groups else None
+    rows = {}
+    for variant, group in groups.items():
+        if baseline and group is baseline.group:
+            rows[variant] = baseline
+        else:
+            rows[variant] = _contender_row(group, baseline, target.accuracy)
+    return rows
+
+
+def _typical_steps(steps: list[float]) -> float:
+    return geometric_mean(steps) if all(steps) else 0.0
+
+
+def _baseline_row(group: Group, target: float) -> Row:
+    runs = counted_runs(group)
+    crossings = [steps_to_target(run, target) for run in runs]
+    misses = sum(crossing.missed for crossing in crossings)
+    if misses == len(runs):
+        note = f"{group.label} misses the target, and counts at its last step." if runs[0].complete else ""
+        return Row(group, note=note)
+    if misses and not runs[0].complete:
+        return Row(group)
+    steps = _typical_steps([crossing.steps for crossing in crossings])
+    if not (steps and beats_guessing(target, runs[0])):
+        return Row(group, steps, note="There is no speed-up, because the target is no better than chance.")
+    note = ""
+    if misses:
+        note = f"{group.label} misses the target in {misses} of {len(runs)} runs, which count at their last step."
+    return Row(group, steps, speed_up=RatioEstimate(1.0, None, None), note=note)
+
+
+def _compare(baseline: Group, group: Group, target: float) -> SpeedUp | None:
+    try:
+        return speed_up(baseline, group, target)
+    except (Undecided, NotRun):
+        return None
+
+
+def _contender_row(group: Group, baseline: Row | None, target: float) -> Row:
+    compared = _compare(baseline.group, group, target) if baseline else None
+    if compared and compared.contender_misses:
+        note = (
+            f"{group.label} misses the target in {compared.contender_misses} of {len(compared.ratios)} runs, so it is "
+            f"compared at {compared.target:.1%}, the highest target that all its runs and the baseline's reach."
+        )
+        return Row(group, geometric_mean(compared.contender_steps), compared.target, compared.estimate, note)
+
+    crossings = [steps_to_target(run, target) for run in counted_runs(group)]
+    if compared:
+        note = ""
+        if len(compared.ratios) < len(crossings):
+            note = f"{group.label} counts only with the seeds that the baseline has too."
+        return Row(group, geometric_mean(compared.contender_steps), speed_up=compared.estimate, note=note)
+    if any(crossing.missed for crossing in crossings):
+        return Row(group)
+    steps = _typical_steps([crossing.steps for crossing in crossings])
+    if baseline and baseline.speed_up and baseline.steps and steps:  # the seeds cannot be paired, or are unfinished
+        return Row(group, steps, speed_up=RatioEstimate(baseline.steps / steps, None, None))
+    return Row(group, steps)
