@@ -26,13 +26,14 @@ class RunFailed(BnreproError):
     """Training could not go on. What was done is kept, and the same call resumes it."""
 
 
-class Stopped(BnreproError):
-    """A signal asked us to stop, and the work so far is saved."""
+class Stopped(SystemExit):
+    """A signal asked us to stop, and the work so far is saved. No `except Exception` can swallow it."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number
         self.exit_status = 128 + signal_number
+        self.code = self.exit_status
 
     def __str__(self) -> str:
         return f"Stopped by {signal.Signals(self.signal_number).name}. {RESUMES}"

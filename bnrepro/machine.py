@@ -11,6 +11,8 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock, Timeout
 
+from bnrepro.signals import cleaned_up_at_a_stop
+
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _BYTES_A_JOB = 1_200_000_000  # a small Inception's peak on Imagenette; MNIST needs less
 
@@ -79,7 +81,9 @@ def using_a_core() -> Iterator[None]:
     with ExitStack() as held:
         for core in _core_locks():
             with suppress(Timeout, OSError):
-                held.enter_context(FileLock(core, timeout=0))
+                lock = FileLock(core, timeout=0)
+                held.enter_context(lock)
+                held.enter_context(cleaned_up_at_a_stop(lock.release))
                 break
         yield
 

@@ -189,18 +189,26 @@ class Settings(Checked):
         values, defaults = self.model_dump(), {**self.defaults(), **(defaults or {})}
         return {key: value for key, value in values.items() if value != defaults[key]}
 
-    def folder_name(self, data_tag: str = "") -> str:
-        """Readable, and different for different settings. It leaves out `steps`, so that a run can grow."""
-        changed = [f"{dashed(key)}-{spell(value)}" for key, value in as_typed(self.changes()).items() if key != "steps"]
-        name = "_".join([self.base_name, *changed]).replace(":", "-")  # Windows allows no colon
+    def folder_name(self, data_tag: str = "", defaults: Mapping[str, Any] | None = None, base_name: str = "") -> str:
+        """Readable, and different for different settings. It leaves out `steps`, so that a run can grow.
+
+        With other `defaults` or another `base_name`, it is the name that a release with those gave.
+        """
+        changes = as_typed(self.changes(defaults))
+        changed = [f"{dashed(key)}-{spell(value)}" for key, value in changes.items() if key != "steps"]
+        name = "_".join([base_name or self.base_name, *changed]).replace(":", "-")  # Windows allows no colon
         safe = "-".join(re.findall(r"[\w.+-]+", name))  # a layer's arguments may hold any character
         if safe != name or len(name) > _LONGEST_NAME:
             name = f"{safe[: _LONGEST_NAME - 13]}~{hashlib.sha256(name.encode()).hexdigest()[:12]}"
         return "_".join([name, *([f"data-{data_tag}"] if data_tag else []), f"seed-{self.seed}"])
 
+    def data_tag(self, fingerprint: str) -> str:
+        """What a folder's name says of the data."""
+        return "" if fingerprint == self.default_fingerprint else fingerprint[:6]
+
     def run_name(self, fingerprint: str) -> str:
         """The folder's name for a run on that data."""
-        return self.folder_name("" if fingerprint == self.default_fingerprint else fingerprint[:6])
+        return self.folder_name(self.data_tag(fingerprint))
 
     def command_line(self, data: Path | str | None = None, **more: object) -> str:
         """The command that trains this run, ready for a shell. `more` holds flags that are not settings."""

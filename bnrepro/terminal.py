@@ -19,6 +19,7 @@ from rich.text import Text
 
 from bnrepro.errors import Stopped
 from bnrepro.progress import Progress, ProgressCallback, no_progress
+from bnrepro.signals import cleaned_up_at_a_stop
 from bnrepro.text import printable
 
 _SECONDS_BETWEEN_LINES = 10
@@ -82,8 +83,14 @@ def print_json(content: object) -> None:
     print(json.dumps(content, indent=2, allow_nan=False, default=os.fspath))
 
 
+class _Results(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with 1, which says that a check failed."""
+        raise BrokenPipeError
+
+
 def _results() -> Console:
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = _Results(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
     return console
@@ -178,7 +185,7 @@ def progress_display(shown: bool = True) -> Iterator[ProgressCallback]:
             logger.addHandler(handler)
         try:
             yield held.enter_context(_bar()) if shown else no_progress
-        except Stopped as stop:  # the work is saved, and a caller's `except Exception` must not swallow Ctrl-C
+        except Stopped as stop:  # the work is saved
             if stop.signal_number == signal.SIGINT:
                 raise KeyboardInterrupt(str(stop)) from stop
             raise
@@ -214,7 +221,7 @@ def _bar() -> Iterator[ProgressCallback]:
             tasks[progress.label] = display.add_task(printable(progress.label), completed=progress.done, note="")
         display.update(tasks[progress.label], completed=progress.done, total=progress.total, note=progress.note)
 
-    with display:
+    with display, cleaned_up_at_a_stop(lambda: _messages.show_cursor(True)):
         yield show
 
 

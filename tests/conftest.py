@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import sys
 import textwrap
@@ -16,7 +17,8 @@ settings.load_profile("seeded")
 # Compiled kernels are shared with the user's cache. Everything else that tests cache is thrown away.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder() / "kernels"))
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if os.environ.get("BNREPRO_TEST_DEVICE") != "gpu":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_finish():
@@ -35,6 +37,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BNREPRO_CACHE", str(tmp_path / ".cache"))
     monkeypatch.setattr(os, "fsync", lambda _: None)  # no test cuts the power, and waiting for the disk is slow
+    logging.getLogger("bnrepro").setLevel(logging.NOTSET)  # an earlier test may have given --quiet
 
 
 @pytest.fixture

@@ -1,15 +1,18 @@
 """What every kind, norm, figure and claim promises. A new one is tested here without an edit."""
 
 import json
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 
 from bnrepro.claims import experiments
-from bnrepro.claims.catalogue import EXPERIMENTS, FIGURES, SWEEPS, draw
+from bnrepro.claims.catalogue import CLAIMS, EXPERIMENTS, FIGURES, SWEEPS, draw, verify
 from bnrepro.claims.suites import SUITES, Suite
 from bnrepro.data.digits.loading import load_digits
+from bnrepro.errors import BadInput
 from bnrepro.models.inception.settings import PRESETS, Execution
 from bnrepro.models.kinds import KINDS
 from bnrepro.models.norms import NORMS
@@ -83,3 +86,27 @@ def test_a_suite_gives_each_of_its_claims_what_it_needs(suite, request, no_worke
     ]
     assert not made.failures and len(covered) > 10
     assert not [reading.test.measure for reading in covered if reading.verdict == "not-run"]
+    for number, (status, rows_kept, spares) in enumerate(EARLY_ENDS):
+        ended = shutil.copytree("results/runs", f"ended-{number}")
+        end_early(ended, status, rows_kept, spares)
+        found = find([ended])
+        assert len(verify(found)) == len(CLAIMS)
+        for name in FIGURES:
+            with suppress(BadInput):
+                draw(name, found)
+
+
+# How the runs end, the rows that they keep, and the norm whose runs are left as they are.
+EARLY_ENDS = [("diverged", 0, None), ("diverged", 1, "none"), ("diverged", 1, "batch"), ("interrupted", 1, "none")]
+
+
+def end_early(folder, status, rows_kept, spares):
+    for run in find([folder]).runs:
+        if run.facts["norm"] == spares:
+            continue
+        run.record.model_copy(update={"status": status, "steps_done": rows_kept}).write(run.folder / "run.json")
+        for log in run.folder.glob("*.csv"):
+            header, *lines = log.read_text().splitlines(keepends=True)
+            log.write_text(header + "".join(line for line in lines if line.startswith("0,")))
+            if not rows_kept or log.name == "measurements.csv":
+                log.unlink()

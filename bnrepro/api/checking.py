@@ -10,7 +10,12 @@ from bnrepro.terminal import progress_display
 
 
 def check_layer(
-    layer: MakeLayer | str, *, train: bool = False, out: str | Path | None = None, jobs: int | None = None
+    layer: MakeLayer | str,
+    *,
+    train: bool = False,
+    out: str | Path | None = None,
+    jobs: int | None = None,
+    progress: bool = True,
 ) -> LayerChecks:
     """Check a normalization of your own for five common faults, and print a line for each.
 
@@ -20,6 +25,7 @@ def check_layer(
             must call it under `if __name__ == "__main__"`.
         out: The contest's folder, by default results/check-layer.
         jobs: The contest's runs at a time, by default one a core.
+        progress: Show the contest's progress.
 
     Returns:
         A result that is true if no check failed. Its `failed` lists the ids of those that did. After a contest, its
@@ -34,8 +40,8 @@ def check_layer(
     if train:
         from bnrepro.yours.contest import run_contest
 
-        with progress_display() as progress:
-            contest = run_contest(str(layer), Path(out).expanduser() if out else None, jobs, progress)
+        with progress_display(progress) as show:
+            contest = run_contest(str(layer), Path(out).expanduser() if out else None, jobs, show)
         if contest:
             print(contest.table.markdown(aligned=True), contest.figure, sep="\n")
             return replace(checked, contest=[score._asdict() for score in contest.scores])

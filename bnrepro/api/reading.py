@@ -11,12 +11,15 @@ from bnrepro.api import Folders, PathLike, Where, as_conditions, as_path, as_pat
 from bnrepro.claims import catalogue
 from bnrepro.claims.verdicts import Judgement
 from bnrepro.errors import BadInput, BnreproError
+from bnrepro.files import relative
 from bnrepro.plotting.drawing import Drawn, as_figure, render, save, warn_of_unused
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import Found, find, no_runs
 from bnrepro.settings import named
 
 log = logging.getLogger(__name__)
+
+_UNMET = {"does-not-hold": "does not hold", "inconclusive": "is inconclusive", "not-run": "has no runs"}
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -147,7 +150,7 @@ def judge_claims(
 
 def check_required(judgements: Sequence[Judgement], required: Sequence[str]) -> None:
     verdicts = {each.claim.id: each.reading.verdict for each in judgements}
-    if unmet := [f"{name} is {verdicts[name]}" for name in required if verdicts[name] != "holds"]:
+    if unmet := [f"{name} {_UNMET[str(verdicts[name])]}" for name in required if verdicts[name] != "holds"]:
         raise BnreproError(f"A required claim is not shown to hold: {', '.join(unmet)}.")
 
 
@@ -162,7 +165,8 @@ def write_report(
     """Write the verdicts and figures as one HTML page, as `bnrepro report` does, and return its path."""
     from bnrepro.claims import report
 
-    return report.write_report(find_runs(folders, where, reference), as_path(out), as_path(figures)).page
+    nearby = [relative(folder) for folder in as_paths(folders)]  # the page is shared, so it names no home folder
+    return report.write_report(find_runs(nearby, where, reference), as_path(out), as_path(figures)).page
 
 
 def find_runs(folders: Folders, where: Where, reference: bool) -> Found:

@@ -11,7 +11,7 @@ from bnrepro.claims.verdicts import Judgement, judge
 from bnrepro.models.inception.settings import RATE_MULTIPLES, InceptionSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.runs.evidence import Sample
-from bnrepro.runs.groups import describe_release, presets_of
+from bnrepro.runs.groups import presets_of
 from bnrepro.text import counted
 
 TITLES = ("Question", "The paper", "We find", "With both sides tuned")
@@ -146,5 +146,9 @@ def _settings_of(sample: Sample) -> str:
     if group.facts["command"] != InceptionSettings.command:
         return f"An LSTM on {group.facts['data']}"
     size = "Scaled-down" if group.settings.is_light else "Full-size"
-    origin = ", tuned" if group.runs[0].in_race else describe_release(group)
+    origin = (
+        ", tuned"
+        if group.runs[0].in_race
+        else (f", defaults of {group.former_release}" if group.former_release else "")
+    )
     return f"{size} Inception on {group.facts['data']}{origin}"

@@ -2,9 +2,11 @@
 
 import itertools
 import logging
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from bnrepro.batchnorm import BatchNormWarning
 from bnrepro.claims.inception import experiments as inception
 from bnrepro.claims.limits import experiments as limits
 from bnrepro.claims.method import experiments as method
@@ -87,7 +89,9 @@ def _measure_runs(
     for done, run in enumerate(runs):
         progress(Progress(name, done, len(runs), "runs"))
         if not _has_measured(name, run):
-            with RunFolder(run.folder).locked(), on_one_thread():
+            # The warnings would be about our own network, which users cannot change.
+            about_our_network = warnings.catch_warnings(action="ignore", category=BatchNormWarning)
+            with RunFolder(run.folder).locked(), on_one_thread(), about_our_network:
                 trained = Trained.open(run.folder, data)
                 save_findings(run.folder, [Finding(trained.step, name, *values) for values in measure(trained)])
     return [run.folder / MEASUREMENTS for run in runs]

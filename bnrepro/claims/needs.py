@@ -5,7 +5,8 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bnrepro.runs.discovery import Found, Need, relative
+from bnrepro.files import relative
+from bnrepro.runs.discovery import Found, Need
 from bnrepro.runs.folder import DEFAULT_RUNS
 from bnrepro.sweeps.grid import Sweep
 

@@ -96,7 +96,7 @@ def without_hints() -> Iterator[None]:
 
 
 def _exhibit(name: str, options: PlotOptions, found: Found, folder: Path | None) -> dict[str, Any] | None:
-    exhibit: dict[str, Any] = {"command": " ".join(["bnrepro plot", name, *spell_flags(options.given)])}
+    exhibit: dict[str, Any] = {"command": " ".join(["bnrepro plot", name, *found.search, *spell_flags(options.given)])}
     try:
         drawn = draw(name, found, options)
     except NothingToDraw:

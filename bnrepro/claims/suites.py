@@ -14,6 +14,7 @@ from bnrepro.claims.needs import Experiment
 from bnrepro.claims.report import Report, write_report
 from bnrepro.claims.verdicts import Claim
 from bnrepro.errors import BadInput
+from bnrepro.files import relative
 from bnrepro.machine import default_jobs, usable_cores
 from bnrepro.models.inception.settings import EvaluationSettings
 from bnrepro.models.kinds import KINDS
@@ -92,7 +93,7 @@ class Suite:
         outcome = self.forecast()
         for need in self.needs:
             outcome.failures |= self._make(need, progress)
-        outcome.report = write_report(find([self.runs]), self.out / "report.html", self.out / "figures")
+        outcome.report = write_report(find([relative(self.runs)]), self.out / "report.html", self.out / "figures")
         return outcome
 
     def _grid(self, sweep: Sweep) -> Grid:

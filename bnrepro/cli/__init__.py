@@ -2,7 +2,6 @@
 
 import io
 import logging
-import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -12,7 +11,7 @@ import typer
 import bnrepro
 from bnrepro.cli import plot, sweep, train, verify
 from bnrepro.cli.flags import Command
-from bnrepro.errors import BnreproError, Stopped, explaining_lack_of_memory
+from bnrepro.errors import BadInput, BnreproError, Stopped, explaining_lack_of_memory
 from bnrepro.models.kinds import KINDS
 from bnrepro.terminal import MessageHandler, complain
 
@@ -56,23 +55,24 @@ def _options(
     pass
 
 
-def _stop(signal_number: int, _frame: object) -> None:
-    raise Stopped(signal_number)
-
-
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # for a folder's name that the encoding cannot hold
     logger = logging.getLogger("bnrepro")
     logger.setLevel(logging.INFO)
     logger.addHandler(MessageHandler())
-    signal.signal(signal.SIGTERM, _stop)
     try:
         with explaining_lack_of_memory():
             app(prog_name="bnrepro")
+    except Stopped as stop:
+        complain(str(stop))
+        raise
     except BnreproError as error:
-        complain(str(error) if isinstance(error, Stopped) else f"Error: {error}")
+        complain(f"Error: {error}")
         sys.exit(error.exit_status)
+    except UnicodeEncodeError as error:
+        complain(f"Error: this locale's encoding, {error.encoding}, cannot hold {error.object!a}. Set PYTHONUTF8=1.")
+        sys.exit(BadInput.exit_status)
     except OSError as error:
         complain(f"Error: {error}")
         sys.exit(1)

@@ -3,7 +3,9 @@
 import functools
 import inspect
 import logging
+import os
 import re
+import sys
 import typing
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -15,6 +17,7 @@ from typer.core import TyperCommand
 
 from bnrepro.settings import Checked, dashed, spell, spell_flags
 
+_STATUS_OF_A_CLOSED_PIPE = 141  # as a shell reports SIGPIPE
 _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "WORD"}
 # A flag that is not listed here stands under "More".
 _HEADINGS = {
@@ -127,6 +130,12 @@ class Command(TyperCommand):
 
     def invoke(self, ctx: Any) -> Any:
         try:
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()
+        except BrokenPipeError:  # the reader has gone. typer would exit with 1, which says that a check failed
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(_STATUS_OF_A_CLOSED_PIPE)
         except KeyboardInterrupt as interrupt:  # typer would drop the message that says how to resume
             raise interrupt.__cause__ or interrupt from None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from bnrepro.cli.flags import Folders, Json, Reference, Where, flags_from
+from bnrepro.cli.flags import Folders, Json, Quiet, Reference, Where, flags_from
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import find, no_runs
 from bnrepro.runs.listing import differences, list_runs
@@ -34,15 +34,22 @@ def plot(
             metavar="FILE", help="png, svg or pdf; or its numbers as csv, md or tex. Default: results/figures/NAME.png."
         ),
     ] = None,
+    quiet: Quiet = False,
+    as_json: Json = False,
 ) -> None:
     """Draw a figure or a table from the runs."""
     checked = PlotOptions.parse(options)
     from bnrepro.api.reading import find_and_draw
-    from bnrepro.plotting.drawing import DEFAULT_FIGURES, table_to_show
+    from bnrepro.plotting.drawing import DEFAULT_FIGURES, as_table, table_to_show
 
     path = out or DEFAULT_FIGURES / f"{name}.png"
-    if table := table_to_show(find_and_draw(name, folders, where, reference, path, checked)):
-        print_figures_table(table, whole=checked.paper)
+    drawn = find_and_draw(name, folders, where, reference, path, checked)
+    if as_json:
+        table = as_table(drawn)
+        print_json({"file": path, "caption": table.caption, "rows": table.records()})
+        return
+    if shown := table_to_show(drawn):
+        print_figures_table(shown, whole=checked.paper)
     print(printable(str(path)))
 
 
@@ -52,7 +59,13 @@ def print_figures_table(table: "Table", whole: bool = False) -> None:
         print()
 
 
-def runs(folders: Folders = None, where: Where = None, reference: Reference = False, as_json: Json = False) -> None:
+def runs(
+    folders: Folders = None,
+    where: Where = None,
+    reference: Reference = False,
+    quiet: Quiet = False,
+    as_json: Json = False,
+) -> None:
     """List the runs, and the settings in which they differ."""
     found = find(folders or [], where or [], reference)
     found.warn_of_absent()

@@ -45,7 +45,7 @@ def sweep(
     if file is None:
         if jobs or shard or out or data or force or tensorboard or dry_run or launcher != "local":
             log.warning("No sweep is named, so the flags do not apply.")
-        _list_sweeps()
+        _list_sweeps(as_json)
         return
     flags: dict[str, Any] = {"force": force, "tensorboard": tensorboard, "dry_run": dry_run, "progress": not quiet}
     outcome = bnrepro.run_sweep(file, jobs=jobs, shard=shard, launcher=launcher, out=out, data=data, **flags)
@@ -63,10 +63,14 @@ def sweep(
         raise RunFailed(f"{failed} of {counted(outcome.runs, 'run')} failed. {RESUMES}")
 
 
-def _list_sweeps() -> None:
-    from bnrepro.claims.catalogue import by_heading
+def _list_sweeps(as_json: bool) -> None:
+    from bnrepro.claims.catalogue import SWEEPS, by_heading
     from bnrepro.sweeps.grid import Sweep
 
+    if as_json:
+        shipped = SWEEPS.values()
+        print_json([{"name": s.name, "runs": len(s.expanded().jobs), "purpose": s.purpose} for s in shipped])
+        return
     for heading, sweeps in by_heading(Sweep).items():
         rows = [[each.name, str(len(each.expanded().jobs)), each.purpose] for each in sweeps]
         print_table([heading, "Runs", "Purpose"], rows, right=(1,), whole=(0,))
@@ -111,6 +115,11 @@ def experiment(
     where: Where = None,
     data: Data = None,
     quiet: Quiet = False,
+    as_json: Json = False,
 ) -> None:
     """Measure inside networks, for the claims that a grid cannot express."""
-    print(*bnrepro.run_experiment(name, folders, where=where, data=data, progress=not quiet), sep="\n")
+    files = bnrepro.run_experiment(name, folders, where=where, data=data, progress=not quiet)
+    if as_json:
+        print_json({"files": files})
+    else:
+        print(*files, sep="\n")

@@ -31,6 +31,7 @@ def verify(
     require: Annotated[list[str] | None, typer.Option(metavar="ID", help="Exit 1 unless it holds. Repeatable.")] = None,
     where: Where = None,
     reference: Reference = False,
+    quiet: Quiet = False,
     as_json: Json = False,
 ) -> None:
     """Answer whether the paper was right, with a verdict on each claim."""
@@ -108,9 +109,15 @@ def report(
     reference: Reference = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="The page. Default: results/report.html.")] = None,
     figures: Annotated[Path | None, typer.Option(metavar="DIR", help="Save its figures here too.")] = None,
+    quiet: Quiet = False,
+    as_json: Json = False,
 ) -> None:
     """Write the verdicts and figures as one self-contained HTML page."""
-    print(bnrepro.write_report(folders, where=where, reference=reference, out=out, figures=figures))
+    page = bnrepro.write_report(folders, where=where, reference=reference, out=out, figures=figures)
+    if as_json:
+        print_json({"file": page})
+    else:
+        print(printable(str(page)))
 
 
 def reproduce(
@@ -147,6 +154,7 @@ def compare(
     old: Annotated[Path, typer.Argument(metavar="OLD", help="The earlier runs.")],
     new: Annotated[Path, typer.Argument(metavar="NEW", help="The later ones.")],
     tolerance: Annotated[float, typer.Option(metavar="POINTS", help="A fall in accuracy that always passes.")] = 1.0,
+    quiet: Quiet = False,
     as_json: Json = False,
 ) -> None:
     """Exit 1 if a group of runs got worse, diverged or is gone. Prints a Markdown table."""
@@ -170,6 +178,7 @@ def check_layer(
         Path | None, typer.Option(metavar="FOLDER", help="For the contest. Default: results/check-layer.")
     ] = None,
     jobs: Jobs = None,
+    quiet: Quiet = False,
     as_json: Json = False,
 ) -> None:
     """Check a normalization of your own, and compare it with others on MNIST. Exit 1 if a check fails."""
@@ -183,7 +192,7 @@ def check_layer(
     if train:
         from bnrepro.yours.contest import run_contest
 
-        with progress_display() as progress:
+        with progress_display(not quiet) as progress:
             contest = run_contest(layer, out, jobs, progress)
     if as_json:
         print_json(

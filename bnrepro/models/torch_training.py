@@ -13,6 +13,7 @@ from bnrepro.models.norms import NORMS
 from bnrepro.models.norms.checks import run_checks
 from bnrepro.models.norms.own_layer import own_layer
 from bnrepro.models.settings import NormalizedSettings
+from bnrepro.torch_state import borrowed_generators
 
 log = logging.getLogger(__name__)
 
@@ -49,16 +50,15 @@ def optimizer_tensors(optimizer: torch.optim.Optimizer, network: nn.Module) -> d
 @contextmanager
 def on_one_thread() -> Iterator[None]:
     """At this size a second thread is slower. The caller gets its threads and its random generator back."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with torch.random.fork_rng(devices=[]):
+    with borrowed_generators():
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
             yield
-    finally:
-        torch.set_num_threads(threads)
+        finally:
+            torch.set_num_threads(threads)
 
 
-@torch.random.fork_rng(devices=[])
 def check_norm(settings: NormalizedSettings, shape: tuple[int, ...], warn: bool = True) -> None:
     """Refuse a user's layer that cannot be made, or fails on this shape or changes it. Warn of its other faults."""
     if (name := settings.norm) in NORMS:
@@ -66,10 +66,11 @@ def check_norm(settings: NormalizedSettings, shape: tuple[int, ...], warn: bool 
     settings.refuse_edited_layer()  # since a sweep planned this run
     make = own_layer(name)
     try:
-        layer = make(shape[1])
-        if not isinstance(layer, nn.Module):
-            raise TypeError(f"it gives a {type(layer).__name__}, not a torch.nn.Module")
-        outputs = [layer.train(training)(torch.randn(shape)) for training in (True, False)]
+        with borrowed_generators():
+            layer = make(shape[1])
+            if not isinstance(layer, nn.Module):
+                raise TypeError(f"it gives a {type(layer).__name__}, not a torch.nn.Module")
+            outputs = [layer.train(training)(torch.randn(shape)) for training in (True, False)]
     except Exception as error:  # a user's code can raise anything
         raise BadInput(
             f"--norm {name} fails when it is made with {shape[1]} features and given an input of shape {shape}: "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -18,6 +18,7 @@ State = dict[str, np.ndarray]
 # Arrays whose names start so hold what a trainer has gathered for its next row, and vary in shape.
 POOLED = "pooled_"
 
+MOST_SKIPPED_NAMED = 100
 _EARLY_ROWS = (50, 100, 200)
 PERCENTILES = (15, 50, 85)
 PERCENTILE_COLUMNS = [f"p{percent}" for percent in PERCENTILES]
@@ -35,7 +36,7 @@ class DataRecord(BaseModel):
     training_images: int
     evaluated_images: int
     skipped_images: int = 0
-    skipped: list[str] = []  # the first hundred, relative to the path
+    skipped: list[str] = []  # the first of them, relative to the path
     is_imagenette: bool = False  # it has Imagenette's ten classes, so the paper's target suits it
 
     @field_validator("name")
@@ -53,6 +54,8 @@ class DataRecord(BaseModel):
             classes=digits.classes,
             training_images=training_images,
             evaluated_images=evaluated_images,
+            skipped_images=len(digits.skipped),
+            skipped=list(digits.skipped[:MOST_SKIPPED_NAMED]),
         )
 
 
@@ -90,6 +93,7 @@ class Team:
 
     rank = 0
     size = 1
+    gradient_group: Any = None  # torch's group for what lies on the device. None is its default one
 
     def as_leader(self, action: Callable[[], T]) -> T:
         """Have the first process act, and give its result or its error to all."""

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from bnrepro.errors import BadInput
+from bnrepro.files import relative
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.paper import VARIANT_TITLES
-from bnrepro.runs.discovery import Found, no_runs, relative
+from bnrepro.runs.discovery import Found, no_runs
 from bnrepro.runs.folder import DEFAULT_RUNS
 from bnrepro.runs.groups import (
     Group,
@@ -21,7 +22,7 @@ from bnrepro.runs.groups import (
     presets_of,
     where_flags,
 )
-from bnrepro.runs.placing import Parent
+from bnrepro.runs.placing import RunsDirectory
 from bnrepro.runs.run import Run
 from bnrepro.runs.upgrade import TELLING_SETTINGS, former_defaults
 from bnrepro.settings import Settings, spell_all
@@ -126,7 +127,7 @@ def command_for(settings: Settings, found: Found, beside: Group | None = None) -
     """Trains on the data of the runs beside it, into a folder where the same search will find it."""
     data = beside.runs[0].record.data if beside else None
     fingerprint = data.fingerprint if data else settings.default_fingerprint or ""
-    out = None if found.home == DEFAULT_RUNS else Parent(found.home).folder_for(settings, fingerprint)
+    out = None if found.home == DEFAULT_RUNS else RunsDirectory(found.home).folder_for(settings, fingerprint)
     return settings.command_line(relative(data.path) if data and data.path else None, out=out and relative(out))
 
 

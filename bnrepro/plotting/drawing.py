@@ -89,12 +89,17 @@ def as_figure(drawn: Drawn, options: PlotOptions = _DEFAULTS) -> "Figure":
         return style.draw_table(drawn, options) if isinstance(drawn, Table) else drawn
 
 
+def as_table(drawn: Drawn) -> Table:
+    """The figure's numbers."""
+    from bnrepro.plotting.chart import numbers
+
+    return drawn if isinstance(drawn, Table) else numbers(drawn)
+
+
 def render(drawn: Drawn, suffix: str, options: PlotOptions = _DEFAULTS) -> bytes:
     if suffix in _TABLE_FORMATS:
-        from bnrepro.plotting.chart import numbers
-
         warn_of_unused(options.given.keys() & set(_OF_EVERY_PICTURE), f"a {suffix} file")
-        return _TABLE_FORMATS[suffix](drawn if isinstance(drawn, Table) else numbers(drawn)).encode()
+        return _TABLE_FORMATS[suffix](as_table(drawn)).encode()
     if suffix not in _PICTURE_FORMATS:
         formats = ", ".join([*_PICTURE_FORMATS, *_TABLE_FORMATS])
         raise BadInput(f"This cannot be saved as '{suffix}'. End --out with one of: {formats}.")

@@ -11,7 +11,7 @@ import pandas as pd
 
 from bnrepro.errors import BadInput
 from bnrepro.plotting.options import PlotOptions
-from bnrepro.plotting.table import Table
+from bnrepro.plotting.table import Series, Table
 from bnrepro.runs.curves import across_seeds
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Run
@@ -19,6 +19,7 @@ from bnrepro.runs.run import Run
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
     from bnrepro.plotting.chart import Chart
 
@@ -151,11 +152,22 @@ def log_y_axis(axes: Panel) -> None:
     axes.yaxis.set_minor_formatter("")
 
 
-def draw_band(axes: Panel, seeds: pd.DataFrame, line: dict[str, Any], label: str) -> None:
-    """The mean and the range of the columns."""
-    low, high = seeds.min(axis=1), seeds.max(axis=1)
-    (drawn,) = axes.plot(seeds.mean(axis=1), label=label, **line)
-    drawn.band = pd.DataFrame({2: low.to_numpy(), 3: high.to_numpy()})  # type: ignore[attr-defined]  # for chart.numbers
+def legend_label(name: str) -> str:
+    """matplotlib leaves a label that starts with an underscore out of the legend, so that gets an unseen start."""
+    return f"\N{ZERO WIDTH SPACE}{name}" if name.startswith("_") else name
+
+
+def record(drawn: "Line2D", series: Series) -> None:
+    """Give a line the numbers that an export is to show, where its coordinates and its label are not those."""
+    drawn.series = series  # type: ignore[attr-defined]
+
+
+def draw_band(axes: Panel, seeds: pd.DataFrame, line: dict[str, Any], label: str, x_names: Sequence[str] = ()) -> None:
+    """The mean and the range of the columns. `x_names` are the words that the index's places stand for, if any."""
+    middle, low, high = seeds.mean(axis=1), seeds.min(axis=1), seeds.max(axis=1)
+    (drawn,) = axes.plot(middle, label=legend_label(label), **line)
+    x = [x_names[place] for place in seeds.index] if x_names else seeds.index
+    record(drawn, Series(label, list(zip(x, middle, low, high, strict=True))))
     axes.fill_between(seeds.index, low, high, color=line["color"], alpha=0.18, linewidth=0)
 
 
@@ -183,7 +195,12 @@ def draw_group(
         mark: dict[str, Any] = {"marker": "X" if run.diverged else ">", "markevery": [-1]}
         curve = curves([run]) if column in run.metrics else pd.Series()
         axes.plot(
-            curve, label=label if first else None, gid=run.name, linewidth=1, **(mark if len(curve) else {}), **line
+            curve,
+            label=legend_label(label) if first else None,
+            gid=run.name,
+            linewidth=1,
+            **(mark if len(curve) else {}),
+            **line,
         )
 
 

@@ -111,11 +111,15 @@ def draw_against(groups: list[Group], x: str, by: str | None, column: str, optio
     order = list(dict.fromkeys(group.facts.get(by) for group in groups)) if by and named else sorted(lines)
     firsts = [lines[value][0] for value in order]
     looks = style.lines_for(firsts) if x not in ("norm", "variant") else list(map(style.nth_line, range(len(order))))
+    x_names = [] if numeric else [spell(value) for value in values]
     for value, line in zip(order, looks, strict=True):
         members = lines[value]
         label = members[0].title if not by or by in members[0].settings.variant_keys else spell_all({by: value})
         label = NORM_TITLES.get(str(value), str(value)) if by in ("norm", "preset") else label
-        _draw_line(axes, {places[group.facts[x]]: group for group in members}, column, options.best, line, label)
+        if not by and len({group.title for group in members}) > 1:  # the line runs through several networks
+            label = f"{'Best' if options.best else 'Final'} {column}"
+        by_place = {places[group.facts[x]]: group for group in members}
+        _draw_line(axes, by_place, column, options.best, line, label, x_names)
 
     if numeric and values[0] > 0 and values[-1] / values[0] >= 10:
         axes.set_xscale("log")
@@ -138,7 +142,13 @@ def draw_against(groups: list[Group], x: str, by: str | None, column: str, optio
 
 
 def _draw_line(
-    axes: style.Panel, groups: dict[Any, Group], column: str, best: bool, line: dict[str, Any], label: str
+    axes: style.Panel,
+    groups: dict[Any, Group],
+    column: str,
+    best: bool,
+    line: dict[str, Any],
+    label: str,
+    x_names: list[str],
 ) -> None:
     results = {}
     for place, group in groups.items():
@@ -149,4 +159,4 @@ def _draw_line(
         if any(run.status != "finished" for run in group.runs):
             marker = "X" if any(run.diverged for run in group.runs) else ">"
             axes.plot(place, mean(values), marker, color=line["color"], markersize=10)
-    style.draw_band(axes, pd.DataFrame(results).T, line | {"marker": "o", "markersize": 4}, label)
+    style.draw_band(axes, pd.DataFrame(results).T, line | {"marker": "o", "markersize": 4}, label, x_names)

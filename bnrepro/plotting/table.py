@@ -1,9 +1,10 @@
 """A table of results, as CSV, Markdown, LaTeX or a picture. Whatever is in a cell stays text."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bnrepro.runs.tables import to_csv
 from bnrepro.text import printable
@@ -11,6 +12,13 @@ from bnrepro.text import printable
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
 _LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
+
+
+class Series(NamedTuple):
+    """The numbers behind a line of a chart."""
+
+    name: str
+    points: list[tuple[Any, ...]]  # x, y, and the band's low and high ends. x may be a word
 
 
 class Column(NamedTuple):
@@ -62,6 +70,14 @@ class Table:
     def _part(self, places: Sequence[int], caption: str) -> "Table":
         rows = [[row[n] for n in places] for row in self.rows]
         return replace(self, columns=[self.columns[n] for n in places], rows=rows, caption=caption)
+
+    def records(self) -> list[dict[str, str | float | None]]:
+        """For JSON, which has no NaN or infinity: a dict for each row, with the keys of the CSV."""
+        keys = [column.key for column in self.columns]
+        rows = [
+            [None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in row] for row in self.rows
+        ]
+        return [dict(zip(keys, row, strict=True)) | dict(self.about) for row in rows]
 
     def csv(self) -> str:
         def plain(cell: str | float | None) -> object:

@@ -43,7 +43,9 @@ def tracked_figure(found: Found, options: PlotOptions) -> Drawn:
         axes.set_title(f"{layer}: " + ", ".join(dict.fromkeys(run.facts["layers"][layer - 1] for run in having)))
         style.steps_axis(axes, "Steps" if place > len(layers) - columns else "")
         axes.set_xlim(right=1.04 * max(run.activations["step"].max() for run in runs))
-    chart.legend(legend.values(), [run.name for run in legend], loc="outside upper left", ncols=len(runs))
+    chart.legend(
+        legend.values(), [style.legend_label(run.name) for run in legend], loc="outside upper left", ncols=len(runs)
+    )
     which = (
         "the unit or channel with its layer's median relative drift" if options.unit is None else f"unit {options.unit}"
     )

@@ -13,7 +13,7 @@ from bnrepro.runs.discovery import find
 from bnrepro.runs.folder import MANIFEST
 from bnrepro.runs.groups import Group, describe_data, group_runs, identity
 from bnrepro.runs.run import Run
-from bnrepro.runs.worsening import Night, Score, count_collapsed, worsenings
+from bnrepro.runs.worsening import Night, Score, count_collapsed, is_beyond_any_seed, worsenings
 from bnrepro.settings import spell_all
 from bnrepro.text import first_few
 
@@ -106,7 +106,7 @@ def _described(group: Group, old: Night, new: Night) -> Change:
 
 def _missing(old: Group, unpaired: list[Group]) -> Change:
     """Its note says how the most alike of the new groups differs."""
-    change = replace(_described(old, _night(old), {}), outcome="missing")
+    change = replace(_described(old, _night(old, _accuracy_unit(old)), {}), outcome="missing")
     if not (alike := [group for group in unpaired if group.variant == old.variant]):
         return change
 
@@ -130,7 +130,8 @@ def _missing(old: Group, unpaired: list[Group]) -> Change:
 
 
 def _change(old: Group | None, new: Group, tolerance: float, groups: int) -> Change:
-    before, after = _night(old), _night(new)
+    unit = _accuracy_unit(old, new)
+    before, after = _night(old, unit), _night(new, unit)
     change = _described(new, before, after)
     if old and before and after:
         after, left_out = _comparable(after, old, new)
@@ -176,13 +177,21 @@ def judge(change: Change, old: Night, new: Night, tolerance: float, groups: int)
         change.outcome, change.note = "collapsed", f"{collapsed} of {len(new)} collapsed."
     elif failures := [name for name, each in found.items() if each.excess > 0]:
         change.outcome = failures[0]
+    elif is_beyond_any_seed(old, new, tolerance):
+        change.outcome, change.note = "fell", "No seed could explain so large a fall."
     elif any(each.undecided for each in found.values()):
         change.outcome, change.note = "undecided", "These seeds cannot tell a change from chance. Use more of them."
 
 
-def _night(group: Group | None) -> Night:
+def _accuracy_unit(*groups: Group | None) -> float:
+    """A column has one unit for all its runs, so it is in percent if any row of any of them is over 1."""
+    runs = [run for group in groups if group for run in group.runs if "accuracy" in run.columns]
+    return 100.0 if any((run.columns["accuracy"] > 1).any() for run in runs) else 1.0
+
+
+def _night(group: Group | None, unit: float) -> Night:
     runs = [run for run in group.runs if run.complete and "accuracy" in run.columns] if group else []
-    return {run.settings.seed: Score.of(run) for run in runs if run.diverged or len(run.curve())}
+    return {run.settings.seed: Score.of(run, unit) for run in runs if run.diverged or len(run.curve())}
 
 
 def _share_diverged(group: Group | None) -> float:

@@ -2,14 +2,15 @@
 
 import logging
 import os
+import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import bnrepro
 from bnrepro.errors import BadInput
+from bnrepro.files import relative
 from bnrepro.models.norms import NORMS
 from bnrepro.runs.folder import DEFAULT_RUNS, FINALS, MANIFEST, RACE, RECORD, RESULT, TRIALS
 from bnrepro.runs.record import SETTINGS_MODELS, Manifest, ResultRecord, RunRecord
@@ -38,6 +39,7 @@ class Found:
     races: list[Path] = field(default_factory=list)
     sweeps: dict[str, Path] = field(default_factory=dict)
     home: Path = DEFAULT_RUNS  # where a new run must go for the same search to find it
+    search: list[str] = field(default_factory=list)  # the words of a command that finds the same runs
     photographs: Path | None = None  # for new runs, in place of those that these runs had
 
     def of(self, command: str) -> list[Run]:
@@ -63,13 +65,6 @@ class Found:
             )
 
 
-def relative(path: Path | str) -> Path:
-    """So that a command in a shared report works elsewhere, and names nobody's home folder."""
-    with suppress(ValueError):  # Windows has no path from one drive to another
-        return Path(os.path.relpath(path))
-    return Path(path)
-
-
 def no_runs(what: str, *commands: str) -> str:
     listed = "".join(f"\n  {command}" for command in commands)
     return f"Found no {what}. To see our own results, add --reference. To make yours:{listed}"
@@ -90,6 +85,10 @@ def find(folders: Sequence[Path] = (), where: Sequence[str] = (), reference: boo
         if not folder.is_dir():
             raise BadInput(f"{folder} is not a folder. Give the folders that hold the runs.")
     found, runs, planned = Found(home=_home(folders[0]) if folders else DEFAULT_RUNS), {}, []
+    found.search = [shlex.quote(str(relative(folder))) for folder in folders]
+    found.search += [f"--where {shlex.quote(condition)}" for condition in where]
+    if reference:
+        found.search.append("--reference")
     for folder, files in _walk(folders or [reference_folder() if reference else DEFAULT_RUNS]):
         if RECORD in files:
             runs[folder] = Run(folder, RunRecord.read(folder / RECORD))
@@ -164,8 +163,6 @@ def _parse(where: Sequence[str]) -> dict[str, list[str]]:
         if not equals:
             raise BadInput(f"--where takes KEY=VALUE, such as lr=0.1, not '{condition}'.")
         wanted.setdefault(known_key(key, WHERE_KEYS), []).append(value)
-    if "default" in wanted.get("preset", ()):
-        raise BadInput("No preset is named default. For rate 0.1 and scale 0.1, use --where preset=plain.")
     return wanted
 
 

@@ -10,12 +10,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from bnrepro.errors import BadInput, Busy
+from bnrepro.files import relative
 from bnrepro.models.kinds import KINDS
 from bnrepro.models.trainer import DataRecord, State, rows_until
 from bnrepro.runs.checkpoint import load_checkpoint
 from bnrepro.runs.record import COMPLETE, ResultRecord, RunRecord
 from bnrepro.runs.tables import read_cells, refuse
 from bnrepro.settings import Settings, dashed, spell
+from bnrepro.signals import cleaned_up_at_a_stop
 
 DEFAULT_RUNS = Path("results/runs")
 
@@ -79,7 +81,8 @@ class RunFolder:
         except OSError as error:
             raise BadInput(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
         try:
-            yield
+            with cleaned_up_at_a_stop(lock.release):
+                yield
         finally:
             lock.release()
 
@@ -118,6 +121,8 @@ class RunFolder:
         return None
 
     def remove_run(self) -> None:
+        """The one way to remove a run: only our own files go, and only where our record shows that they are ours."""
+        self.stored_run()
         for name in _OWN_FILES:
             (self.path / name).unlink(missing_ok=True)
         self.remove_events()
@@ -129,7 +134,8 @@ class RunFolder:
     def command_to_train_again(self, record: RunRecord) -> str:
         taken = KINDS[record.command].execution_keys
         execution = {key: record.execution.get(key) for key in ("engine", "precision") if key in taken}
-        return record.settings.command_line(record.data.path, **execution, out=self.path, force=True)
+        data = relative(record.data.path) if record.data.path else None
+        return record.settings.command_line(data, **execution, out=relative(self.path), force=True)
 
     def describe_damage(self, record: RunRecord, logged: Collection[int]) -> str | None:
         """Given the steps in a complete run's metrics.csv, what it lacks, and the remedy."""
@@ -138,7 +144,7 @@ class RunFolder:
             return None
         rows = f"the row of step {missing[0]:,}" + (f", and {len(missing) - 1:,} more" if missing[1:] else "")
         return (
-            f"{self.path / METRICS} lacks {rows}. Restore the file, or train the run again:\n"
+            f"{relative(self.path / METRICS)} lacks {rows}. Restore the file, or train the run again:\n"
             f"  {self.command_to_train_again(record)}"
         )
 
@@ -172,6 +178,22 @@ class RunFolder:
         if record.steps_done and not (self.path / CHECKPOINT).exists():
             raise BadInput(f"{self.path} has no checkpoint to continue from. {_REMEDY}")
         return record
+
+
+def require_removable(folders: Collection[RunFolder]) -> None:
+    """Refuse unless every one of them can be removed, so that a refusal comes before anything is lost."""
+    for folder in folders:
+        folder.stored_run()
+        with folder.locked():
+            pass
+
+
+def remove_runs(folders: Collection[RunFolder]) -> None:
+    """All before any trains again, so that a command which is stopped can be resumed without --force."""
+    require_removable(folders)
+    for folder in folders:
+        with folder.locked():
+            folder.remove_run()
 
 
 def refuse_to_overwrite_run_file(path: Path) -> None:

@@ -16,11 +16,11 @@ from bnrepro.progress import Progress, ProgressCallback, no_progress
 from bnrepro.runs.board import Board, check_installed
 from bnrepro.runs.checkpoint import Position, load_checkpoint
 from bnrepro.runs.folder import CHECKPOINT, DEFAULT_RUNS, RECORD, RunFolder, needs_training
-from bnrepro.runs.placing import Parent
+from bnrepro.runs.placing import RunsDirectory
 from bnrepro.runs.record import RunRecord, Status, Timings
-from bnrepro.runs.signals import deferred_signals
-from bnrepro.runs.writer import FolderWriter, Writer
+from bnrepro.runs.writer import FinishedRun, FolderWriter, Writer
 from bnrepro.settings import Settings
+from bnrepro.signals import StopRequest, deferred_signals
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def train(
     """Train, resume or continue a run of any kind, and return its folder."""
     # The core is taken before torch's slow import, so that runs started together see each other.
     with using_a_core(), KINDS[settings.command].prepared(settings, data, execution) as (record, make_trainer, team):
-        folder = out or team.as_leader(lambda: Parent(DEFAULT_RUNS).folder_for(settings, record.fingerprint))
+        folder = out or team.as_leader(lambda: RunsDirectory(DEFAULT_RUNS).folder_for(settings, record.fingerprint))
         train_run(folder, settings, record, make_trainer, force, progress, team, tensorboard, until)
     return folder
 
@@ -100,25 +100,33 @@ def train_run(
             timings=earlier.timings if earlier else Timings(),
         )
         writer = Writer()
+        finished_run: FinishedRun | None = None
+        first_step = position.step
 
         def begin_writing() -> None:
-            nonlocal writer
+            nonlocal writer, finished_run
             if force:  # only now, when nothing about the new run can be refused any more
                 folder.remove_run()
+            if earlier and earlier.status == "finished":
+                finished_run = FinishedRun(path, position)
             writer = FolderWriter(folder, record, position, tensorboard)
 
-        try:
-            team.as_leader(begin_writing)
-            status = _train(trainer, settings, position, writer, team, progress, path.name, until)
-            writer.mark(status, position.step)
-        except BaseException as error:
-            failed = isinstance(error, Exception) and not isinstance(error, Stopped)
-            with suppress(OSError):  # the disk may be the very thing that failed
-                writer.mark("failed" if failed else "interrupted", error=str(error) if failed else None)
-            if isinstance(error, OSError):
-                raise RunFailed(f"{path} stopped: {error}. Mend that. {RESUMES}") from error
-            raise
-        team.maximum(0)  # no process returns before the record is complete
+        with deferred_signals() as stop:
+            try:
+                team.as_leader(begin_writing)
+                status = _train(trainer, settings, position, writer, team, progress, path.name, until, stop)
+                writer.mark(status, position.step)
+            except BaseException as error:
+                failed = isinstance(error, Exception)
+                with suppress(OSError):  # the disk may be the very thing that failed
+                    writer.mark("failed" if failed else "interrupted", error=str(error) if failed else None)
+                if failed and finished_run and record.steps_done <= first_step:
+                    with suppress(OSError):
+                        finished_run.put_back()
+                if isinstance(error, OSError):
+                    raise RunFailed(f"{path} stopped: {error}. Mend that. {RESUMES}") from error
+                raise
+            team.maximum(0)  # no process returns before the record is complete
 
 
 def _other_precision(earlier: RunRecord | None, trainer: Trainer) -> dict[str, str | int]:
@@ -162,39 +170,39 @@ def _train(
     progress: ProgressCallback,
     name: str,
     until: float | None,
+    stop: StopRequest,
 ) -> Status:
     """A checkpoint precedes its step's row. So a run that is continued logs just what a longer one would."""
     note = ""
-    with deferred_signals() as stop:
-        while True:
-            if position.step == 0 or position.step == next_row(position.step - 1, settings):
-                measurement = trainer.measure(position.step)
-                if not math.isfinite(measurement.loss):
-                    return "diverged"
-                if until and writer.would_reach(until, measurement):
-                    settings = settings.replace(steps=position.step)
-                    writer.shorten(settings)
-                    writer.checkpoint(position, trainer)
-                writer.log(position, measurement)
-                position.loss_sum, position.loss_count = 0.0, 0
-                note = f"accuracy {measurement.accuracy:.2%}"
-            progress(Progress(name, position.step, settings.steps, note))
-            if position.step >= settings.steps:
-                return "finished"
+    while True:
+        if position.step == 0 or position.step == next_row(position.step - 1, settings):
+            measurement = trainer.measure(position.step)
+            if not math.isfinite(measurement.loss):
+                return "diverged"
+            if until and writer.would_reach(until, measurement):
+                settings = settings.replace(steps=position.step)
+                writer.shorten(settings)
+                writer.checkpoint(position, trainer)
+            writer.log(position, measurement)
+            position.loss_sum, position.loss_count = 0.0, 0
+            note = f"accuracy {measurement.accuracy:.2%}"
+        progress(Progress(name, position.step, settings.steps, note))
+        if position.step >= settings.steps:
+            return "finished"
 
-            count = min(trainer.stride, next_row(position.step, settings) - position.step)
-            began = time.perf_counter()
-            losses = trainer.advance(position.step, count).tolist()
-            writer.count_training(time.perf_counter() - began)
-            for loss in losses:
-                # One at a time, so that the sum does not depend on where a run was stopped.
-                position.step += 1
-                position.loss_sum += loss
-                position.loss_count += 1
-                if not math.isfinite(loss):
-                    return "diverged"
+        count = min(trainer.stride, next_row(position.step, settings) - position.step)
+        began = time.perf_counter()
+        losses = trainer.advance(position.step, count).tolist()
+        writer.count_training(time.perf_counter() - began)
+        for loss in losses:
+            # One at a time, so that the sum does not depend on where a run was stopped.
+            position.step += 1
+            position.loss_sum += loss
+            position.loss_count += 1
+            if not math.isfinite(loss):
+                return "diverged"
 
-            signal_number = team.maximum(stop.signal_number)
-            writer.checkpoint(position, trainer, if_due=not signal_number and position.step < settings.steps)
-            if signal_number:
-                raise Stopped(signal_number)
+        signal_number = team.maximum(stop.signal_number)
+        writer.checkpoint(position, trainer, if_due=not signal_number and position.step < settings.steps)
+        if signal_number:
+            raise Stopped(signal_number)

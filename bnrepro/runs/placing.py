@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import re
+from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +12,16 @@ from pathlib import Path
 from bnrepro.errors import BadInput
 from bnrepro.runs.folder import RECORD, RESULT
 from bnrepro.runs.record import ResultRecord, RunRecord
+from bnrepro.runs.upgrade import former_names, settings_added_since_0_3
 from bnrepro.settings import Settings
 
+_TAG_LENGTH = 6  # of the digest that tells a run from another with the same name
 
-def _digest(settings: Settings, fingerprint: str, numerics_version: int) -> str:
+
+def _digest(settings: Settings, fingerprint: str, numerics_version: int, leave_out: Collection[str] = ()) -> str:
     """Of all that tells one run from another. A run can grow, so its steps do not."""
-    identity = [settings.command, settings.model_dump(exclude={"steps"}), fingerprint, numerics_version]
+    values = settings.model_dump(exclude={"steps", *leave_out})
+    identity = [settings.command, values, fingerprint, numerics_version]
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
 
@@ -25,28 +32,49 @@ def _digest_in(folder: Path) -> str | None:
     return None
 
 
-class Parent:
+def _could_be_derived(name: str, settings: Settings, fingerprint: str) -> bool:
+    """Whether this release, or an earlier one, could have given the run that name. Any other name is the user's."""
+    for leave_out in ((), settings_added_since_0_3(settings.command)):
+        tag = _digest(settings, fingerprint, settings.numerics_version, leave_out)[:_TAG_LENGTH]
+        name = name.removesuffix(f"_{tag}")
+    derived = [settings.run_name(fingerprint), *former_names(settings, fingerprint)]
+    # Releases have listed the same settings in different orders.
+    return sorted(name.split("_")) in [sorted(candidate.split("_")) for candidate in derived]
+
+
+class RunsDirectory:
     """A folder in which commands name the runs themselves. It is read once."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @cached_property
-    def _folders(self) -> dict[str | None, Path]:
-        """By digest. A folder that the user named is the user's, and is found only by its name."""
-        return {_digest_in(folder): folder for folder in sorted(self.path.glob("*_seed-*"))}
+    def _folders_by_digest(self) -> dict[str | None, list[Path]]:
+        folders = defaultdict(list)
+        for folder in sorted(self.path.glob("*_seed-*")):
+            folders[_digest_in(folder)].append(folder)
+        return folders
 
     def folder_for(self, settings: Settings, fingerprint: str) -> Path:
-        """Where this run is, or where it is to go."""
+        """Where this run is, or where it is to go. A copy that the user has renamed is never taken."""
         digest = _digest(settings, fingerprint, settings.numerics_version)
         named = self.path / settings.run_name(fingerprint)
-        if (held := _digest_in(named)) == digest:
+        digest_there = _digest_in(named)
+        if digest_there == digest:
             return named
-        return self._folders.get(digest, named.with_name(f"{named.name}_{digest[:6]}") if held else named)
+        for folder in self._folders_by_digest.get(digest, []):
+            if _could_be_derived(folder.name, settings, fingerprint):
+                return folder
+        # The name does not show a layer's code, and a sweep may have planned it for another version.
+        has_own_layer = bool(getattr(settings, "layer_digest", ""))
+        if digest_there or has_own_layer:
+            return named.with_name(f"{named.name}_{digest[:_TAG_LENGTH]}")
+        return named
 
     def ensemble_folder(self, ensemble: ResultRecord) -> Path:
         for file in sorted(self.path.glob(f"ensemble-of-*/{RESULT}")):
-            if ResultRecord.read(file).subject == ensemble.subject:
+            is_derived = re.fullmatch(r"ensemble-of-\d+_[0-9a-f]{8}", file.parent.name)
+            if is_derived and ResultRecord.read(file).subject == ensemble.subject:
                 return file.parent
         digest = hashlib.sha256(repr(ensemble.subject).encode()).hexdigest()
         return self.path / f"ensemble-of-{len(ensemble.members)}_{digest[:8]}"

@@ -113,8 +113,8 @@ class Run:
         return self.settings.step_size
 
     def curve(self, column: str = "accuracy") -> "pd.Series":
-        """A column against steps, which for Inception are steps of 32 examples."""
-        values = self.metrics[column].dropna()
+        """A column against steps, which for Inception are steps of 32 examples. It is empty if it was never logged."""
+        values = self.metrics.reindex(columns=[column])[column].dropna()
         return values.set_axis(values.index * self.step_size)
 
     @property

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from bnrepro.settings import is_other_norm
+from bnrepro.settings import Settings, is_other_norm
 
 # The releases whose Inception had other defaults than today's, from the newest, and settings that tell them apart.
 FORMER_RELEASES = ("0.3", "0.2")
 TELLING_SETTINGS = ("side_tower", "warmup")
 
 _NETWORK_UNTIL_0_3 = {"side_tower": False, "lrn_alpha": 1e-4, "pixel_unit": 63.75}
+_MNIST_UNTIL_0_2 = {"lr": 0.1, "init_std": 0.1, "percentiles": "test"}
 _RATES_OF_0_2 = {"bn-x5": 0.0075, "bn-x30": 0.045, "bn-x5-sigmoid": 0.0075, "inception-x5": 0.0075}
 _STEPS_OF_0_2 = {"inception": 30_000, "bn-baseline": 15_000}
 
@@ -32,6 +33,25 @@ def former_defaults(values: Mapping[str, Any], release: str) -> dict[str, Any]:
         "steps": _STEPS_OF_0_2.get(variant, 5_000),
         "eval_every": 500,
     }
+
+
+def former_names(settings: Settings, fingerprint: str) -> list[str]:
+    """The names that earlier releases derived for this run's folder. A name lists what differs from the defaults."""
+    data_tag = settings.data_tag(fingerprint)
+    if settings.command == "train-mnist":
+        base_name = f"mnist-{settings.variant_name}"
+        at_the_optimizers_rate = _MNIST_UNTIL_0_2 | {"lr": settings.defaults()["lr"]}
+        return [
+            settings.folder_name(data_tag, defaults, base_name)
+            for defaults in (_MNIST_UNTIL_0_2, at_the_optimizers_rate)
+        ]
+    values = settings.model_dump()
+    return [settings.folder_name(data_tag, former_defaults(values, release)) for release in FORMER_RELEASES]
+
+
+def settings_added_since_0_3(command: str) -> list[str]:
+    """They were no part of the digest with which 0.3 told two folders of one name apart."""
+    return [*_NETWORK_UNTIL_0_3, "staleness"] if command == "imagenet-variant" else []
 
 
 def upgraded(content: Any) -> Any:

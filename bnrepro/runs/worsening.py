@@ -17,6 +17,9 @@ FALSE_ALARMS = 0.05  # the share of unchanged nights that may fail, over all gro
 TOLERATED_RATIO = math.sqrt(2)  # of steps and of drift: halfway to twice as much, on a scale of ratios
 # The targets lie this far under the old runs' best. One alone is crossed by luck, where the curve is nearly flat.
 TARGET_MARGINS = np.array([0.01, 0.02, 0.03, 0.04])
+# How far under the worst old seed a healthy one can end. The first is for a curve that has levelled off. One that
+# still climbs adds its late gain, since a slow seed lags by that much, but never beyond the second.
+SEED_GAP, LARGEST_SEED_GAP = 0.10, 0.25
 
 
 class Score(NamedTuple):
@@ -26,16 +29,24 @@ class Score(NamedTuple):
     guess: float  # the accuracy of a network that has learned nothing
     curve: pd.Series | None = None  # smoothed; None if the run ends no better than a guess
     drift: float | None = None
+    late_gain: float = 0.0  # of accuracy, in the second half of the run
 
     @classmethod
-    def of(cls, run: Run) -> "Score":
+    def of(cls, run: Run, unit: float = 1.0) -> "Score":
+        """`unit` is what a tracked run logs for a perfect accuracy: 1, or 100 if it logs percent."""
         if not run.record.is_trained:  # of a user's own loop we know only what it logs
-            accuracy = float(run.curve().iloc[-1])
-            return cls(accuracy / 100 if accuracy > 1 else accuracy, guess=0)
+            curve = run.curve() / unit
+            return cls(float(curve.iloc[-1]), guess=0, late_gain=_late_gain(curve))
         if run.diverged or not beats_guessing(last_value(run), run):
             return cls(last_value(run), chance(run))
         drift = median_drift(run) if run.activations_file.exists() else math.nan
-        return cls(last_value(run), chance(run), smoothed(run), drift if 0 < drift < math.inf else None)
+        curve = smoothed(run)
+        return cls(last_value(run), chance(run), curve, drift if 0 < drift < math.inf else None, _late_gain(curve))
+
+
+def _late_gain(curve: pd.Series) -> float:
+    halfway = np.interp(curve.index[-1] / 2, curve.index, curve)
+    return max(0.0, float(curve.iloc[-1] - halfway))
 
 
 Night = Mapping[int, Score]  # by seed
@@ -75,6 +86,20 @@ def count_collapsed(old: Night, new: Night, tolerance: float) -> int:
     ends = ({seed: score.accuracy for seed, score in night.items()} for night in (old, new))
     peaks = ({seed: curve.max() for seed, curve in _curves(night).items()} for night in (old, new))
     return len(under(0.5, *ends) | under(0.1, *peaks))
+
+
+def is_beyond_any_seed(old: Night, new: Night, tolerance: float) -> bool:
+    """Whether even the best new run ends too far under the worst old one for luck, however few the seeds."""
+    worst_old = min(old.values(), key=lambda score: score.accuracy)
+    best_new = max(score.accuracy for score in new.values())
+    fall = worst_old.accuracy - best_new
+    gap = min(SEED_GAP + max(score.late_gain for score in old.values()), LARGEST_SEED_GAP)
+    if fall <= max(gap, tolerance / 100):
+        return False
+    learned = worst_old.accuracy - worst_old.guess
+    is_past_halfway = learned >= (1 - worst_old.guess) / 2
+    # Before halfway, healthy seeds lie far apart. Only losing nearly everything is then beyond them.
+    return is_past_halfway or fall > 0.9 * learned
 
 
 def worsenings(old: Night, new: Night, tolerance: float, groups: int) -> dict[str, Worsening]:

@@ -23,6 +23,7 @@ from bnrepro.settings import Settings
 
 # Seconds between checkpoints. Within these bounds, saving gets 1% of the time.
 _SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 60.0
+LOGS = (METRICS, ACTIVATIONS, QUANTILES, GRADIENTS)
 TIMING_COLUMNS = ("step", "seconds")
 
 
@@ -56,8 +57,10 @@ class _Log:
 
 class Logs:
     def __init__(self, folder: Path, kept: Mapping[str, tuple[int, str]]) -> None:
-        """Drop whatever was logged after the checkpoint that `kept` comes from."""
-        self.logs = {name: _Log(folder / name, kept.get(name)) for name in (METRICS, ACTIVATIONS, QUANTILES, GRADIENTS)}
+        """Go on from the checkpoint that `kept` comes from. Raises BadInput if a log has changed since."""
+        self.logs = {name: _Log(folder / name, kept.get(name)) for name in LOGS}
+
+    def drop_rows_after_the_checkpoint(self) -> None:
         for log in self.logs.values():
             if log.path.exists():
                 os.truncate(log.path, log.size)
@@ -126,7 +129,8 @@ class FolderWriter(Writer):
         self.next_checkpoint = time.monotonic() + _SHORTEST_WAIT
         record.timings.started = record.timings.started or datetime.now(UTC).isoformat(timespec="seconds")
         folder.remove_partial_files()
-        self.mark("running", position.step)
+        self.mark("running", position.step)  # first, so that a run which says that it is finished never lacks a row
+        self.logs.drop_rows_after_the_checkpoint()
         self.clock = TrainingClock(folder.path, position.step, record.timings)
         self.board = Board(folder) if tensorboard else None
 
@@ -177,6 +181,35 @@ class FolderWriter(Writer):
         self.record.steps_done = self.record.steps_done if step is None else step
         self.record.timings.seconds = round(time.monotonic() - self.began, 2)
         self.record.write(self.folder.path / RECORD)
+
+
+class FinishedRun:
+    """What continuing a finished run overwrites, so that it can be put back if that fails before a new checkpoint."""
+
+    def __init__(self, folder: Path, position: Position) -> None:
+        self.folder = folder
+        self.whole_files = {name: (folder / name).read_bytes() for name in (TIMING, RECORD) if (folder / name).exists()}
+        self.last_rows: dict[str, tuple[int, bytes]] = {}  # of each log: where they start, and their bytes
+        for name in LOGS:
+            if (folder / name).exists():
+                start = position.logs[name][0] if name in position.logs else 0
+                self.last_rows[name] = start, self._read_from(name, start)
+
+    def put_back(self) -> None:
+        for name, (start, rows) in self.last_rows.items():
+            if self._read_from(name, start) != rows:
+                with (self.folder / name).open("r+b") as file:
+                    file.seek(start)
+                    file.write(rows)
+                    file.truncate()
+        for name, content in self.whole_files.items():
+            if (self.folder / name).read_bytes() != content:
+                write_whole(self.folder / name, content)
+
+    def _read_from(self, name: str, start: int) -> bytes:
+        with (self.folder / name).open("rb") as file:
+            file.seek(start)
+            return file.read()
 
 
 class TrainingClock:

@@ -15,7 +15,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 
 from bnrepro.errors import RESUMES, BnreproError, Stopped
-from bnrepro.runs.signals import deferred_signals
+from bnrepro.signals import deferred_signals, exit_at_once
 from bnrepro.sweeps.plan import Tally, Task
 
 log = logging.getLogger(__name__)
@@ -86,8 +86,6 @@ def run_locally(tally: Tally, jobs: int, gpus: int = 0) -> None:
                         employ(worker if kind == "ended" else None)
         finally:
             _dismiss(everyone)
-        if stop.signal_number:
-            raise Stopped(stop.signal_number)
 
 
 def _hear(worker: _Worker) -> tuple[str, str]:
@@ -118,6 +116,7 @@ def _serve(connection: Connection) -> None:
             tell("message" if record.levelno < logging.WARNING else "warning", record.getMessage())
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep decides what Ctrl-C means
+    signal.signal(signal.SIGTERM, exit_at_once)
     threading.Thread(target=_follow_parent, daemon=True).start()
     logging.getLogger("bnrepro").addHandler(Forward())
     logging.getLogger("bnrepro").setLevel(logging.INFO)
@@ -126,8 +125,6 @@ def _serve(connection: Connection) -> None:
             task, failure = connection.recv(), None
             try:
                 task.train(lambda progress: tell("progress", progress.total - progress.done))
-            except Stopped:
-                raise
             except Exception as error:
                 failure = str(error) if isinstance(error, BnreproError | OSError) else traceback.format_exc()
             tell("ended", failure)

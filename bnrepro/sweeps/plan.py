@@ -10,7 +10,7 @@ from bnrepro.models.trainer import DataRecord
 from bnrepro.progress import Progress, ProgressCallback, no_progress
 from bnrepro.runs.folder import RunFolder, needs_training
 from bnrepro.runs.loop import train
-from bnrepro.runs.placing import Parent
+from bnrepro.runs.placing import RunsDirectory
 from bnrepro.runs.record import Manifest, PlannedRun
 from bnrepro.sweeps.grid import Grid, Job
 
@@ -57,7 +57,7 @@ class Task:
 
 def plan(grid: Grid, out: Path, trains_here: bool = True) -> list[Task]:
     """A login node need not have the GPU that its jobs ask for, so devices are checked only if it `trains_here`."""
-    tasks, opened, parent = [], dict[Any, Any](), Parent(out)
+    tasks, opened, parent = [], dict[Any, Any](), RunsDirectory(out)
     for job in grid.jobs:
         device = job.kind.device(job.settings, job.execution) if trains_here else "cpu"
         record = job.kind.check(job.settings, job.data, opened)

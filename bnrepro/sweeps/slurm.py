@@ -21,7 +21,7 @@ from typing import Any
 from bnrepro.errors import BadInput, RunFailed, Stopped
 from bnrepro.files import write_whole
 from bnrepro.runs.folder import RunFolder
-from bnrepro.runs.signals import deferred_signals
+from bnrepro.signals import deferred_signals
 from bnrepro.sweeps.plan import Tally, Task
 from bnrepro.text import suggest
 
@@ -46,7 +46,7 @@ class _Resumable:
             # Slurm may send SIGTERM ahead of the signal on which submitit requeues. The run is saved, so wait for that.
             if stop.signal_number == signal.SIGTERM:
                 time.sleep(_SECONDS_TO_AWAIT_A_REQUEUE)
-            raise
+            raise RunFailed(str(stop)) from stop  # submitit records only an Exception
 
     def checkpoint(self, task: Task) -> Any:
         from submitit.helpers import DelayedSubmission

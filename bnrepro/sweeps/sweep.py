@@ -10,7 +10,7 @@ from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
 from bnrepro.progress import ProgressCallback
 from bnrepro.runs.board import check_installed
-from bnrepro.runs.folder import MANIFEST, SUMMARY, RunFolder
+from bnrepro.runs.folder import MANIFEST, SUMMARY, RunFolder, remove_runs, require_removable
 from bnrepro.runs.listing import outcome
 from bnrepro.runs.run import Run
 from bnrepro.runs.tables import to_csv
@@ -49,18 +49,13 @@ def run_grid(
     tasks = [replace(task, tensorboard=tensorboard) for task in plan(grid, out, trains_here=not launch.slurm)]
     # Here and not in each job, or a requeued job would start over.
     replaced = [RunFolder(task.folder) for task in tasks[launch.part] if force and task.folder.exists()]
-    for folder in replaced:
-        folder.stored_run()
-        with folder.locked():  # a refusal must come before anything is removed
-            pass
+    require_removable(replaced)
     try:
         out.mkdir(parents=True, exist_ok=True)
         manifest_of(grid, tasks).write(out / MANIFEST)
     except OSError as error:
         raise BadInput(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
-    for folder in replaced:
-        with folder.locked():
-            folder.remove_run()
+    remove_runs(replaced)
 
     tally = launch.train(grid.name, tasks, out, progress)
     for task in tasks[launch.part]:

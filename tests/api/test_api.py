@@ -75,6 +75,7 @@ FUNCTIONS = {
     "report": "write_report",
     **{name: f"run_{name}" for name in ("sweep", "race", "experiment")},
 }
+ONLY_READ = ("plot", "verify", "report", "runs", "compare")
 SPELLED_OTHERWISE = {"quiet": "progress", "claim": "claims"}
 
 
@@ -83,6 +84,8 @@ def test_every_command_is_a_function_that_takes_its_flags(name):
     command = typer.main.get_command(app).commands[name]
     flags = {SPELLED_OTHERWISE.get(each.name, each.name) for each in command.params if each.param_type_name == "option"}
     function = getattr(bnrepro, FUNCTIONS.get(name, name.replace("-", "_")))
+    if name in ONLY_READ:  # and so have no progress to show
+        flags.remove("progress")
     assert flags - {"as_json"} <= inspect.signature(function).parameters.keys()
 
 

@@ -77,7 +77,9 @@ def test_runs_shows_what_differs_and_names_as_text():
 
 
 def test_dry_run_needs_no_data():
-    assert re.search("parameters +11,188,288", invoke("imagenet-variant", "bn-x5", "--preset", "paper", "--dry-run"))
+    assert re.search(
+        "parameters +13,594,824", invoke("imagenet-variant", "inception", "--preset", "paper", "--dry-run")
+    )
 
 
 def test_evaluate_prints_one_json_object(photos):
@@ -90,7 +92,7 @@ def test_require_gates_on_the_verdict():
     figure_1 = REFERENCE / "runs" / "fig1"
     listed = json.loads(invoke("verify", figure_1, "--require", "mnist-faster", "--json"))
     assert [each["id"] for each in listed] == list(CLAIMS)
-    with pytest.raises(BnreproError, match="sigmoid is not-run") as refusal:
+    with pytest.raises(BnreproError, match="sigmoid has no runs") as refusal:
         invoke("verify", figure_1, "--claim", "mnist-stable", "--require", "sigmoid")
     assert refusal.value.exit_status == 1
 

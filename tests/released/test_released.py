@@ -11,6 +11,7 @@ from bnrepro.api.sweeps import run_sweep
 from bnrepro.claims.inception.ensemble import best_comparison
 from bnrepro.claims.inception.evaluate import evaluate
 from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.lstm.settings import LstmSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.runs.discovery import find
 from bnrepro.runs.loop import train
@@ -60,6 +61,38 @@ def test_an_inception_run_continues(photos, release, caplog):
     settings = InceptionSettings(variant="bn-x5", steps=6, eval_every=2, **tiny, **FORMER_BN_X5)
     assert_went_on_as_released(release, train(settings, photos, None, IN_FP32))
     assert "Resuming" in caplog.text
+
+
+TINY = {"width": 0.01, "image_size": 32, "batch_size": 4, "activation": "sigmoid", "eval_every": 2, "steps": 6}
+AS_IN_THE_CHANGELOG = {"side_tower": False, "lrn_alpha": 0.0001, "pixel_unit": 63.75}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        MnistSettings(bn=True, depth=1, steps=130),  # 0.3 tagged its name, and that of BN-x5, with a digest
+        MnistSettings(preset="plain", norm="renorm", depth=1, width=8, optimizer="adam", steps=130),
+        LstmSettings(bn=True, width=4, steps=6, eval_every=2),
+        InceptionSettings(variant="bn-x5", **TINY, **AS_IN_THE_CHANGELOG),
+        InceptionSettings(variant="inception", preset="paper", dropout=0.0, **TINY, **AS_IN_THE_CHANGELOG),
+    ],
+    ids=lambda settings: settings.base_name,
+)
+def test_a_run_from_0_3_is_found_without_out_and_continues(settings, idx, photos, caplog):
+    copy("0.3.0")
+    caplog.set_level("INFO")
+    data = photos if isinstance(settings, InceptionSettings) else idx
+    assert_went_on_as_released("0.3.0", train(settings, data, None, IN_FP32))
+    assert "Resuming" in caplog.text
+
+
+def test_folders_from_0_3_open_and_say_whose_defaults_they_have(idx, no_workers):
+    copy("0.3.0")
+    assert [run.status for run in find().runs] == ["finished"] * 8
+    caption = " ".join(bnrepro.plot("fig2", where="preset=small").get_supxlabel().split())
+    assert "no side tower, the defaults of bnrepro 0.3" in caption
+    grid = write_sweep("[settings]\nsteps = 1\ndepth = 1\nwidth = 4\n[grid]\nbn = [false, true]")
+    assert run_sweep(grid, data=idx).trained == 0
 
 
 def test_an_ensemble_opens_and_keeps_its_folder(photos):

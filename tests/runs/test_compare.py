@@ -54,6 +54,9 @@ def outcomes(**options):
         ([0.8, 0.85, 0.9], [0.78, 0.83, 0.88], {"first_seed": 0}, "fell"),  # each seed lost two points
         ([0.9], [0.85], {}, "undecided"),
         ([0.9], [0.85], {"first_seed": 0}, "fell"),
+        ([0.92], [0.55], {}, "fell"),  # no seed could explain that
+        ([0.92, 0.8], [0.6], {}, "fell"),
+        ([0.4], [0.11], {}, "fell"),
         ([0.4], [0.15], {}, "undecided"),  # too early in training to call it a collapse
     ],
 )
@@ -136,9 +139,18 @@ def test_runs_that_left_the_grid_do_not_count(idx, no_workers, caplog):
     assert (change.old_seeds, change.new_seeds) == (3, 2) and "seed-0" in caplog.text
 
 
-@pytest.mark.parametrize(("accuracy", "outcome"), [(0.88, "undecided"), (0.1, "collapsed")])
-def test_tracked_runs_are_compared(accuracy, outcome):
-    for folder, logged in ((OLD, 0.9), (NEW, accuracy)):
+@pytest.mark.parametrize(
+    ("old", "new", "outcome"),
+    [
+        (0.9, 0.88, "undecided"),
+        (0.9, 0.1, "collapsed"),
+        (76, 1.0, "collapsed"),
+        (0.45, 0.001, "fell"),
+        (92, 75, "fell"),
+    ],
+)
+def test_tracked_runs_are_compared(old, new, outcome):
+    for folder, logged in ((OLD, old), (NEW, new)):
         model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU())
         with package.track(model, folder) as tracker:
             model(torch.eye(2)).sum().backward()

@@ -57,7 +57,6 @@ def test_where():
         ("sed=1", "Did you mean 'seed'"),
         ("seed", "KEY=VALUE"),
         ("lr=high", "takes a number"),
-        ("preset=default", "preset=plain"),
     ):
         with pytest.raises(BadInput, match=message):
             find(where=[where])

@@ -11,11 +11,12 @@ import numpy as np
 from bnrepro import paper
 from bnrepro.claims.inception.sweeps import INCEPTION
 from bnrepro.claims.verdicts import Claim, Test
+from bnrepro.files import relative
 from bnrepro.plotting.choice import NothingToDraw
 from bnrepro.plotting.drawing import figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Column, Table
-from bnrepro.runs.discovery import Found, Need, relative
+from bnrepro.runs.discovery import Found, Need
 from bnrepro.runs.evidence import Evidence, NotRun, Sample
 from bnrepro.runs.folder import MEASUREMENTS
 from bnrepro.runs.groups import Group, ask_to_choose, describe_data, group_runs

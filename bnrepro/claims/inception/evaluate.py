@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from bnrepro.batchnorm import fold_batch_norm, with_population_statistics
-from bnrepro.data.photos.augment import normalized
+from bnrepro.batchnorm import BatchNormWarning, fold_batch_norm, with_population_statistics
+from bnrepro.data.photos.augment import normalized, uploaded
 from bnrepro.data.photos.image_set import ImageSet
 from bnrepro.data.randomness import Purpose, generator
 from bnrepro.errors import BadInput
@@ -28,7 +28,7 @@ from bnrepro.models.trainer import DataRecord, State
 from bnrepro.progress import Progress, ProgressCallback, no_progress
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.measurements import Finding, pack_outcomes, save_findings
-from bnrepro.runs.placing import Parent
+from bnrepro.runs.placing import RunsDirectory
 from bnrepro.runs.record import Member, ResultRecord, RunRecord
 from bnrepro.settings import is_other_norm
 
@@ -86,7 +86,9 @@ def evaluate(
         listed.sort(key=lambda member: member.model_dump_json())
         record = ResultRecord(experiment="ensemble", data=data_record, members=listed)
         findings = _score(summed / len(members), labels, 0, condition)
-        folder = _save(out or Parent(members[0].folder.resolve().parent).ensemble_folder(record), findings, record)
+        folder = _save(
+            out or RunsDirectory(members[0].folder.resolve().parent).ensemble_folder(record), findings, record
+        )
     return {
         **{finding.quantity: finding.value for finding in findings},
         "images": len(sample),
@@ -148,8 +150,7 @@ def _frozen_network(member: _Trained, images: ImageSet, stats: str, backend: Bac
 
             count = min(POPULATION_BATCHES, feed.order.steps_an_epoch)
             network = with_population_statistics(network, (next_images() for _ in range(count)), layers="*")
-    with warnings.catch_warnings(action="ignore"):  # a BN after a pool cannot fold, which costs no accuracy
-        return fold_batch_norm(network) if member.settings.bn else network
+    return fold_batch_norm(network) if member.settings.bn else network
 
 
 def _predict(
@@ -161,11 +162,14 @@ def _predict(
     progress: ProgressCallback,
 ) -> torch.Tensor:
     """Class probabilities for each image, averaged over its crops."""
-    engine = TorchEngine(_frozen_network(member, images, protocol.stats, backend), backend)
+    # The warnings are about our own network, which users cannot change. A BN after a pool cannot fold, for one.
+    with warnings.catch_warnings(action="ignore", category=BatchNormWarning):
+        engine = TorchEngine(_frozen_network(member, images, protocol.stats, backend), backend)
     stream = stream_crops(images.validation.select(sample), member.settings.image_size, protocol.crops, backend.workers)
     averaged: list[torch.Tensor] = []
     while crops := list(itertools.islice(stream, max(1, _CROPS_AT_A_TIME // protocol.crops))):
-        batches = normalized(np.concatenate(crops), member.settings.pixel_unit, backend.device).split(_CROPS_AT_A_TIME)
+        (pixels,) = uploaded([np.concatenate(crops)], backend.device)
+        batches = normalized(pixels, member.settings.pixel_unit).split(_CROPS_AT_A_TIME)
         probabilities = torch.cat([engine.predict(batch) for batch in batches]).softmax(dim=1)
         averaged.extend(probabilities.view(len(crops), protocol.crops, -1).mean(dim=1).cpu())
         progress(Progress(member.folder.name, len(averaged), len(sample)))

@@ -10,6 +10,7 @@ from bnrepro.plotting import style
 from bnrepro.plotting.choice import NothingToDraw, logged, simplest_family
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
+from bnrepro.plotting.table import Series
 from bnrepro.runs.curves import last_value
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.evidence import Evidence, Sample
@@ -68,7 +69,9 @@ def recurrent_figure(found: Found, options: PlotOptions) -> Drawn:
         for place, column in enumerate(_SEQUENCES):
             x, values = place - 0.4 + (number + 0.5) * width, [last_value(run, column) for run in group.runs]
             ends.bar(x, mean(values), 0.9 * width, color=line["color"], alpha=0.45)
-            ends.plot([x] * len(values), values, ".", color=line["color"], gid=f"{label}: {column}")
+            (dots,) = ends.plot([x] * len(values), values, ".", color=line["color"])
+            sequences = " ".join(_SEQUENCES[column].split())
+            style.record(dots, Series(f"{label}: {column}", [(sequences, value, None, None) for value in values]))
     curves.set(title="(a) Test accuracy", ylim=(0, 1))
     curves.legend(loc="lower right")
     style.steps_axis(curves)

@@ -10,7 +10,7 @@ from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.models.mnist.settings import PRESETS
 from bnrepro.plotting.sweep import against
 from bnrepro.runs.curves import final_accuracy, last_value, smoothed
-from bnrepro.runs.evidence import Evidence, Sample, finding, paired
+from bnrepro.runs.evidence import Evidence, Sample, Undecided, finding, paired
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Run
 
@@ -67,6 +67,8 @@ def _gain_at_equal_loss(evidence: Evidence) -> Sample:
     gains = []
     for runs in seeds:
         losses = [run.curve("train_loss") for run in runs]
+        if any(loss.empty for loss in losses):
+            raise Undecided(f"On seed {runs[0].settings.seed}, a run ended before it logged a training loss.")
         shared = max(loss.min() for loss in losses)
         plain, bn = (smoothed(run)[(loss <= shared).idxmax()] for run, loss in zip(runs, losses, strict=True))
         gains.append(bn - plain)

@@ -27,9 +27,9 @@ from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Column, Table
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.drift import EARLY, LATE, logged_layers, median_drift, typical_unit, unit_drift, unit_percentiles
-from bnrepro.runs.folder import DEFAULT_RUNS, QUANTILES
+from bnrepro.runs.folder import DEFAULT_RUNS, QUANTILES, RunFolder, remove_runs
 from bnrepro.runs.loop import train
-from bnrepro.runs.placing import Parent
+from bnrepro.runs.placing import RunsDirectory
 from bnrepro.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -47,12 +47,12 @@ class TrackedPair:
 
 
 def train_pair(
-    settings: MnistSettings, data: Path | None = None, out: Path | None = None, **options: Any
+    settings: MnistSettings, data: Path | None = None, out: Path | None = None, force: bool = False, **options: Any
 ) -> list[Path]:
     """Train both networks on the same weights and batches, logging every hidden layer. `out` is their parent."""
     normalized = settings.replace(all_layers=True, norm="batch" if settings.norm == "none" else settings.norm)
     fingerprint = KINDS[settings.command].check(normalized, data, {}).fingerprint
-    parent = Parent(out or DEFAULT_RUNS)
+    parent = RunsDirectory(out or DEFAULT_RUNS)
 
     def pair(unit: int) -> dict[Path, MnistSettings]:
         both = normalized.without_norm().replace(unit=unit), normalized.replace(unit=unit)
@@ -61,6 +61,8 @@ def train_pair(
     # The logs hold every unit, so a pair that was trained to show another one will do.
     units = (settings.unit, *range(settings.width))
     runs = next((each for each in map(pair, units) if any(map(Path.exists, each))), pair(settings.unit))
+    if force:
+        remove_runs([RunFolder(folder) for folder in runs if folder.exists()])
     return [train(each, data, folder, **options) for folder, each in runs.items()]
 
 

@@ -1,6 +1,7 @@
 """Read digits from image files of one size, in any layout that `list_images` knows."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ def read_digit_images(root: Path) -> digits.Digits:
     images = check_images(listing, workers=0, mode="L")  # threads only slow down images this small
     size = load_image(images.train.path(0)).size
     train, test = (_read(_in_order_of_names(split), labels, size) for split in (images.train, images.validation))
-    return digits.as_digits(root, train, test)
+    return replace(digits.as_digits(root, train, test), skipped=tuple(images.skipped_names(root)))
 
 
 def _labels_of_classes(classes: list[str], root: Path) -> np.ndarray:

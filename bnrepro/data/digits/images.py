@@ -42,6 +42,7 @@ class Digits:
     train: BinaryImages
     test: BinaryImages
     folder: Path | None = None  # or the file; None for the bundled MNIST
+    skipped: tuple[str, ...] = ()  # image files that could not be read
 
     @property
     def classes(self) -> int:

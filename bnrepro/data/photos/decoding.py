@@ -84,6 +84,8 @@ def inspect_image(path: Path) -> tuple[bytes, str] | BadImage:
 def _opened(content: bytes) -> Iterator[Image.Image]:
     try:
         yield Image.open(io.BytesIO(content), formats=_formats())
+    except MemoryError:  # which says nothing about the image
+        raise
     except Exception as error:  # Pillow's decoders raise all kinds, and no disk is involved here
         raise BadImage("not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error)) from error
 

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from bnrepro.data.names import decoded
 from bnrepro.data.photos.crops import central_square
 from bnrepro.data.photos.decoding import BadImage, in_parallel, inspect_image, load_image
 from bnrepro.data.photos.folders import MOST_SKIPPED
@@ -24,7 +25,7 @@ from bnrepro.text import first_few
 
 log = logging.getLogger(__name__)
 
-_READER_VERSION = 3  # raise it when a file may be judged otherwise, so that older findings are not trusted
+_READER_VERSION = 4  # raise it when a file may be judged otherwise, so that older findings are not trusted
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,11 @@ class ImageSet:
     # With a holdout: the set that it was taken from, and which of that one's training images each split has.
     source: "tuple[ImageSet, np.ndarray, np.ndarray] | None" = None
 
+    def skipped_names(self, root: Path) -> list[str]:
+        """Relative to the data's folder. `root` is that folder, or a table in it."""
+        folder = root if root.is_dir() else root.parent
+        return [decoded(path.relative_to(folder).as_posix()) for path in self.skipped]
+
     def holding_out(self, count: int) -> "ImageSet":
         """The same set with `count` training images in place of the validation images."""
         if not count:
@@ -71,7 +77,7 @@ class ImageSet:
     def decoded(self, split: Split, side: int, workers: int) -> np.ndarray:
         """The central square of each of a split's images, [image, row, column, colour], decoded only once."""
         name = "train" if split is self.train else "validation"
-        cached = cache_folder() / "images" / f"{self.fingerprint}-{name}-{side}.npy"
+        cached = cache_folder() / "images" / f"{self.fingerprint}-{name}-{side}-{_READER_VERSION}.npy"
         with suppress(OSError, ValueError, EOFError):
             return np.asarray(np.load(cached, mmap_mode="r"))
 

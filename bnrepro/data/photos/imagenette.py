@@ -1,6 +1,7 @@
 """Fetch Imagenette, fast.ai's ten-class subset of ImageNet, into the user's cache."""
 
 import logging
+import shutil
 import tarfile
 import tempfile
 from pathlib import Path
@@ -9,6 +10,7 @@ from filelock import FileLock
 
 from bnrepro.errors import BadInput
 from bnrepro.machine import cache_folder
+from bnrepro.signals import cleaned_up_at_a_stop
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +31,19 @@ def fetch_imagenette(url: str = URL, md5: str = MD5, timeout: float = 30) -> Pat
     import pooch
 
     try:
-        with FileLock(folder.with_suffix(".lock")):
+        lock = FileLock(folder.with_suffix(".lock"))
+        with lock, cleaned_up_at_a_stop(lock.release):
             if not folder.is_dir():  # another run may have fetched it while this one waited
                 log.info("Fetching Imagenette (99 MB) into %s. This happens once.", folder)
                 pooch.get_logger().setLevel(logging.WARNING)
                 downloader = pooch.HTTPDownloader(timeout=timeout)
-                with tempfile.TemporaryDirectory(dir=folder.parent.absolute()) as staging:
+                with (
+                    tempfile.TemporaryDirectory(dir=folder.parent.absolute()) as staging,
+                    cleaned_up_at_a_stop(lambda: shutil.rmtree(staging)),
+                ):
+                    into = archive.parent if archive.exists() else staging  # a part of a download must not stay
                     unpack = pooch.Untar(extract_dir=f"{staging}/unpacked")  # only after the MD5 is checked
-                    pooch.retrieve(url, f"md5:{md5}", archive.name, archive.parent, unpack, downloader)
+                    pooch.retrieve(url, f"md5:{md5}", archive.name, into, unpack, downloader)
                     Path(staging, "unpacked", NAME).rename(folder)
     except (OSError, ValueError, tarfile.TarError) as error:  # pooch's ValueError is a wrong hash
         cause = f"its MD5 is not {md5}" if "hash of downloaded file" in str(error) else error

@@ -4,7 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -17,6 +17,7 @@ from bnrepro.models.inception.dataset import decoding_workers
 from bnrepro.models.inception.fused import unmet_needs
 from bnrepro.models.inception.settings import Execution, InceptionSettings
 from bnrepro.models.simd import why_kernels_fail
+from bnrepro.torch_state import borrowed_generators
 
 log = logging.getLogger(__name__)
 
@@ -32,21 +33,18 @@ class Backend:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The caller gets back its threads, its random generator, its subnormal numbers and cuDNN's settings."""
-        threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
-        torch.set_num_threads(self.threads)
-        # A network that does not learn has gradients small enough to be subnormal, and those are very slow.
-        torch.set_flush_denormal(True)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-            torch.backends.cudnn.benchmark = True
-        try:
-            with torch.random.fork_rng(devices=[]), real_fp32():
-                yield
-        finally:
-            torch.backends.cudnn.benchmark = benchmark
-            torch.set_flush_denormal(False)
-            torch.set_num_threads(threads)
+        """Afterwards the caller has its threads, generators, subnormal numbers, GPU and cuDNN's settings back."""
+        with borrowed_generators(self.device), real_fp32(), ExitStack() as undo:
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(self.threads)
+            # A network that does not learn has gradients small enough to be subnormal, and those are very slow.
+            undo.callback(torch.set_flush_denormal, False)
+            torch.set_flush_denormal(True)
+            if self.device.type == "cuda":
+                undo.enter_context(torch.cuda.device(self.device))
+                undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+                torch.backends.cudnn.benchmark = True
+            yield
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
@@ -103,29 +101,41 @@ def choose_backend(execution: Execution, settings: InceptionSettings) -> Backend
 def choose_device(name: str, fused_applies: bool = False) -> torch.device:
     """`auto` takes a CUDA GPU that works. Failing that, the fused CPU engine comes before Apple's GPU."""
     present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
     if name == "auto":
-        if present["cuda"] and (fault := cuda_fault(int(os.environ.get("LOCAL_RANK", 0)) % present["cuda"])):
+        is_alone = "WORLD_SIZE" not in os.environ  # torch.distributed does not support mps
+        if present["cuda"]:
+            name, gpu = "cuda", torch.device("cuda", local_rank % present["cuda"])
+        elif present["mps"] and is_alone and not fused_applies:
+            name, gpu = "mps", torch.device("mps")
+        else:
+            return torch.device("cpu")
+        if fault := gpu_fault(gpu):
             _warn_once(f"There is a GPU, but torch cannot use it: {fault}. Taking the CPU.")
             return torch.device("cpu")
-        alone = "WORLD_SIZE" not in os.environ  # torch.distributed does not support mps
-        name = "cuda" if present["cuda"] else "mps" if present["mps"] and alone and not fused_applies else "cpu"
+
     kind, _, number = name.partition(":")
-    index = int(number or (os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else "0"))
+    index = int(number) if number else local_rank if kind == "cuda" else 0
     if index >= present[kind]:
         raise BadInput(f"There is no device {name} here: torch finds {present[kind]} of that kind. Use --device cpu.")
-    if kind == "cuda" and (fault := cuda_fault(index)):
+    device = torch.device(kind, index) if kind == "cuda" else torch.device(kind)
+    if kind != "cpu" and (fault := gpu_fault(device)):
         raise BadInput(f"torch cannot use {name}: {fault}. Install a torch that suits this GPU, or use --device cpu.")
-    return torch.device(kind, index) if kind == "cuda" else torch.device(kind)
+    return device
 
 
-def cuda_fault(index: int) -> str | None:
-    """An old driver still counts its GPU, and a wheel may lack kernels for an old one. Only computing shows it."""
+def gpu_fault(device: torch.device) -> str | None:
+    """Why torch cannot compute there, which only computing shows.
+
+    An old driver still counts its GPU, a wheel may lack kernels for an old one, and a virtual Mac may report MPS and
+    have no memory for it.
+    """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            if not torch.cuda.is_available():
+            if device.type == "cuda" and not torch.cuda.is_available():
                 return str(caught[0].message).partition(". ")[0] if caught else "its driver does not suit this torch"
-            torch.ones(1, device=torch.device("cuda", index)).add_(1).item()
+            torch.ones(1, device=device).add_(1).item()
         except (RuntimeError, AssertionError) as error:
             return str(error).partition("\n")[0]
     return None

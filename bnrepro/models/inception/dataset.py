@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from bnrepro.data.names import data_name, decoded
+from bnrepro.data.names import data_name
 from bnrepro.data.order import BatchOrder
 from bnrepro.data.photos.crops import framing_side
 from bnrepro.data.photos.image_folder import list_images
@@ -13,7 +13,7 @@ from bnrepro.data.splitting import report_copies
 from bnrepro.errors import BadInput
 from bnrepro.machine import usable_cores
 from bnrepro.models.inception.settings import Execution, InceptionSettings
-from bnrepro.models.trainer import DataRecord
+from bnrepro.models.trainer import MOST_SKIPPED_NAMED, DataRecord
 
 _MOST_DECODED_BYTES = 4 * 10**9
 
@@ -32,7 +32,6 @@ def open_images(data: Path | None, settings: InceptionSettings, workers: int) ->
         )
     images = check_images(listing, workers).holding_out(settings.holdout)
     report_copies(*images.contents, root)
-    folder = root if root.is_dir() else root.parent
     return images, DataRecord(
         name=data_name(root),
         fingerprint=images.fingerprint,
@@ -42,7 +41,7 @@ def open_images(data: Path | None, settings: InceptionSettings, workers: int) ->
         evaluated_images=len(images.validation),
         is_imagenette=set(images.classes) == IMAGENETTE_CLASSES,
         skipped_images=len(images.skipped),
-        skipped=[decoded(path.relative_to(folder).as_posix()) for path in images.skipped[:100]],
+        skipped=images.skipped_names(root)[:MOST_SKIPPED_NAMED],
     )
 
 

@@ -1,4 +1,4 @@
-"""The processes that torchrun starts, as a team."""
+"""The processes that torchrun starts, as one group."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,7 +10,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from bnrepro.errors import BnreproError
+from bnrepro.errors import BadInput, BnreproError
+from bnrepro.models.inception.backend import Backend
 from bnrepro.models.trainer import Team
 
 T = TypeVar("T")
@@ -18,7 +19,8 @@ T = TypeVar("T")
 
 class DistributedTeam(Team):
     def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         # Bookkeeping goes by the CPU, and waits as long as checking all of ImageNet may take.
         self.group: Any = dist.new_group(backend="gloo", timeout=timedelta(hours=12))
 
@@ -44,17 +46,32 @@ class DistributedTeam(Team):
         dist.all_reduce(shared, group=self.group)
         return shared.numpy()
 
+    def require_same(self, backend: Backend) -> None:
+        """Every process refuses unless all compute on one kind of device, in one precision."""
+        choices: list[Any] = [None] * self.size
+        dist.all_gather_object(choices, f"{backend.device.type} in {backend.precision}", group=self.group)
+        for rank, choice in enumerate(choices):
+            if choice != choices[0]:
+                raise BadInput(
+                    f"Process 0 would train on {choices[0]}, and process {rank} on {choice}. "
+                    "Look for a faulty GPU, or give a --device and a --precision that every process has."
+                )
+
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Team]:
-    if dist.is_initialized():  # the caller's own script has done it
-        yield DistributedTeam()
-        return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    library = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"  # Windows has no NCCL
-    dist.init_process_group(library, world_size=int(os.environ["WORLD_SIZE"]))
+def joined(backend: Backend) -> Iterator[Team]:
+    """The processes meet through gloo, which they all have, and take NCCL only once they agree on CUDA."""
+    is_ours = not dist.is_initialized()  # or else the caller's own script has joined them
+    if backend.device.type == "cuda":
+        torch.cuda.set_device(backend.device)
+    if is_ours:
+        dist.init_process_group("gloo", world_size=int(os.environ["WORLD_SIZE"]))
     try:
-        yield DistributedTeam()
+        team = DistributedTeam()
+        team.require_same(backend)
+        if is_ours and backend.device.type == "cuda" and dist.is_nccl_available():  # Windows has no NCCL
+            team.gradient_group = dist.new_group(backend="nccl")
+        yield team
     finally:
-        dist.destroy_process_group()
+        if is_ours:
+            dist.destroy_process_group()

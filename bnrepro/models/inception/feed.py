@@ -47,8 +47,9 @@ class Feed:
                     pixels = augment.shifted(self.train_squares.pixels, self.train_squares.rows[members], size, random)
                 else:
                     pixels = np.stack([next(streamed) for _ in members])
-                images = augment.distorted(pixels, settings.distortion, settings.pixel_unit, random, self.device)
-                yield images, torch.tensor(self.images.train.labels[members], device=self.device)
+                distortion = augment.draw_distortion(pixels, settings.distortion, settings.pixel_unit, random)
+                labels, *on_device = augment.uploaded([self.images.train.labels[members], *distortion], self.device)
+                yield augment.distorted(on_device, settings.pixel_unit), labels
 
     def validation(self) -> Iterator[Batch]:
         """The central crops of this process's share. The shares make up each image exactly once."""
@@ -62,8 +63,8 @@ class Feed:
                 pixels = crops.centre(self.validation_squares[members], size)
             else:
                 pixels = np.concatenate([next(streamed) for _ in members])
-            images = augment.normalized(pixels, self.settings.pixel_unit, self.device)
-            yield images, torch.tensor(split.labels[members], device=self.device)
+            labels, on_device = augment.uploaded([split.labels[members], pixels], self.device)
+            yield augment.normalized(on_device, self.settings.pixel_unit), labels
 
     def _members(self, step: int) -> np.ndarray:
         return self.order.batches(step, 1).reshape(self.settings.processes, -1)[self.rank]

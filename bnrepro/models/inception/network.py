@@ -25,6 +25,7 @@ from bnrepro.models.inception.layers import AveragePool, Branches, LocalResponse
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.norms.layers import make_norm
 from bnrepro.settings import is_other_norm
+from bnrepro.torch_state import borrowed_generators
 
 
 class Inception(nn.Module):
@@ -59,7 +60,7 @@ class TrainingLoss(nn.Module):
         return main_loss + TOWER_LOSS_WEIGHT * tower_loss, main_loss.detach()
 
 
-@torch.random.fork_rng(devices=[])
+@borrowed_generators()
 def build_network(settings: InceptionSettings, classes: int) -> Inception:
     """The network with its seed's initial weights, which are the same with and without BN, or the side tower."""
     torch.default_generator.manual_seed(torch_seed(Purpose.LAYERS, settings.seed))  # for a user's own layer

@@ -84,7 +84,7 @@ def prepared(settings: InceptionSettings, data: Path | None, execution: Executio
 
         backend, team = choose_backend(execution, settings), Team()
         if settings.processes > 1:
-            team = held.enter_context(joined(backend.device))
+            team = held.enter_context(joined(backend))
             team.as_leader(lambda: open_images(data, settings, workers)[1])  # the rest then find it cached
         images, record = open_images(data, settings, workers)
         if record.fingerprint != team.as_leader(lambda: record.fingerprint):

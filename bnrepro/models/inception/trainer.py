@@ -21,6 +21,7 @@ from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.inception.torch_engine import TorchEngine
 from bnrepro.models.norms import NORM_TITLES
 from bnrepro.models.trainer import Measurement, State, Team
+from bnrepro.torch_state import seed_generators
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ NETWORK_PREFIX = "network."
 class InceptionTrainer:
     def __init__(self, settings: InceptionSettings, images: ImageSet, backend: Backend, team: Team) -> None:
         if backend.device.type != "cpu":
-            check_gradients(settings, backend.device)
+            check_gradients(settings, backend.device, backend.precision)
         if backend.note:
             log.info("%s", backend.note)
         self.held = ExitStack()
@@ -49,14 +50,15 @@ class InceptionTrainer:
             self.engine: FusedEngine | TorchEngine = FusedEngine(self.network, settings.image_size, backend.precision)
         else:
             self.optimizer = DelayedSgd(self.network, settings)
-            self.engine = TorchEngine(self.network, backend, distributed=team.size > 1)
+            self.engine = TorchEngine(self.network, backend, team)
 
     def advance(self, step: int, count: int) -> np.ndarray:
         self.batches = self.batches or self.feed.training(step)
         losses = []
         for now in range(step, step + count):
             if self.settings.dropout or self.settings.norm not in NORM_TITLES:  # a user's layer may draw too
-                torch.manual_seed(torch_seed(Purpose.DROPOUT, self.settings.seed, now, self.team.rank))
+                seed = torch_seed(Purpose.DROPOUT, self.settings.seed, now, self.team.rank)
+                seed_generators(seed, self.feed.device)
             losses.append(self.engine.set_gradients(*next(self.batches)))
             self.optimizer.step(now, self.settings.learning_rate(now, self.training_images))
         return self.team.total(torch.stack(losses).cpu().numpy()) / self.team.size
@@ -64,7 +66,7 @@ class InceptionTrainer:
     def measure(self, step: int) -> Measurement:
         if self.team.size > 1:  # each process has moving averages of its own, and the first's are saved
             for buffer in self.network.buffers():
-                torch.distributed.broadcast(buffer, src=0)
+                torch.distributed.broadcast(buffer, src=0, group=self.team.gradient_group)
         sums = np.zeros(4)
         for images, labels in self.feed.validation():
             logits = self.engine.predict(images)

@@ -16,12 +16,13 @@ from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.norms import NORM_TITLES
 from bnrepro.models.torch_training import make_optimizer, optimizer_tensors
 from bnrepro.models.trainer import State
+from bnrepro.torch_state import seed_generators
 
 
 class TorchEngine:
     def __init__(self, settings: MnistSettings, state: State, train: BinaryImages, test: BinaryImages) -> None:
         self.settings, self.train, (self.test_images, _) = settings, train, as_tensors(test)
-        torch.manual_seed(torch_seed(Purpose.LAYERS, settings.seed))
+        seed_generators(torch_seed(Purpose.LAYERS, settings.seed))
         self.network = build_network(settings, state)
         self.optimizer = make_optimizer(settings.optimizer, self.network, settings.lr)
         self.noises, self.dropouts = (layers_named(self.network, kind) for kind in ("noise", "dropout"))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bnrepro.errors import BadInput
+from bnrepro.torch_state import borrowed_generators
 
 MakeLayer = Callable[[int], nn.Module]
 
@@ -236,7 +237,7 @@ def _usable_widths(make: MakeLayer, widths: Sequence[int]) -> list[int]:
     return usable
 
 
-@torch.random.fork_rng(devices=[])
+@borrowed_generators()
 @torch.inference_mode(False)
 @torch.enable_grad()
 def run_checks(make: MakeLayer, widths: Sequence[int] = _FEATURES, ranks: Sequence[int] = (2, 4)) -> LayerChecks:

@@ -76,12 +76,12 @@ class BatchRenorm(nn.Module):
             x_hat = (features_last - self.running_mean) / self.running_std
         y = torch.addcmul(self.bias, self.weight, x_hat)
         if self.training and y.requires_grad:
-            y.register_hook(partial(self._count_update, int(self.batches_seen)))
+            y.register_hook(partial(self._count_update, self.batches_seen + 1))
         return y.movedim(-1, 1).to(x.dtype)
 
-    def _count_update(self, earlier_updates: int, _gradient: Tensor) -> None:
+    def _count_update(self, updates: Tensor, _gradient: Tensor) -> None:
         """In the backward pass. A recurrent network calls the layer many times an update, and all set one count."""
-        self.batches_seen.fill_(earlier_updates + 1)
+        self.batches_seen.copy_(updates)
 
     def _renormalized(self, x: Tensor) -> Tensor:
         var, mu = torch.var_mean(x.flatten(0, -2), dim=0, correction=0)
@@ -94,8 +94,10 @@ class BatchRenorm(nn.Module):
             self.running_std.lerp_(sigma, MOMENTUM)
         return torch.addcmul(d, x - mu, r / sigma)
 
-    def _relaxed(self, end: int) -> float:
-        return min(1.0, max(0.0, (int(self.batches_seen) - PLAIN_UNTIL) / (end - PLAIN_UNTIL)))
+    def _relaxed(self, end: int) -> Tensor:
+        """From 0 to 1. It stays a tensor, since reading the count would make the host wait for a GPU."""
+        since_plain = (self.batches_seen - PLAIN_UNTIL).to(self.running_mean.dtype)
+        return (since_plain / (end - PLAIN_UNTIL)).clamp(0, 1)
 
 
 def make_norm(name: str, features: int, maps: bool = False, affine: bool = True) -> nn.Module:

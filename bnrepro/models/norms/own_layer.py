@@ -41,8 +41,9 @@ def own_layer(norm: str) -> partial[Any]:
 
 
 def source_digest(norm: str) -> str:
-    """It changes with the layer's code, and with what that uses in the user's own files. A built-in norm has "".
+    """It changes with the layer's code, and with what that uses in its package or in the user's own files.
 
+    A built-in norm has "".
     Comments, docstrings, layout and definitions that the layer does not use make no difference. It imports the layer.
     """
     if norm in NORMS:
@@ -69,6 +70,7 @@ def _bytecode(defined: object) -> str:
 @cache
 def _used_source(module: str, name: str, imported: object) -> str:
     """Cached for what was `imported`, since that is the code which runs until Python imports the file again."""
+    packages = _packages_behind(module, imported)
     unused, used, names = {module: _statements(module)}, [], {name}
     while found := [(home, each) for home in unused for each in unused[home] if _is_needed(each, names)]:
         for home, statement in found:
@@ -78,10 +80,17 @@ def _used_source(module: str, name: str, imported: object) -> str:
                 # Strings count as names, for getattr's sake.
                 names |= {value for _, value in ast.iter_fields(node) if isinstance(value, str)}
                 for other in _modules_imported(node, home):
-                    if other not in unused and _is_users(other):
+                    if other not in unused and (other.partition(".")[0] in packages or _is_users(other)):
                         unused[other] = _statements(other)
     used.sort(key=lambda each: (each[0], each[1].lineno, each[1].col_offset))
     return "\n".join(ast.unparse(statement) for _, statement in used)
+
+
+def _packages_behind(module: str, imported: object) -> set[str]:
+    """Those that name the layer, define it, or define its bases. They count as its source, even if installed."""
+    definitions = imported.__mro__ if inspect.isclass(imported) else (imported,)
+    modules = [module, *(getattr(definition, "__module__", None) or module for definition in definitions)]
+    return {name.partition(".")[0] for name in modules} - {"torch", "bnrepro", *sys.stdlib_module_names}
 
 
 def _statements(module: str) -> list[ast.stmt]:

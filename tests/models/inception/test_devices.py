@@ -1,6 +1,7 @@
 """Other machines' devices, emulated on the CPU."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import bnrepro
 from bnrepro.errors import BadInput, RunFailed
 from bnrepro.models.inception import distributed, gradient_check, trainer
-from bnrepro.models.inception.backend import _warn_once, choose_backend, choose_device
+from bnrepro.models.inception.backend import Backend, _warn_once, choose_backend, choose_device
 from bnrepro.models.inception.network import build_network, moved
 from bnrepro.models.inception.settings import Execution, InceptionSettings
 from bnrepro.sweeps import launch, local
@@ -88,14 +90,75 @@ def test_fp32_is_real_in_training_and_in_the_check_and_the_users_choice_returns(
     assert seen == {"ieee"} and {operation.fp32_precision for operation in operations} == {users_choice}
 
 
-@pytest.mark.parametrize(("has_nccl", "library"), [(True, "nccl"), (False, "gloo")])
-def test_gpus_without_nccl_talk_through_gloo(monkeypatch, has_nccl, library):
+@pytest.mark.parametrize(
+    ("other_process", "has_nccl", "libraries"),
+    [
+        ("cuda in bf16", True, ["gloo", "gloo", "nccl"]),
+        ("cuda in bf16", False, ["gloo", "gloo"]),
+        ("cpu in bf16", True, None),  # its GPU is faulty
+        ("cuda in fp32", True, None),
+    ],
+)
+def test_processes_take_nccl_only_once_they_agree(monkeypatch, other_process, has_nccl, libraries):
+    started = []
+
+    def gather(choices, ours, group):
+        choices[:] = [ours, other_process]
+
+    fakes = {
+        "is_nccl_available": lambda: has_nccl,
+        "init_process_group": lambda name, **_: started.append(name),
+        "new_group": lambda backend, **_: started.append(backend),
+        "destroy_process_group": lambda: None,
+        "get_rank": lambda: 0,
+        "get_world_size": lambda: 2,
+        "all_gather_object": gather,
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.distributed, name, fake)
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
-    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)
-    monkeypatch.setattr(torch.distributed, "init_process_group", lambda name, **_: pytest.fail(name))
-    with pytest.raises(pytest.fail.Exception, match=library), distributed.joined(torch.device("cuda", 0)):
+    outcome = nullcontext() if libraries else pytest.raises(BadInput, match=f"process 1 on {other_process}")
+    with outcome, distributed.joined(Backend(torch.device("cuda", 0), "torch", "bf16", 1, 0)):
         pass
+    assert started == (libraries or ["gloo", "gloo"])
+
+
+@pytest.mark.parametrize("variant", ["inception", "bn-x5", "bn-x5-sigmoid"])
+def test_the_rounding_of_bf16_is_no_fault(variant):
+    gradient_check.check_gradients(InceptionSettings(variant=variant, width=0.0625, image_size=32), CPU, "bf16")
+
+
+def test_a_kernel_that_is_wrong_only_in_bf16_is_caught_when_a_run_is_in_bf16(monkeypatch):
+    def pool(x, *arguments, right=F.avg_pool2d):
+        wrong = right(x.roll((1, 1), (2, 3)) if x.dtype == torch.bfloat16 else x, *arguments)
+        return right(x, *arguments).detach() + (wrong - wrong.detach())
+
+    monkeypatch.setattr(F, "avg_pool2d", pool)
+    gradient_check.check_gradients(BN_X5, CPU, "fp32")
+    with pytest.raises(RunFailed, match=r"in bf16.*--precision fp32"):
+        gradient_check.check_gradients(BN_X5, CPU, "bf16")
+
+
+def test_an_mps_that_cannot_allocate_gives_way_to_the_cpu(monkeypatch, caplog):
+    def no_memory(*_, **__):
+        raise RuntimeError("MPS backend out of memory")
+
+    _warn_once.cache_clear()
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", no_memory)
+    assert choose_device("auto") == CPU and "out of memory" in caplog.text
+    with pytest.raises(BadInput, match="cannot use mps"):
+        choose_device("mps")
+
+
+def test_a_run_on_the_cpu_seeds_no_gpu(monkeypatch, photos):
+    for module, name in ((torch.cuda, "manual_seed_all"), (torch.cuda, "manual_seed"), (torch.mps, "manual_seed")):
+        monkeypatch.setattr(module, name, lambda _: pytest.fail("a GPU was seeded"))
+    before = torch.get_rng_state()
+    bnrepro.train_inception("inception", steps=2, data=photos, device="cpu", progress=False, **TINY_INCEPTION)
+    bnrepro.train_mnist(steps=2, engine="torch", progress=False)
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_without_kernels_torch_trains_unless_the_fused_engine_was_asked_for(monkeypatch):
@@ -107,7 +170,7 @@ def test_without_kernels_torch_trains_unless_the_fused_engine_was_asked_for(monk
 
 
 def test_the_check_comes_before_a_run_on_any_accelerator(monkeypatch):
-    monkeypatch.setattr(trainer, "check_gradients", lambda _, device: pytest.fail(device.type))
+    monkeypatch.setattr(trainer, "check_gradients", lambda _, device, precision: pytest.fail(device.type))
     backend = choose_backend(Execution(device="cpu", engine="torch"), BN_X5)
     for kind in ("cuda", "mps"):
         with pytest.raises(pytest.fail.Exception, match=kind):
@@ -139,6 +202,7 @@ def test_nothing_is_channels_last_on_mps(monkeypatch):
 
 def test_auto_takes_the_fused_engine_before_mps(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr("bnrepro.models.inception.backend.gpu_fault", lambda _: None)
     assert choose_backend(Execution(), BN_X5).engine == "fused"
     assert choose_backend(Execution(), BN_X5.replace(batch_size=8)).device.type == "mps"
 
