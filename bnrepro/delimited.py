@@ -60,7 +60,7 @@ class Sheet:
 
     @cached_property
     def head(self) -> list[Row]:
-        return list(islice(self, HEAD_ROWS))
+        return list(islice(self, HEAD_ROWS + 1))  # with the row after the latest header
 
     def rows(self, first_line: int = 1) -> Iterator[Row]:
         # The other engines cannot tell a missing cell from a blank one.

@@ -7,6 +7,8 @@ from bnrepro.data.names import TRAINING_NAMES, composed, evaluated_split, names_
 from bnrepro.errors import BadInput
 from bnrepro.text import first_few
 
+_MOST_SPLITS = 3  # for training, validation and testing
+
 Classes = dict[str, str]  # of each image, by its path. It is blank for an image that lies in no class's folder
 
 
@@ -61,6 +63,13 @@ def _check_for_splits(top: Path, folders: dict[str, list[str]], splits: dict[str
     for name, members in folders.items():
         if len(inside := tuple(filter(None, _by_folder(members)))) > 1 and seen.setdefault(inside, name) != name:
             raise BadInput(f"The folders {seen[inside]} and {name} in {top} both hold {first_few(inside)}. {remedy}")
+    inner_folders = [_by_folder(members).keys() for members in folders.values()]
+    all_hold_only_folders = all(len(names) > 1 and "" not in names for names in inner_folders)
+    if not splits and 1 < len(folders) <= _MOST_SPLITS and all_hold_only_folders:
+        raise BadInput(
+            f"The folders {first_few(folders)} in {top} each hold several folders of images, so they could be "
+            f"splits or classes. {remedy}"
+        )
 
 
 def _by_folder(images: list[str]) -> dict[str, list[str]]:

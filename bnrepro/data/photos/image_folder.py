@@ -14,6 +14,7 @@ from bnrepro.data.photos import label_csv
 from bnrepro.data.photos.class_folders import Classes, classes_by_folder, shared_folders
 from bnrepro.data.photos.decoding import prepare_pillow
 from bnrepro.data.photos.folders import Survey
+from bnrepro.data.photos.masks import refuse_masks
 from bnrepro.data.splitting import set_aside_a_tenth
 from bnrepro.errors import BadInput
 from bnrepro.text import first_few
@@ -61,6 +62,7 @@ def list_images(root: Path) -> Listing:
     except OSError as error:
         raise BadInput(f"Cannot read {error.filename}: {error.strerror}. Check --data.") from None
     train, validation = _by_table(survey, root) if root.is_file() else _by_folders_and_tables(survey)
+    refuse_masks(survey.top, [*train, *validation])
     classes = sorted(known := Counter(train.values()))
     if len(classes) < 2:
         raise BadInput(

@@ -164,7 +164,11 @@ def labels_by_split(paths: list[Path], survey: Survey, class_folders: set[str]) 
         for entry in table.entries(None if named == "train" and len(tables) == 1 else named):
             entries.append(entry._replace(split=entry.split or split_of_folders(entry.image[start:]) or "train"))
             if entries[-1].split == "train" and for_training.setdefault(table.path.parent, table.path) != table.path:
-                raise BadInput(f"{table.path} is a second list of training images there. Point --data at one.")
+                first = for_training[table.path.parent]
+                raise BadInput(
+                    f"{table.path} is a second list of training images, beside {first.name}. If one of the two is "
+                    "something else, such as a legend of the classes, move it away. Otherwise point --data at one."
+                )
     splits = {entry.split for entry in entries}
     names = _unify_spellings((entry.label for entry in entries), () if "train" in splits else class_folders)
     listed: dict[str | None, Classes] = {}
@@ -208,8 +212,11 @@ def _unify_spellings(labels: Iterable[str], folders: Collection[str]) -> dict[st
 
 
 def _meaning(label: str) -> object:
-    """The same for 1 and 01, and for 'Sea lion.' and 'sea_lion'. Letters such as a and A stay apart."""
+    """The same for 1 and 01, and for 'Sea lion.' and 'sea_lion'. 1_11 and 11_1 stay apart, as do a and A."""
     label = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", label)))
     if label.isdecimal():
         return int(label)
-    return re.sub("[ _]", "", label.casefold()).removesuffix(".") if len(label) > 2 else label
+    if len(label) <= 2:
+        return label
+    label = re.sub("[ _]+", " ", label.casefold()).removesuffix(".")
+    return re.sub(r"(?<!\d) | (?!\d)", "", label)  # a gap between two numbers says where each ends
