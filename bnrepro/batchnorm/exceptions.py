@@ -16,10 +16,6 @@ class BatchNormWarning(UserWarning):
     """Part of a model, or of its data, was left out."""
 
 
-# The package's commands pass their own networks, which their users cannot change.
-warnings.filterwarnings("ignore", category=BatchNormWarning, module=r"bnrepro\.")
-
-
 class Notices:
     """Gathers what one call has to say, for a single warning."""
 

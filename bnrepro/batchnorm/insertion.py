@@ -1,12 +1,10 @@
 """Put BN into a network (Algorithm 2, steps 1 to 5, placed as in section 3.2)."""
 
-import warnings
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
-from bnrepro.batchnorm.exceptions import BatchNormWarning, Notices
+from bnrepro.batchnorm.exceptions import Notices
 from bnrepro.batchnorm.graph.copies import Model, copy_of, finish_lazy_layers
 from bnrepro.batchnorm.graph.kinds import output_features
 from bnrepro.batchnorm.graph.sites import Sites
@@ -74,22 +72,3 @@ def _insert_after(sequence: nn.Module, bns: dict[str, BatchNorm]) -> None:
             layers.append((f"{name}_inserted_bn" if taken else f"{name}_bn", bns[name]))
     by_position = all(name.isdigit() for name in sequence._modules)
     sequence._modules = {str(place) if by_position else name: layer for place, (name, layer) in enumerate(layers)}
-
-
-class FeaturesLastSyncBatchNorm(nn.SyncBatchNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.flatten(0, -2)).reshape(x.shape)
-
-
-@register_module_module_registration_hook  # type: ignore[arg-type]
-def _keep_the_features(parent: nn.Module, name: str, new: nn.Module) -> nn.Module | None:
-    """convert_sync_batchnorm takes the features to be dimension 1, and has no other way to learn that they are not."""
-    old = parent._modules.get(name)
-    if type(new) is not nn.SyncBatchNorm or not isinstance(old, BatchNorm) or new.weight is not old.gamma:
-        return None
-    if len(old.shape) > 1:
-        warnings.warn(f"Not synchronized, since torch has no per-activation BN: {name}.", BatchNormWarning, 4)
-        return old
-    if old.features_last:
-        new.__class__ = FeaturesLastSyncBatchNorm
-    return new

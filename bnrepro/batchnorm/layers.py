@@ -1,7 +1,8 @@
 """Algorithm 1 as layers, and the affine map that replaces them at inference."""
 
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from bnrepro.batchnorm.synchronizing import mend_replacement
 from bnrepro.batchnorm.transform import batch_normalize
 
 
@@ -100,6 +102,10 @@ class BatchNorm(_BatchNorm):
     __jit_unused_properties__ = ("weight", "bias")
     weight = property(lambda self: self.gamma)
     bias = property(lambda self: self.beta)
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        mend_replacement(self, caller=sys._getframe(1))  # convert_sync_batchnorm asks this once it has replaced us
+        return super().named_children()
 
     def _in_torchscript(self, x: Tensor) -> Tensor:
         """TorchScript cannot hold a backward pass written in Python, so it gets torch's kernel."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bnrepro.batchnorm.exceptions import BadArgument, Notices
-from bnrepro.batchnorm.graph.batches import Forward, run, uncompiled
+from bnrepro.batchnorm.graph.batches import Forward, uncompiled
 from bnrepro.batchnorm.graph.kinds import has_statistics
 from bnrepro.batchnorm.graph.observing import BatchObserver, BatchStatistics, TooFewValues
 from bnrepro.batchnorm.graph.reshuffling import Sample, per_example_tensors
@@ -75,9 +75,8 @@ class Survey:
 
     def _observe(self, observer: BatchObserver, batch: Any, on_output: Callable[[Any, Any], None]) -> None:
         self.count += 1
-        outputs = []
         try:
-            seen = observer.observe(lambda model, x: outputs.append(run(model, x, self._forward)), self.model, batch)
+            output, seen = observer.observe(self.model, batch, self._forward)
         except TooFewValues:
             self.too_small += 1
             self.sample.add(batch)
@@ -85,7 +84,7 @@ class Survey:
         if not all(call.var.isfinite().all() for calls in seen.values() for call in calls):
             self.not_finite += 1
             return
-        on_output(outputs[0], batch)
+        on_output(output, batch)
         self.sample.add(batch)
         if (labels := labels_in(batch)) is not None:
             self.is_labelled = True

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-import torch
 from torch import nn
 
 from bnrepro.batchnorm.exceptions import Notices
@@ -14,6 +13,7 @@ from bnrepro.batchnorm.gap import gap_table
 from bnrepro.batchnorm.graph.batches import Forward
 from bnrepro.batchnorm.graph.kinds import batch_norms
 from bnrepro.batchnorm.graph.scores import Metric
+from bnrepro.torch_state import borrowed_generators, devices_of
 from bnrepro.yours.causes import Cause, find_causes
 from bnrepro.yours.examination import ADAPTED, AGAIN, STORED, TRAINING_MODE, Examination
 
@@ -61,7 +61,7 @@ def diagnose(
 
     Raises BadInput if the model cannot run on the batches, or its output cannot be scored.
     """
-    with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+    with borrowed_generators(*devices_of(model) if isinstance(model, nn.Module) else ()):
         exam = Examination(model, train_batches, eval_batches, metric, forward)
         causes = find_causes(exam)
     cures = pd.DataFrame({"cure": list(_CURES)})

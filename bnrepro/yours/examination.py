@@ -8,8 +8,9 @@ from torch import nn
 
 from bnrepro.batchnorm.exceptions import BadArgument
 from bnrepro.batchnorm.gap import distance
-from bnrepro.batchnorm.graph.batches import Forward, on_device_of, run
+from bnrepro.batchnorm.graph.batches import Forward, run
 from bnrepro.batchnorm.graph.copies import copy_of
+from bnrepro.batchnorm.graph.devices import on_device_of
 from bnrepro.batchnorm.graph.kinds import batch_norms, frozen_layers, has_statistics
 from bnrepro.batchnorm.graph.reshuffling import per_example_tensors
 from bnrepro.batchnorm.graph.scores import Metric, Scores, labels_in, score

@@ -89,7 +89,7 @@ class Tracker:
         self._record.timings.started, self._began = datetime.now(UTC).isoformat(timespec="seconds"), time.monotonic()
         self._layers: list[Layer] = []  # in forward order
         self._columns: list[str] = []
-        self._values: dict[str, float] = {}
+        self._values: dict[str, float | torch.Tensor] = {}
         self._logged_step, self._warned = 0, set[str]()
         self._save("running")
         if scripted := _scripted_parts(watcher):
@@ -103,12 +103,7 @@ class Tracker:
         A row has the latest value of each that was given since the row before.
         """
         for name, value in values.items():
-            number = value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
-            if name.lower() == "step" or not isinstance(number, Real):
-                raise BadInput(
-                    f"tracker.step() takes single numbers, under any name but step. {name} is {value!r:.60}."
-                )
-            self._values[name] = float(number)
+            self._values[name] = _kept_number(name, value)
         self.steps += 1
         every = self._record.settings.eval_every
         if self.steps == 1 or self.steps % every == 0:
@@ -188,11 +183,12 @@ class Tracker:
                 to_csv(["step", *self._columns], [])
                 + "".join(",".join(row + [""] * len(added)) + "\n" for row in earlier),
             )
-        cells = [as_logged(self._values[name]) if name in self._values else "" for name in self._columns]
+        values = {name: float(value) for name, value in self._values.items()}
+        cells = [as_logged(values[name]) if name in values else "" for name in self._columns]
         with path.open("ab") as file:
             file.write((",".join([str(self.steps), *cells]) + "\n").encode())
-        if math.isfinite(self._values.get("accuracy", math.nan)):
-            self._record.accuracy = self._values["accuracy"]
+        if math.isfinite(values.get("accuracy", math.nan)):
+            self._record.accuracy = values["accuracy"]
         self._values, self._logged_step = {}, self.steps
 
     def _save(self, status: Status) -> None:
@@ -206,6 +202,18 @@ class Tracker:
         if message not in self._warned:  # once, whatever the step
             self._warned.add(message)
             warnings.warn(f"Step {step}: {message}" if step else message, stacklevel=5)
+
+
+def _kept_number(name: str, value: Any) -> float | torch.Tensor:
+    """A tensor is copied and not read, since reading makes the host wait for a GPU. Raises BadInput for no number."""
+    if name.lower() != "step":
+        is_single = math.prod(getattr(value, "shape", [0])) == 1
+        if is_single and isinstance(value, torch.Tensor) and not value.is_complex():
+            return value.detach().clone()
+        number = value.item() if is_single else value
+        if isinstance(number, Real):
+            return float(number)
+    raise BadInput(f"tracker.step() takes single numbers, under any name but step. {name} is {value!r:.60}.")
 
 
 def _scripted_parts(watcher: Watcher) -> str:

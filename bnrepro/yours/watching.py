@@ -7,7 +7,7 @@ import inspect
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
@@ -86,7 +86,7 @@ class Watcher:
         self._first_seen: dict[Layer, tuple[int, int]] = {}
         with ExitStack() as held:
             if self.chosen is not None:
-                warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
+                held.enter_context(_ignoring(r"Using `torch\.compile\(module\)` when there are global hooks"))
                 held.enter_context(register_module_forward_pre_hook(self._before_module))
             held.enter_context(observing(self._before_operation))
             yield
@@ -187,6 +187,19 @@ class Watcher:
                 pool[layer] = pool[layer].joined(sample) if layer in pool else sample
             each.samples = {}
         self._backpropagated.clear()
+
+
+@contextmanager
+def _ignoring(message: str) -> Iterator[None]:
+    """Unlike `catch_warnings`, it keeps any filter that the user's loop adds meanwhile."""
+    warnings.filterwarnings("ignore", message)
+    filters: Any = warnings.filters
+    ours = filters[0]
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(ours)
 
 
 def _frames() -> Iterator[FrameType]:

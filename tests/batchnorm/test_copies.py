@@ -33,6 +33,7 @@ WRAPPERS = {
     "global": lambda model: eval("lambda x: inner(x)", {"inner": model.forward}),
     "default": lambda model: lambda x, inner=model.forward: inner(x),
     "partial": lambda model: functools.partial(in_a_closure(model)),
+    "held": lambda model: functools.partial(lambda steps, x: steps[0](x), (in_a_closure(model),)),
     "decorator": lambda model: torch.autocast("cpu", enabled=False)(model.forward),
     "compiled": lambda model: torch.compile(model.forward, backend="eager"),
 }

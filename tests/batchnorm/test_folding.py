@@ -556,7 +556,7 @@ def test_another_thread_can_run_its_model_during_a_trace():
 
 
 def test_our_inception_folds_through_its_merged_convolutions():
-    network = build_network(InceptionSettings(variant="bn-x5", width=0.0625), 5)
+    network = build_network(InceptionSettings(variant="bn-x5", width=0.0625, side_tower=False), 5)
     with pytest.warns(BatchNormWarning):
         folded = fold_batch_norm(network)
     pooled_after_the_convolution = [f"body.{name}.pool.2" for name in ("3a", "3b", "4a", "4b", "4c", "4d", "5a")]

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from bnrepro.batchnorm.exceptions import BadArgument
+from bnrepro.batchnorm.graph.devices import map_tensors, placements
 
 Forward = Callable[[Any, Any], Any]  # (model, batch) -> output
 
@@ -19,13 +19,12 @@ _GIVE_FORWARD = "give forward=lambda model, batch: model(...)."
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-def run(model: nn.Module, batch: Any, forward: Forward | None) -> Any:
+def run(model: nn.Module, batch: Any, forward: Forward | None, before_retry: Callable[[], None] | None = None) -> Any:
     """The model's output, through the user's `forward` if there is one."""
-    batch = tree_map_only(Tensor, torch.clone, batch)  # a model may overwrite its input
     if forward:
-        return forward(model, batch)
+        return _call_on_device(forward, model, batch, before_retry)
     try:
-        return call_on_batch(model, batch)
+        return _call_on_device(call_on_batch, model, batch, before_retry)
     except (BadArgument, torch.OutOfMemoryError):
         raise
     except (TypeError, ValueError, AttributeError, LookupError, RuntimeError, AssertionError) as error:
@@ -33,9 +32,23 @@ def run(model: nn.Module, batch: Any, forward: Forward | None) -> Any:
         raise cannot_run(batch, error, f"{usual} For any other, {_GIVE_FORWARD}") from error
 
 
+def _call_on_device(call: Forward, model: nn.Module, batch: Any, before_retry: Callable[[], None] | None = None) -> Any:
+    """Try each way of placing the batch on the model's device. If all fail, raise the first one's error."""
+    errors: list[Exception] = []
+    for placed in placements(model, batch):
+        if errors and before_retry:
+            before_retry()
+        try:
+            return call(model, map_tensors(torch.clone, placed))  # a model may overwrite its input
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError) as error:
+            errors.append(error)
+    raise errors[0]
+
+
 def call_on_batch(model: nn.Module, batch: Any) -> Any:
-    """Give the model the inputs in the batch, on its device, and leave out the rest, such as labels."""
-    batch = on_device_of(model, batch)
+    """Give the model the inputs in the batch, and leave out the rest, such as labels."""
     parameters = _parameters(model)
     required = _required(parameters)
     if hasattr(batch, "_asdict") and required and set(required) <= set(batch._fields):
@@ -127,16 +140,14 @@ def _ambiguous(items: str, names: list[str]) -> BadArgument:
     )
 
 
-def on_device_of(model: nn.Module, batch: Any) -> Any:
-    devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
-    return tree_map_only(Tensor, lambda tensor: tensor.to(*devices), batch) if len(devices) == 1 else batch
+def run_example(model: nn.Module, example: Any) -> Any:
+    """As `run`, but a tuple that the forward has room for is its arguments, optional ones included."""
+    return _call_on_device(_call_on_example, model, example)
 
 
-def call_on_example(model: nn.Module, example: Any) -> Any:
-    """As `call_on_batch`, but a tuple that the forward has room for is its arguments, optional ones included."""
-    example = tree_map_only(Tensor, torch.clone, example)  # a model may overwrite its input
+def _call_on_example(model: nn.Module, example: Any) -> Any:
     parameters = _parameters(model)
-    unlimited = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    unlimited = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
     if isinstance(example, tuple) and (unlimited or 1 < len(example) <= len(parameters)):
         return model(*example)
     return call_on_batch(model, example)

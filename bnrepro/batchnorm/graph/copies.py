@@ -6,9 +6,9 @@ import gc
 import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
@@ -19,6 +19,17 @@ from torch.nn.parameter import UninitializedBuffer, is_lazy
 from bnrepro.batchnorm.exceptions import BadArgument
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+class Undistributed(nn.Module):
+    """Takes the place of DistributedDataParallel in a copy, with the same names. It waits for no other process."""
+
+    def __init__(self, module: nn.Module | None = None) -> None:
+        super().__init__()
+        self.add_module("module", module)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.get_submodule("module")(*args, **kwargs)
 
 
 def copy_of(model: Model, replacements: Mapping[nn.Module, nn.Module] | None = None) -> Model:
@@ -84,6 +95,13 @@ def _deep_copy(model: Model, replacements: Mapping[nn.Module, nn.Module], leadin
             memo[id(value)] = UninitializedBuffer(device=value.device, dtype=value.dtype)  # type: ignore[call-arg]
         elif isinstance(value, Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
+    wrappers = [layer for layer in model.modules() if isinstance(layer, nn.parallel.DistributedDataParallel)]
+    for wrapper in wrappers:
+        memo[id(wrapper)] = Undistributed().train(wrapper.training)
+    for layer in model.modules():
+        if isinstance(layer, nn.SyncBatchNorm) and layer.process_group is not None:  # which cannot be copied
+            memo[id(layer.process_group)] = layer.process_group
+    given = set(memo)
     functions = [each for each in leading_back.values() if isinstance(each, FunctionType)]
     for function in functions:
         cells = tuple(CellType() for _ in function.__closure__ or ())
@@ -94,10 +112,22 @@ def _deep_copy(model: Model, replacements: Mapping[nn.Module, nn.Module], leadin
             return value
         if isinstance(value, MethodType):
             return MethodType(moved(value.__func__), moved(value.__self__))
-        return copy.deepcopy(value, memo)
+        return with_twins(copy.deepcopy(value, memo))
+
+    def with_twins(value: Any) -> Any:
+        """deepcopy keeps a method's function and, from Python 3.14, every function, whatever its memo holds."""
+        if isinstance(value, FunctionType):
+            return memo.get(id(value), value)
+        if isinstance(value, MethodType) and id(value.__func__) in memo:
+            return MethodType(memo[id(value.__func__)], value.__self__)
+        if type(value) is tuple and any(map(callable, value)):
+            return tuple(map(with_twins, value))
+        return value
 
     try:
         copied = copy.deepcopy(model, memo)
+        for wrapper in wrappers:
+            memo[id(wrapper)].module = copy.deepcopy(wrapper.module, memo)
         for function in functions:
             twin = memo[id(function)]
             cells_by_name = dict(zip(twin.__code__.co_freevars, twin.__closure__ or (), strict=True))
@@ -111,11 +141,25 @@ def _deep_copy(model: Model, replacements: Mapping[nn.Module, nn.Module], leadin
             vars(twin).update({name: moved(value) for name, value in vars(function).items()})
     except (TypeError, RuntimeError) as error:
         raise BadArgument(f"The model cannot be copied: {error}. Remove the attribute that holds this.") from error
-    for layer in copied.modules():
-        for name, value in vars(layer).items():
-            if isinstance(value, MethodType):  # deepcopy gives a method its new object, but not its new function
-                vars(layer)[name] = MethodType(moved(value.__func__), value.__self__)
+    if functions:
+        for key in memo.keys() - given - {id(memo)}:  # under its own id, the memo keeps the originals alive
+            _replace_contents(memo[key], with_twins)
     return copied
+
+
+def _replace_contents(holder: Any, replace: Callable[[Any], Any]) -> None:
+    """In place: a list's items, a dict's values, a partial's function and arguments, or an object's attributes."""
+    if isinstance(holder, list):
+        holder[:] = map(replace, holder)
+    elif isinstance(holder, dict):
+        for key, value in list(holder.items()):
+            if (new := replace(value)) is not value:
+                holder[key] = new
+    elif isinstance(holder, partial):
+        keywords = {name: replace(value) for name, value in holder.keywords.items()}
+        holder.__setstate__((replace(holder.func), replace(holder.args), keywords, vars(holder)))  # type: ignore[attr-defined]
+    elif isinstance(getattr(holder, "__dict__", None), dict):
+        _replace_contents(vars(holder), replace)
 
 
 def _holders(tensors: Iterable[Tensor], within: nn.Module) -> dict[int, Any]:

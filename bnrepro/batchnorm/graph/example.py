@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from bnrepro.batchnorm.exceptions import BadArgument
-from bnrepro.batchnorm.graph.batches import call_on_example, cannot_run, uncompiled
+from bnrepro.batchnorm.graph.batches import cannot_run, run_example, uncompiled
 from bnrepro.batchnorm.graph.copies import copy_of
 from bnrepro.batchnorm.graph.kinds import is_batch_norm
+from bnrepro.torch_state import borrowed_generators, devices_of
 
 _WAY_OUT = (
     "Either its forward uses its layers in a way that its code does not show, or it ranks values that tie to within "
@@ -38,9 +39,8 @@ class ExampleRun:
             raise cannot_run(example, error, "Give one batch of input as example, or a tuple of arguments.") from error
 
     def _run(self, model: nn.Module) -> list[Tensor]:
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        with torch.random.fork_rng(gpus), uncompiled(model):
-            return _tensors_in(call_on_example(model, self.example))
+        with borrowed_generators(*devices_of(model)), uncompiled(model):
+            return _tensors_in(run_example(model, self.example))
 
     def check(self, folded: nn.Module) -> None:
         """Raise BadArgument unless this model gives the same outputs, to rounding."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from bnrepro.batchnorm.graph.batches import Forward
+from bnrepro.batchnorm.graph.batches import Forward, run
 from bnrepro.batchnorm.graph.copies import copy_of
 from bnrepro.batchnorm.layers import BatchNorm, reduced_dims
 from bnrepro.batchnorm.transform import batch_statistics
@@ -25,6 +25,9 @@ class BatchStatistics(NamedTuple):
     row_var: Tensor  # the biased variance of the rows' own means
 
 
+Calls = dict[nn.Module, list[BatchStatistics]]
+
+
 class TooFewValues(Exception):
     """A BN was given one value of each activation."""
 
@@ -34,15 +37,16 @@ class BatchObserver:
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self._layers = [bn for bn in layers if not isinstance(bn, torch.jit.ScriptModule)]
-        self._seen: dict[nn.Module, list[BatchStatistics]] = defaultdict(list)
+        self._seen: Calls = defaultdict(list)
         self._centres_its_input: dict[nn.Module, bool] = {}
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
         for bn in self._layers:
             self._undo.callback(_restore, bn, bn.running_mean.clone(), bn.running_var.clone())
-            # Not bn.train(), which would also turn on a dropout inside the layer.
-            bn.training = isinstance(bn, _BatchNorm)
+            # Not bn.train(), which would also turn on a dropout inside the layer. A SyncBatchNorm that trains would
+            # wait for the other processes, so it gets the batch's statistics from _BeforeTorchBatchNorm alone.
+            bn.training = isinstance(bn, _BatchNorm) and not isinstance(bn, nn.SyncBatchNorm)
             if isinstance(bn, BatchNorm) or not isinstance(bn, _BatchNorm):
                 self._undo.callback(bn.register_forward_pre_hook(self._before_call, with_kwargs=True).remove)
         return self
@@ -50,12 +54,12 @@ class BatchObserver:
     def __exit__(self, *_: object) -> None:
         self._undo.close()
 
-    def observe(self, forward: Forward, model: nn.Module, batch: Any) -> dict[nn.Module, list[BatchStatistics]]:
-        """Run one batch, and return the statistics of each call of each layer."""
+    def observe(self, model: nn.Module, batch: Any, forward: Forward | None) -> tuple[Any, Calls]:
+        """Run one batch. Return the model's output, and the statistics of each call of each layer."""
         self._seen = defaultdict(list)
         with _BeforeTorchBatchNorm([bn for bn in self._layers if isinstance(bn, _BatchNorm)], self._record):
-            forward(model, batch)
-        return self._seen
+            output = run(model, batch, forward, before_retry=self._seen.clear)
+        return output, self._seen
 
     def _before_call(self, bn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x = (*args, *kwargs.values())[0]

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from bnrepro.batchnorm.exceptions import BadArgument
-from bnrepro.batchnorm.graph.batches import LABEL_NAMES, Forward, on_device_of, run, uncompiled
+from bnrepro.batchnorm.graph.batches import LABEL_NAMES, Forward, run, uncompiled
+from bnrepro.batchnorm.graph.devices import on_device_of
 from bnrepro.batchnorm.graph.reshuffling import size_of, take
 
 Metric = Callable[[Any, Any], Any]  # (output, batch) -> a number, where higher is better
