@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 LOWEST ?= .venv-lowest
 
-.PHONY: reproduce test lint test-lowest test-slurm bench profile reference docs
+.PHONY: reproduce test lint test-gpu test-lowest test-slurm bench profile reference docs
 
 reproduce: $(VENV)/installed
 	$(BIN)/bnrepro reproduce --suite fig1
@@ -18,6 +18,10 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests of the simulated device, on a real CUDA or MPS one.
+test-gpu: $(VENV)/installed-dev
+	BNREPRO_TEST_DEVICE=gpu $(BIN)/pytest tests/devices/on_a_device.py
 
 # The tests again, on the lowest version of every dependency. That needs Python 3.11 or 3.12.
 test-lowest: $(LOWEST)/installed-dev

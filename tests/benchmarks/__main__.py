@@ -18,6 +18,7 @@ PARTS = {
     "preset": mnist.default_and_plain,
     "memory": mnist.memory,
     "inception": inception.speed,
+    "gpu": inception.speed_on_a_gpu,
     "streaming": inception.memory,
     "sweep": many_runs.sweep,
     "reading": many_runs.reading,

@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from bnrepro.machine import usable_cores
 from tests.benchmarks.measuring import TURNS, at_least, at_most, cost
 from tests.helpers import COMMAND
 
 # The cores, the steps in a turn, and the least speed-ups in fp32 and bf16.
 PRESETS = {"small": (1, 15, {"fp32": 1.7, "bf16": 2.5}), "paper": (2, 1, {"fp32": 1.4, "bf16": 2})}
+STEPS_ON_A_GPU = 100  # in a turn: more than the loaders can have fetched ahead
 
 
 def generated_photos(folder, count):
@@ -50,6 +52,23 @@ def speed(folder):
             yield at_least(what, plain / ours, bound)
 
 
+def speed_on_a_gpu(folder):
+    from bnrepro.models.inception.backend import choose_device
+
+    device = choose_device("auto").type
+    if device == "cpu":
+        print("       There is no CUDA or MPS device here, so none is timed.")
+        return
+    data = photos(folder)
+    for preset in PRESETS:
+        timed = cost([sys.executable, "-m", __name__, preset, "bn-x5", data, device], folder, usable_cores())
+        seconds = json.loads(timed.output.splitlines()[-1])
+        plain = seconds.pop("plain")
+        for name, ours in seconds.items():
+            what = f"{preset} bn-x5 on {device}, {name}, {1000 * ours:.0f} ms a step, against plain PyTorch's"
+            yield at_least(f"{what} {1000 * plain:.0f}", plain / ours, 1)
+
+
 def memory(folder):
     train = [*COMMAND, "imagenet-variant", "bn-x5", "--device", "cpu", "--steps", 50, "--force"]
     cache = {"BNREPRO_CACHE": str(folder / "cache")}
@@ -69,8 +88,10 @@ def memory(folder):
     )
 
 
-def time_steps(preset, variant, data):
+def time_steps(preset, variant, data, device="cpu"):
     """The contenders take turns, so that a machine whose speed wanders treats them alike."""
+    import torch
+
     from bnrepro.models.inception.backend import choose_backend, has_native_bf16
     from bnrepro.models.inception.dataset import open_images
     from bnrepro.models.inception.settings import Execution, InceptionSettings
@@ -80,20 +101,25 @@ def time_steps(preset, variant, data):
 
     cores, steps, _ = PRESETS[preset]
     workers = cores if preset == "paper" else 0
+    if device != "cpu":
+        cores = workers = min(usable_cores(), 16)
+        steps = STEPS_ON_A_GPU
     settings = InceptionSettings(variant=variant, preset=preset)
     images, _ = open_images(data, settings, cores)
 
     def trainer(engine, precision):
-        execution = Execution(device="cpu", engine=engine, precision=precision, threads=cores, workers=workers)
+        execution = Execution(device=device, engine=engine, precision=precision, threads=cores, workers=workers)
         return InceptionTrainer(settings, images, choose_backend(execution, settings), Team())
 
     def our_steps(trainer):
-        for step in range(10**6):
-            yield trainer.advance(step, 1)
+        """As many at a time as the loop takes, since each call waits for the device."""
+        stride = 1 if device == "cpu" else trainer.stride
+        for step in range(0, 10**6, stride):
+            yield from trainer.advance(step, stride)
 
     model = trainer("torch", "fp32")
-    contenders = {"plain": plain_steps(model.network, settings, data, workers)}
-    for engine in ("fused", "torch") if preset == "small" else ("torch",):
+    contenders = {"plain": plain_steps(model.network, settings, data, workers, device)}
+    for engine in ("fused", "torch") if (preset, device) == ("small", "cpu") else ("torch",):
         for precision in ("fp32", "bf16") if has_native_bf16(model.feed.device) else ("fp32",):
             contenders[f"{engine} {precision}"] = our_steps(trainer(engine, precision))
     seconds = {name: [] for name in contenders}
@@ -102,9 +128,10 @@ def time_steps(preset, variant, data):
             began = time.perf_counter()
             for _ in range(steps):
                 next(contender)
+            torch.get_device_module(device).synchronize()
             seconds[name].append((time.perf_counter() - began) / steps)
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
 
 if __name__ == "__main__":
-    print(json.dumps(time_steps(sys.argv[1], sys.argv[2], Path(sys.argv[3]))))
+    print(json.dumps(time_steps(sys.argv[1], sys.argv[2], Path(sys.argv[3]), *sys.argv[4:])))

@@ -47,7 +47,7 @@ def as_plain(module):
     return copy.deepcopy(module).to(memory_format=torch.contiguous_format)
 
 
-def plain_steps(network, settings, data, workers):
+def plain_steps(network, settings, data, workers, device="cpu"):
     """A generator that takes one training step each time."""
     from torchvision import datasets, transforms
 
@@ -59,11 +59,18 @@ def plain_steps(network, settings, data, workers):
     distortion = [transforms.RandomHorizontalFlip(), transforms.ColorJitter(16 / 255, 0.25, 0.25)]
     pipeline = transforms.Compose([*cropping, *distortion, transforms.ToTensor(), transforms.Normalize(0.5, 0.25)])
     images = datasets.ImageFolder(data / "train", pipeline)
-    loader = torch.utils.data.DataLoader(images, settings.batch_size, shuffle=True, drop_last=True, num_workers=workers)
-    network = PlainInception(network)
+    loader = torch.utils.data.DataLoader(
+        images,
+        settings.batch_size,
+        shuffle=True,
+        drop_last=True,
+        num_workers=workers,
+        pin_memory=str(device).startswith("cuda"),
+    )
+    network = PlainInception(network).to(device)
     optimizer = torch.optim.SGD(network.parameters(), settings.lr, 0.9, weight_decay=settings.weight_decay)
     for batch, labels in itertools.chain.from_iterable(itertools.repeat(loader)):
         optimizer.zero_grad()
-        network.training_loss(batch, labels).backward()
+        network.training_loss(batch.to(device), labels.to(device)).backward()
         optimizer.step()
         yield
