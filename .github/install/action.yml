@@ -4,7 +4,7 @@ description: Python, the CPU-only torch, and this checkout
 runs:
   using: composite
   steps:
-    - uses: actions/setup-python@v5
+    - uses: actions/setup-python@v7
       with:
         python-version: "3.12"
     - shell: bash

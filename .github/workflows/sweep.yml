@@ -31,10 +31,10 @@ jobs:
       matrix:
         shard: [1, 2, 3]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - uses: ./.github/install
       - run: bnrepro sweep "$SWEEP" --force --shard ${{ matrix.shard }}/${{ strategy.job-total }} --out results/runs/sweep
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: shard-${{ matrix.shard }}
@@ -45,9 +45,9 @@ jobs:
     if: ${{ !cancelled() }}
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - uses: ./.github/install
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: shard-*
           merge-multiple: true
@@ -55,7 +55,7 @@ jobs:
       - name: Join the shards, training only what is missing
         run: bnrepro sweep "$SWEEP" --out results/runs/sweep
       - run: bnrepro report --figures results/figures
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: report
           path: |
@@ -68,7 +68,7 @@ jobs:
           bnrepro verify "${claims[@]/#/--require=}"
       - name: Fetch the last runs that passed
         if: ${{ !inputs.accept }}
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v6
         with:
           path: passed
           key: passed-${{ env.SWEEP }}/${{ github.run_id }}
@@ -77,7 +77,7 @@ jobs:
       - name: Fetch the pinned runs
         id: pinned
         if: ${{ !inputs.accept }}
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v6
         with:
           path: pinned
           key: pinned-${{ env.SWEEP }}/${{ github.run_id }}
@@ -102,11 +102,11 @@ jobs:
           rm -rf passed
           cp -r results/runs/sweep passed
           test -d pinned || cp -r results/runs/sweep pinned
-      - uses: actions/cache/save@v4
+      - uses: actions/cache/save@v6
         with:
           path: passed
           key: passed-${{ env.SWEEP }}/${{ github.run_id }}
-      - uses: actions/cache/save@v4
+      - uses: actions/cache/save@v6
         if: ${{ !steps.pinned.outputs.cache-matched-key }}
         with:
           path: pinned
