@@ -8,10 +8,11 @@ import logging
 from pathlib import Path
 
 from bnrepro.errors import RunFailed
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.progress import ProgressCallback
 from bnrepro.race.tuning import Trial, is_hopeless
 from bnrepro.runs.curves import TARGET_MARGIN
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.run import Run
 from bnrepro.sweeps.grid import Grid, Job
 from bnrepro.sweeps.launch import Launch

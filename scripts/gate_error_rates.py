@@ -17,13 +17,14 @@ from statistics import mean
 import numpy as np
 import pandas as pd
 
+from bnrepro.runs.choosing import families
 from bnrepro.runs.compare import Change, judge
 from bnrepro.runs.curves import chance
 from bnrepro.runs.discovery import find
 from bnrepro.runs.folder import METRICS
-from bnrepro.runs.groups import Group, families, group_runs
+from bnrepro.runs.groups import Group, group_runs
 from bnrepro.runs.run import Run
-from bnrepro.runs.worsening import Night, Score
+from bnrepro.runs.worsening import RunScore, ScoresBySeed
 
 NIGHTS, SEEDS, TOLERANCE = 1000, 5, 1.0
 EARLY_STEP = 1000  # where accuracy still climbs steeply, and the seeds lie far apart
@@ -36,17 +37,17 @@ FAULTS: dict[str, tuple[Fault, int]] = {  # and how many of a night's seeds have
 }
 
 
-def with_fault(run: Run, fault: Fault) -> Score:
+def with_fault(run: Run, fault: Fault) -> RunScore:
     return with_log(run, run.metrics.assign(accuracy=np.asarray(fault(run))))
 
 
-def with_log(run: Run, metrics: pd.DataFrame) -> Score:
+def with_log(run: Run, metrics: pd.DataFrame) -> RunScore:
     with tempfile.TemporaryDirectory() as folder:
         metrics.to_csv(Path(folder) / METRICS)
-        return Score.of(replace(run, folder=Path(folder)))
+        return RunScore.of(replace(run, folder=Path(folder)))
 
 
-def fails(old: Night, new: Night, groups: int) -> bool:
+def fails(old: ScoresBySeed, new: ScoresBySeed, groups: int) -> bool:
     judge(change := Change("", ""), old, new, TOLERANCE, groups)
     return change.failed
 
@@ -58,7 +59,7 @@ def draw_nights(sweep: list[Group]) -> list[tuple[list[int], list[int]]]:
     return [(drawn[:SEEDS], drawn[SEEDS:]) for drawn in (draw.sample(seeds, 2 * SEEDS) for _ in range(NIGHTS))]
 
 
-def false_alarms(sweep: list[Group], score: Callable[[Run], Score] = Score.of) -> float:
+def false_alarms(sweep: list[Group], score: Callable[[Run], RunScore] = RunScore.of) -> float:
     """The share of unchanged nights on which any group fails."""
     groups = [{run.settings.seed: score(run) for run in group.runs} for group in sweep]
     return mean(
@@ -69,7 +70,7 @@ def false_alarms(sweep: list[Group], score: Callable[[Run], Score] = Score.of) -
 
 def caught(sweep: list[Group], fault: Fault, faulty_seeds: int) -> float:
     """The share of nights on which the group with the fault fails. The groups take turns to have it."""
-    clean = [{run.settings.seed: Score.of(run) for run in group.runs} for group in sweep]
+    clean = [{run.settings.seed: RunScore.of(run) for run in group.runs} for group in sweep]
     faulty = [{run.settings.seed: with_fault(run, fault) for run in group.runs} for group in sweep]
     return mean(
         fails(pick(scores, old), pick(scores, new) | pick(spoiled, new[:faulty_seeds]), len(sweep))
@@ -77,7 +78,7 @@ def caught(sweep: list[Group], fault: Fault, faulty_seeds: int) -> float:
     )
 
 
-def pick(scores: Night, seeds: list[int]) -> dict[int, Score]:
+def pick(scores: ScoresBySeed, seeds: list[int]) -> dict[int, RunScore]:
     return {seed: scores[seed] for seed in seeds}
 
 

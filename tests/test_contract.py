@@ -13,12 +13,13 @@ from bnrepro.claims.catalogue import CLAIMS, EXPERIMENTS, FIGURES, SWEEPS, draw,
 from bnrepro.claims.suites import SUITES, Suite
 from bnrepro.data.digits.loading import load_digits
 from bnrepro.errors import BadInput
-from bnrepro.models.inception.settings import PRESETS, Execution
+from bnrepro.models.inception.settings import PRESETS
 from bnrepro.models.kinds import KINDS
 from bnrepro.models.norms import NORMS
 from bnrepro.models.norms.layers import make_norm
 from bnrepro.plotting.choice import NothingToDraw
-from bnrepro.runs.discovery import Found, find
+from bnrepro.runs.discovery import find
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.loop import train
 from bnrepro.runs.run import Run
 from tests.helpers import TINY_INCEPTION, invoke, logs, write_idx
@@ -76,13 +77,13 @@ def test_a_suite_gives_each_of_its_claims_what_it_needs(suite, request, no_worke
         monkeypatch.setattr("bnrepro.models.inception.backend.unmet_needs", lambda _: ["no compiling"])
     photos = request.getfixturevalue("photos") if suite == "inception" else None
     made = Suite(suite, Path("results"), data=photos, rehearse=2).reproduce()
-    commands = {need.remedy(Found()) for need in SUITES[suite]}
+    made_needs = {need.id for need in SUITES[suite]}
     covered = [
         reading
         for judgement in made.report.judgements
         for reading in (judgement.reading, *judgement.controls)
         if judgement.claim.id != "ensemble"  # which takes two seeds
-        and commands >= {need.remedy(Found()) for need in reading.test.needs}
+        and made_needs >= {need.id for need in reading.test.needs}
     ]
     assert not made.failures and len(covered) > 10
     assert not [reading.test.measure for reading in covered if reading.verdict == "not-run"]

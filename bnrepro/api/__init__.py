@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bnrepro.models.inception.settings import Execution
+from bnrepro.runs.execution import Execution
 from bnrepro.settings import Checked, spell
 
 PathLike = str | os.PathLike[str]

@@ -8,9 +8,9 @@ from bnrepro.api import Folders, PathLike, Where, as_conditions, as_path, as_pat
 from bnrepro.claims import catalogue
 from bnrepro.claims.suites import Reproduction, Suite
 from bnrepro.errors import BadInput
-from bnrepro.models.inception.settings import Execution
 from bnrepro.race import RaceSettings
 from bnrepro.race.protocol import RaceOutcome, race
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.folder import DEFAULT_RUNS
 from bnrepro.settings import named
 from bnrepro.sweeps.grid import read_grid

@@ -5,10 +5,11 @@ from typing import Any
 
 from bnrepro.api import Folders, PathLike, as_path, as_paths, given, keywords_from, take_execution
 from bnrepro.errors import BadInput
-from bnrepro.models.inception.settings import EvaluationSettings, Execution, InceptionSettings
+from bnrepro.models.inception.settings import EvaluationSettings, InceptionSettings
 from bnrepro.models.kinds import KINDS
 from bnrepro.models.lstm.settings import LstmSettings
 from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.loop import train
 from bnrepro.runs.run import Run
 from bnrepro.terminal import progress_display
@@ -135,7 +136,7 @@ def evaluate(
     """Top-1 and top-5 accuracy of an Inception run, or of several as an ensemble, as `bnrepro evaluate --json`."""
     execution = take_execution(values := given(flags))
     how = EvaluationSettings.parse(values)
-    from bnrepro.claims.inception import evaluate as evaluation
+    from bnrepro.figures import evaluate as evaluation
 
     with progress_display(progress) as show:
         return evaluation.evaluate(as_paths(runs), how, as_path(data), as_path(out), execution, show)

@@ -12,9 +12,9 @@ from bnrepro.batchnorm.exceptions import BadArgument, Notices
 from bnrepro.batchnorm.graph.batches import Forward, uncompiled
 from bnrepro.batchnorm.graph.kinds import has_statistics
 from bnrepro.batchnorm.graph.observing import BatchObserver, BatchStatistics, TooFewValues
-from bnrepro.batchnorm.graph.reshuffling import Sample, per_example_tensors
+from bnrepro.batchnorm.graph.reshuffling import ExampleReservoir, per_example_tensors
 from bnrepro.batchnorm.graph.scores import labels_in
-from bnrepro.batchnorm.graph.spread import ClassSpread, Spread
+from bnrepro.batchnorm.graph.spread import ClassSpread, VarianceAnalysis
 
 Statistics = tuple[Tensor, Tensor]  # a mean and a variance for each feature
 
@@ -25,7 +25,7 @@ class Population:
     """E[x] = E_B[mu_B] and Var[x] = E_B[m / (m - 1) * var_B], where a batch weighs as much as it has values."""
 
     def __init__(self, first: BatchStatistics) -> None:
-        self.spread = Spread(first)
+        self.spread = VarianceAnalysis(first)
         self._first_m = first.m
         self._means = self._variances = torch.zeros_like(first.mu)
         self._weight = 0.0
@@ -61,7 +61,7 @@ class Survey:
         require_iterable(batches)
         self.populations: dict[str, Population] = {}
         self.places: dict[str, dict[int, Population]] = defaultdict(dict)  # of a layer that is called several times
-        self.sample = Sample()
+        self.sample = ExampleReservoir()
         self.count = self.too_small = self.not_finite = 0
         self.is_labelled = False
         self.model, self._forward = model, forward
@@ -104,7 +104,7 @@ class Survey:
     def batch_size(self) -> float:
         return max((each.spread.batch_size for each in self.populations.values()), default=1)
 
-    def _spreads(self) -> list[tuple[str, Spread]]:
+    def _spreads(self) -> list[tuple[str, VarianceAnalysis]]:
         """Each place has its own, so that the differences between places are not taken for those between batches."""
         places = {name: self.places.get(name, {0: whole}) for name, whole in self.populations.items()}
         spreads = [(name, population.spread) for name, each in places.items() for population in each.values()]

@@ -10,8 +10,8 @@ from bnrepro import paper
 from bnrepro.claims.verdicts import Judgement, judge
 from bnrepro.models.inception.settings import RATE_MULTIPLES, InceptionSettings
 from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.runs.descriptions import presets_of
 from bnrepro.runs.evidence import Sample
-from bnrepro.runs.groups import presets_of
 from bnrepro.text import counted
 
 TITLES = ("Question", "The paper", "We find", "With both sides tuned")

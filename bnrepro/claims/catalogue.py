@@ -1,27 +1,31 @@
 """Every claim, figure, sweep and experiment, by name. A claim's definition is committed before its runs."""
 
 from collections.abc import Sequence
-from types import ModuleType
+from dataclasses import dataclass
 from typing import TypeVar
 
-from bnrepro.claims.inception import changes, ensemble, staleness, variants
-from bnrepro.claims.inception import figures as inception_figures
-from bnrepro.claims.inception import sweeps as inception_sweeps
+from bnrepro.claims.inception import ensemble, variants
+from bnrepro.claims.inception.staleness import staleness_figure
+from bnrepro.claims.inception.sweeps import FIG3
 from bnrepro.claims.limits import batches, gradient_growth, recurrent, statistics
 from bnrepro.claims.method import algebra, construction, depth, jacobian, rates, regularisation
-from bnrepro.claims.mnist import activations, figure1, fit, speed_and_drift
+from bnrepro.claims.mnist import speed_and_drift
 from bnrepro.claims.needs import Experiment
 from bnrepro.claims.verdicts import Claim, Judgement, Reading, read
 from bnrepro.claims.why import rank, self_tuning, shift, smoothness
 from bnrepro.errors import BadInput
+from bnrepro.figures.figure1 import fig1_figure
+from bnrepro.figures.figure2 import fig2_figure
+from bnrepro.figures.figure3 import fig3_figure
+from bnrepro.figures.figure4 import fig4_figure
 from bnrepro.models.mnist.settings import MnistSettings
-from bnrepro.plotting import curves, sweep
+from bnrepro.plotting.curves import curves_figure
 from bnrepro.plotting.drawing import Drawing, Drawn, draw_from
 from bnrepro.plotting.options import PlotOptions
+from bnrepro.plotting.sweep import sweep_figure
 from bnrepro.plotting.tracked import tracked_figure
-from bnrepro.race import figures as race_figures
-from bnrepro.race import tuning
-from bnrepro.runs.discovery import Found
+from bnrepro.race.tuning import FIRST_TRIALS
+from bnrepro.runs.discovery import Found, Need
 from bnrepro.runs.evidence import Evidence
 from bnrepro.runs.intervals import survive_holm
 from bnrepro.runs.record import TrackSettings
@@ -30,56 +34,64 @@ from bnrepro.sweeps.grid import Sweep
 
 Named = TypeVar("Named", Drawing, Sweep, Experiment)
 
-# A topic is a module. Whatever figures, sweeps and experiments it holds are found, and so is its list CLAIMS.
-_METHOD = (algebra, depth, construction, jacobian, rates, regularisation)
-_MNIST = (figure1, speed_and_drift, activations, fit)
-_WHY = (shift, self_tuning, rank, smoothness)
-_INCEPTION = (variants, ensemble)
-_LIMITS = (statistics, recurrent, batches, gradient_growth)
-# In the order in which a newcomer needs them.
-_HEADINGS: dict[str, Sequence[ModuleType]] = {
-    "Figure 1, on MNIST": _MNIST,
-    "Figures 2 to 4, with Inception": (
-        inception_figures,
-        ensemble,
-        staleness,
-        changes,
-        inception_sweeps,
-        variants,
-        race_figures,
-        tuning,
-    ),
-    "For any runs": (curves, sweep),
-    "The method": _METHOD,
-    "Why BN works": _WHY,
-    "BN's limits": _LIMITS,
-}
+
+@dataclass(frozen=True)
+class Subject:
+    """A heading of `--help`. It holds its claims' figures, sweeps and experiments, and any that are listed here."""
+
+    heading: str
+    claims: Sequence[Claim] = ()
+    figures: Sequence[Drawing] = ()
+    needs: Sequence[Need] = ()
+
+    def contents(self) -> list[Drawing | Need]:
+        items: list[Drawing | Need] = list(self.figures)
+        for claim in self.claims:
+            items += claim.figures
+            items += claim.needs
+        items += self.needs
+        return items
+
+
+_MNIST = Subject("Figure 1, on MNIST", speed_and_drift.CLAIMS, figures=[fig1_figure])
+_INCEPTION = Subject(
+    "Figures 2 to 4, with Inception",
+    [*variants.CLAIMS, *ensemble.CLAIMS],
+    figures=[fig2_figure, fig3_figure, fig4_figure, staleness_figure],
+    needs=[FIG3, *FIRST_TRIALS.values(), variants.WEIGHT_NORMS, variants.GRADIENT_RATIO],
+)
+_ANY_RUNS = Subject("For any runs", figures=[curves_figure, sweep_figure])
+_METHOD = Subject(
+    "The method",
+    [*algebra.CLAIMS, *depth.CLAIMS, *construction.CLAIMS, *jacobian.CLAIMS, *rates.CLAIMS, *regularisation.CLAIMS],
+)
+_WHY = Subject("Why BN works", [*shift.CLAIMS, *self_tuning.CLAIMS, *rank.CLAIMS, *smoothness.CLAIMS])
+_LIMITS = Subject("BN's limits", [*statistics.CLAIMS, *recurrent.CLAIMS, *batches.CLAIMS, *gradient_growth.CLAIMS])
+
+_IN_A_NEWCOMERS_ORDER = (_MNIST, _INCEPTION, _ANY_RUNS, _METHOD, _WHY, _LIMITS)
+_IN_THE_PAPERS_ORDER = (_METHOD, _MNIST, _WHY, _INCEPTION, _LIMITS)
 
 
 def by_heading(kind: type[Named]) -> dict[str, list[Named]]:
-    """What one topic takes from another stands under the first heading that has it."""
+    """Group the items of one kind by heading. One that several subjects have is listed once, under the first."""
     listed: dict[str, list[Named]] = {}
     seen = set()
-    for heading, topics in _HEADINGS.items():
-        values = [value for topic in topics for value in vars(topic).values()]
-        values += [each for table in values if isinstance(table, dict) for each in table.values()]
-        for value in values:
-            if isinstance(value, kind) and value.name not in seen:
-                seen.add(value.name)
-                listed.setdefault(heading, []).append(value)
+    for subject in _IN_A_NEWCOMERS_ORDER:
+        for item in subject.contents():
+            if isinstance(item, kind) and item.name not in seen:
+                seen.add(item.name)
+                listed.setdefault(subject.heading, []).append(item)
     return listed
 
 
 def _by_name(kind: type[Named]) -> dict[str, Named]:
-    return {value.name: value for values in by_heading(kind).values() for value in values}
+    return {item.name: item for items in by_heading(kind).values() for item in items}
 
 
-CLAIMS: dict[str, Claim] = {  # in the paper's order
-    claim.id: claim
-    for topic in (*_METHOD, *_MNIST, *_WHY, *_INCEPTION, *_LIMITS)
-    for claim in getattr(topic, "CLAIMS", ())
-}
-FIGURES, SWEEPS, EXPERIMENTS = _by_name(Drawing), _by_name(Sweep), _by_name(Experiment)
+CLAIMS = {claim.id: claim for subject in _IN_THE_PAPERS_ORDER for claim in subject.claims}
+FIGURES = _by_name(Drawing)
+SWEEPS = _by_name(Sweep)
+EXPERIMENTS = _by_name(Experiment)
 
 
 def draw(name: str, found: Found, options: PlotOptions = PlotOptions()) -> Drawn:  # noqa: B008 (it is frozen)

@@ -1,7 +1,7 @@
 """What a claim can rest on. Its remedy, the suites and the report follow from these."""
 
 import shlex
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +34,10 @@ class Experiment:
 
     def on(self, *sweeps: Sweep) -> list[Need]:
         return [*sweeps, replace(self, sweeps=sweeps)]
+
+    @property
+    def id(self) -> Hashable:
+        return "experiment", self.name, *(sweep.name for sweep in self.sweeps)
 
     def remedy(self, found: Found) -> str:
         folders = [found.sweep_folder(sweep.name) for sweep in self.sweeps] or {found.home} - {DEFAULT_RUNS}

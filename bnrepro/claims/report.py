@@ -21,8 +21,9 @@ from bnrepro.plotting.choice import NothingToDraw
 from bnrepro.plotting.drawing import render, save, table_to_show
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Table
+from bnrepro.runs.descriptions import describe_data
 from bnrepro.runs.discovery import Found
-from bnrepro.runs.groups import describe_data, group_runs
+from bnrepro.runs.groups import group_runs
 from bnrepro.settings import spell_flags
 
 DEFAULT_REPORT = Path("results/report.html")
@@ -87,7 +88,7 @@ def _parts(judgements: Sequence[Judgement]) -> dict[str, list[Judgement]]:
 @contextmanager
 def without_hints() -> Iterator[None]:
     """Figures are drawn without saying what they lack."""
-    loggers = [logging.getLogger(f"bnrepro.{name}") for name in ("plotting", "claims", "race")]
+    loggers = [logging.getLogger(f"bnrepro.{name}") for name in ("plotting", "figures", "claims", "race")]
     with ExitStack() as held:
         for logger in loggers:
             held.callback(logger.setLevel, logger.level)

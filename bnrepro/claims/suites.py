@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bnrepro.claims.catalogue import CLAIMS
-from bnrepro.claims.inception.ensemble import FIGURE_4_IMAGES, Evaluated, best_comparison
+from bnrepro.claims.inception.ensemble import FIGURE_4_IMAGES, Evaluated
 from bnrepro.claims.inception.sweeps import FIG3, INCEPTION
 from bnrepro.claims.mnist.activations import TrackedPair, train_pair
 from bnrepro.claims.mnist.speed_and_drift import FIG1
@@ -14,6 +14,7 @@ from bnrepro.claims.needs import Experiment
 from bnrepro.claims.report import Report, write_report
 from bnrepro.claims.verdicts import Claim
 from bnrepro.errors import BadInput
+from bnrepro.figures.evaluations import best_comparison
 from bnrepro.files import relative
 from bnrepro.machine import default_jobs, usable_cores
 from bnrepro.models.inception.settings import EvaluationSettings
@@ -39,7 +40,7 @@ _SECONDS_TO_REPORT, _SECONDS_TO_MEASURE, _SECONDS_TO_EVALUATE = 10, 20, 100
 def _needs_of(claims: Iterable[Claim]) -> list[Need]:
     """Each once, in an order in which they can be made. The race is a command of its own."""
     needs = [need for claim in claims for need in claim.needs if not isinstance(need, Race | OneRun)]
-    return list({need.remedy(Found()): need for need in needs}.values())
+    return list({need.id: need for need in needs}.values())
 
 
 def _on_photographs(need: Need) -> bool:
@@ -137,7 +138,7 @@ class Suite:
         return {}
 
     def _evaluate(self, crops: int, progress: ProgressCallback) -> None:
-        from bnrepro.claims.inception.evaluate import evaluate
+        from bnrepro.figures.evaluate import evaluate
 
         planned = {task.folder for task in plan(self._grid(INCEPTION), self.runs / INCEPTION.name)}
         found = find([self.runs / INCEPTION.name], ["variant=bn-x30", "status=finished"])

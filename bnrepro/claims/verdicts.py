@@ -8,9 +8,10 @@ from typing import Any, Literal
 import numpy as np
 
 from bnrepro.plotting.drawing import Drawing
+from bnrepro.runs.choosing import Ambiguous
+from bnrepro.runs.descriptions import describe_changes, describe_data
 from bnrepro.runs.discovery import Need
 from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided
-from bnrepro.runs.groups import Ambiguous, describe_changes, describe_data
 from bnrepro.runs.intervals import FEWEST_SEEDS, binomial_interval, binomial_p_value, t_interval, t_p_value
 
 Verdict = Literal["holds", "does-not-hold", "inconclusive", "not-run"]

@@ -10,8 +10,8 @@ import typer
 import bnrepro
 from bnrepro.cli.flags import Folders, Jobs, Json, Quiet, TensorBoard, Where, flags_from
 from bnrepro.errors import RESUMES, RunFailed
-from bnrepro.models.inception.settings import Execution
 from bnrepro.race import RaceSettings
+from bnrepro.runs.execution import Execution
 from bnrepro.terminal import print_json, print_table
 from bnrepro.text import counted, printable
 

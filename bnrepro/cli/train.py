@@ -11,10 +11,11 @@ import typer
 import bnrepro
 from bnrepro.cli.flags import Force, Json, Quiet, TensorBoard, flags_from
 from bnrepro.files import relative
-from bnrepro.models.inception.settings import VARIANTS, EvaluationSettings, Execution, InceptionSettings
+from bnrepro.models.inception.settings import VARIANTS, EvaluationSettings, InceptionSettings
 from bnrepro.models.kinds import KINDS, Kind
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.plotting.options import UnitChoice
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.listing import list_runs
 from bnrepro.runs.run import Run
 from bnrepro.settings import dashed, spell, spell_flags

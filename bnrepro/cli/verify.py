@@ -57,7 +57,7 @@ def _row(name: str, verdict: str, reading: "Reading", basis: str) -> list[str | 
 
 def _print_summary(judgements: list["Judgement"]) -> None:
     from bnrepro.claims.verdicts import HOLM_NOTE
-    from bnrepro.runs.evidence import UNPAIRED
+    from bnrepro.runs.evidence import DetailNote
 
     data = list(dict.fromkeys(each.reading.data for each in judgements if each.reading.data))
     rows, remarks = [], [f"[{number}] {name}" for number, name in enumerate(data, start=1)]
@@ -69,7 +69,7 @@ def _print_summary(judgements: list["Judgement"]) -> None:
         rows.append(_row(marked, each.summary, reading, f"{source} {reading.settings}".strip()))
         beside = [control for control in each.controls if control.test.short_name and control.sample]
         rows += [_row(f"  {control.test.short_name}", control.marked_verdict, control, "") for control in beside]
-        if notes := [note for note in reading.notes if not note.startswith(UNPAIRED)]:  # --claim has those
+        if notes := [note for note in reading.notes if not isinstance(note, DetailNote)]:  # --claim has those
             remarks.append(f"{name}: {' '.join(notes)}")
         unlisted = [control for control in each.caveats if not control.test.short_name]
         remarks += [f"{name}: A control does not hold. {c.test.measure}: {c.measured}." for c in unlisted]

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.lstm.settings import LstmSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.settings import NormalizedSettings
 from bnrepro.models.trainer import DataRecord, Training
+
+if TYPE_CHECKING:
+    from bnrepro.runs.execution import Execution
 
 Opened = dict[Any, Any]  # data that is loaded already, for the next run of a sweep
 
@@ -25,10 +28,10 @@ class Kind:
         """Refuse what training would refuse, without training."""
         raise NotImplementedError
 
-    def prepared(self, settings: Any, data: Path | None, execution: Execution) -> AbstractContextManager[Training]:
+    def prepared(self, settings: Any, data: Path | None, execution: "Execution") -> AbstractContextManager[Training]:
         raise NotImplementedError
 
-    def device(self, settings: Any, execution: Execution) -> str:
+    def device(self, settings: Any, execution: "Execution") -> str:
         """Such as cpu or cuda:0. It refuses what this machine cannot do."""
         return "cpu"
 
@@ -45,7 +48,7 @@ class _OnDigits(Kind):
         return self.trainer().check(settings, opened[data])
 
     @contextmanager
-    def prepared(self, settings: Any, data: Path | None, execution: Execution) -> Iterator[Training]:
+    def prepared(self, settings: Any, data: Path | None, execution: "Execution") -> Iterator[Training]:
         opened: Opened = {}
         yield Training(self.check(settings, data, opened), lambda: self.trainer()(settings, opened[data]))
 
@@ -79,19 +82,19 @@ class _Inception(Kind):
     summary = "Train an Inception variant of Figures 2 and 3."
     data_help = "Holds train/ and val/. Default: Imagenette."
     seconds_a_step = 0.05  # with its share of the evaluations
-    execution_keys = tuple(Execution.model_fields)
+    execution_keys = ("device", "engine", "precision", "workers", "threads")
 
     def check(self, settings: Any, data: Path | None, opened: Opened) -> DataRecord:
         from bnrepro.models.inception.preparing import check
 
         return check(settings, data, opened)
 
-    def prepared(self, settings: Any, data: Path | None, execution: Execution) -> AbstractContextManager[Training]:
+    def prepared(self, settings: Any, data: Path | None, execution: "Execution") -> AbstractContextManager[Training]:
         from bnrepro.models.inception.preparing import prepared
 
         return prepared(settings, data, execution)
 
-    def device(self, settings: Any, execution: Execution) -> str:
+    def device(self, settings: Any, execution: "Execution") -> str:
         from bnrepro.models.inception.backend import choose_backend
 
         return str(choose_backend(execution, settings).device)

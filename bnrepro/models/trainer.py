@@ -88,7 +88,7 @@ class Trainer(Protocol):
     def close(self) -> None: ...
 
 
-class Team:
+class ProcessGroup:
     """The processes that train one run. This one is alone."""
 
     rank = 0
@@ -111,7 +111,7 @@ class Training(NamedTuple):
 
     data: DataRecord
     make_trainer: Callable[[], Trainer]
-    team: Team = Team()
+    processes: ProcessGroup = ProcessGroup()
 
 
 def percentiles_of(values: np.ndarray, percents: Sequence[int]) -> np.ndarray:

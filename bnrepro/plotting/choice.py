@@ -1,7 +1,7 @@
 """Pick a figure's runs, describe them, and say how to make those that are missing."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,18 +10,11 @@ from bnrepro.files import relative
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.paper import VARIANT_TITLES
+from bnrepro.runs.choosing import choose, families, group_of_each_variant, where_flags
+from bnrepro.runs.descriptions import describe_data, presets_of
 from bnrepro.runs.discovery import Found, no_runs
 from bnrepro.runs.folder import DEFAULT_RUNS
-from bnrepro.runs.groups import (
-    Group,
-    ask_to_choose,
-    choose_each,
-    describe_data,
-    families,
-    group_runs,
-    presets_of,
-    where_flags,
-)
+from bnrepro.runs.groups import Group, group_runs
 from bnrepro.runs.placing import RunsDirectory
 from bnrepro.runs.run import Run
 from bnrepro.runs.upgrade import TELLING_SETTINGS, former_defaults
@@ -52,6 +45,10 @@ class NothingToDraw(BadInput):
 class OneRun:
     settings: Settings
 
+    @property
+    def id(self) -> Hashable:
+        return "run", self.settings
+
     def remedy(self, found: Found) -> str:
         return command_for(self.settings, found)
 
@@ -72,12 +69,12 @@ def logged_mnist(found: Found, having: Callable[[Run], object] = bool) -> list[G
     return logged(filter(having, found.of(MnistSettings.command)))
 
 
-def choose_variants(
+def variants_to_draw(
     found: Found, needed: Sequence[str], optional: Sequence[str] = (), having: Callable[[Run], object] = bool
 ) -> dict[str, Group]:
     variants = [*needed, *optional]
     runs = [run for run in found.runs if run.settings.variant_name in variants and not run.in_race and having(run)]
-    chosen = choose_each(groups := logged(runs), variants)
+    chosen = group_of_each_variant(groups := logged(runs), variants)
     beside = next(iter(chosen.values()), None)
     drawn_defaults = {group.nearest_defaults[0] for group in chosen.values()}
     if beside and (others := [group for group in groups if group.nearest_defaults[0] not in drawn_defaults]):
@@ -108,19 +105,17 @@ def _name_the_others(left_out: Sequence[Group], drawn: Group) -> None:
         log.info("There are also runs with %s. To draw those, add: %s", spell_all(values), where_flags(values))
 
 
-def simplest_family(groups: Sequence[Group], *varied: str, rank: Callable[[Group], Any] = lambda _: 0) -> list[Group]:
-    """Of those alike but for the varied settings, one with several groups, the lowest rank, and the fewest changes."""
+def family_to_draw(groups: Sequence[Group], *varied: str, rank: Callable[[Group], Any] = lambda _: 0) -> list[Group]:
+    """`choose` among the families of these groups, and say so if there are others.
 
-    def standing(family: list[Group]) -> tuple[Any, ...]:
-        return len(family) < 2, rank(family[0]), len(family[0].changes), not family[0].is_current
-
-    best, *others = sorted(families(groups, *varied), key=standing)
-    if tied := [family for family in others if standing(family) == standing(best)]:
-        raise ask_to_choose("this figure", [family[0] for family in (best, *tied)], varied)
-    if others:
-        drawn = spell_all(best[0].changes) or "the default settings"
+    A family with something to compare comes first, and then one whose groups have the lowest `rank`.
+    """
+    candidates = families(groups, *varied)
+    chosen = choose(candidates, "this figure", varied, lambda family: (len(family) < 2, rank(family[0])))
+    if len(candidates) > 1:
+        drawn = spell_all(chosen[0].changes) or "the default settings"
         log.warning("Drawn from the runs with %s. There are others: choose with --where KEY=VALUE.", drawn)
-    return best
+    return chosen
 
 
 def command_for(settings: Settings, found: Found, beside: Group | None = None) -> str:

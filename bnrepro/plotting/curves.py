@@ -8,8 +8,9 @@ from bnrepro.plotting import style
 from bnrepro.plotting.choice import DEFAULT_PAIR, NothingToDraw, logged
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
+from bnrepro.runs.descriptions import describe_data, presets_of
 from bnrepro.runs.discovery import Found, known_key
-from bnrepro.runs.groups import Group, describe_data, differing_keys, presets_of
+from bnrepro.runs.groups import Group, differing_keys
 from bnrepro.runs.upgrade import TELLING_SETTINGS
 from bnrepro.settings import spell_all
 from bnrepro.text import first_few

@@ -15,9 +15,11 @@ from bnrepro.plotting.choice import DEFAULT_PAIR, NothingToDraw, describe_mnist,
 from bnrepro.plotting.curves import check_line_count, groups_with
 from bnrepro.plotting.drawing import Drawing, Drawn, figure
 from bnrepro.plotting.options import PlotOptions
+from bnrepro.runs.choosing import ask_to_choose, choose, families, plain_preset_first
 from bnrepro.runs.curves import chance
+from bnrepro.runs.descriptions import describe_data
 from bnrepro.runs.discovery import WHERE_KEYS, Found, Need, known_key
-from bnrepro.runs.groups import Group, ask_to_choose, choose_family, describe_data, differing_keys, families
+from bnrepro.runs.groups import Group, differing_keys
 from bnrepro.runs.run import Run
 from bnrepro.settings import dashed, spell, spell_all
 
@@ -63,7 +65,9 @@ def against(setting: str, name: str, sweep: Need) -> Drawing:
         most = max((count for count, _ in counted), default=0)
         if most < 2:
             raise NothingToDraw(f"runs at several values of {dashed(setting)}")
-        family = choose_family([each for count, each in counted if count == most], "norm", setting)
+        family = choose(
+            [each for count, each in counted if count == most], "this comparison", ("norm", setting), plain_preset_first
+        )
         points = Counter(group.facts["norm"] for group in family)
         lines = [group for group in family if points[group.facts["norm"]] > 1] or family
         name_left_out([group for group in family if group not in lines], f"with only one {dashed(setting)}")

@@ -1,7 +1,7 @@
 """The tuned race's figures: its final runs, trials and table, and how its speed-up depends on the target."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from statistics import geometric_mean, mean
 from typing import Any
 
@@ -50,6 +50,10 @@ _SPACING = 0.005
 
 
 class Race:
+    @property
+    def id(self) -> Hashable:
+        return "race"
+
     def remedy(self, found: Found) -> str:
         folder = DEFAULT_RUNS if found.home == DEFAULT_RUNS else next(iter(found.races), found.home / "race")
         return found.command("race", folder, on_photographs=True)

@@ -7,11 +7,12 @@ from pathlib import Path
 from statistics import mean, median
 
 from bnrepro.models.inception.preparing import prepared
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.progress import duration
 from bnrepro.race import ENTRANTS, RaceSettings
 from bnrepro.race.record import RaceRecord
 from bnrepro.race.tuning import FIRST_RATES
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.run import Run
 
 _USUAL_SHARE = 0.5  # of the budget, that a trial takes before it stops

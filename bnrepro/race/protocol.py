@@ -14,7 +14,7 @@ from bnrepro import paper
 from bnrepro.errors import BadInput, RunFailed
 from bnrepro.machine import default_jobs, usable_cores
 from bnrepro.models.inception.dataset import decoding_workers, open_images
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.kinds import KINDS
 from bnrepro.models.trainer import DataRecord, next_row
 from bnrepro.progress import ProgressCallback, no_progress
@@ -23,6 +23,7 @@ from bnrepro.race.forecast import forecast, timed_pace
 from bnrepro.race.record import RaceEntry, RaceRecord
 from bnrepro.race.tuning import Trial
 from bnrepro.runs.discovery import find
+from bnrepro.runs.execution import AUTOMATIC, Execution
 from bnrepro.runs.folder import DEFAULT_RUNS, FINALS, RACE, RECORD, TRIALS
 from bnrepro.runs.run import Run
 from bnrepro.runs.target import rows_to_show
@@ -35,7 +36,7 @@ from bnrepro.text import counted
 log = logging.getLogger(__name__)
 
 _MOST_HELD_OUT = 5000
-_DEFAULTS, _AUTOMATIC = RaceSettings(), Execution()
+_DEFAULTS = RaceSettings()
 
 
 class RaceOutcome(NamedTuple):
@@ -55,14 +56,14 @@ def race(
     shard: str | None = None,
     launcher: str = "local",
     slurm: Mapping[str, Any] | None = None,
-    execution: Execution = _AUTOMATIC,
+    execution: Execution = AUTOMATIC,
     dry_run: bool = False,
     progress: ProgressCallback = no_progress,
 ) -> RaceOutcome:
     """Train what the race lacks."""
     launch = Launch.of(launcher, jobs, shard, dict(slurm or {}), dry_run)
     network = InceptionSettings(variant="bn-x5", image_size=settings.image_size)
-    _, images = open_images(data, network, decoding_workers(execution))
+    _, images = open_images(data, network, decoding_workers(execution.workers))
     if images.is_imagenette and settings.target is None:
         settings = settings.model_copy(update={"target": paper.TARGET_ACCURACY})
     # Left to each machine, the precision would differ between the shards of one race.

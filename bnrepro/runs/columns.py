@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bnrepro.models.trainer import PERCENTILE_COLUMNS, QUANTILE_COLUMNS
-from bnrepro.runs.tables import Table, is_as_written, read_log, refuse
+from bnrepro.runs.tables import LogTable, is_as_written, read_log, refuse
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,19 +74,19 @@ def _is_in_order(keys: Sequence[np.ndarray]) -> bool:
 
 def _numbers(path: Path, complete: bool, required: list[str], checked: set[str]) -> Columns:
     content = read_log(path) if path.exists() else b""
-    table = Table(path, content, required, checked)
+    table = LogTable(path, content, required, checked)
     if table.last_may_be_cut and (last_line := 1 + max(content.rfind(b"\n"), content.rfind(b"\r"))):
         # Some editors leave out the last line end, so in a complete log only a missing number shows a cut.
         lacks_a_number = content.endswith(b",") and content.count(b",", last_line) < table.least_cells
         if not complete or lacks_a_number:
             content = content[:last_line]
-            table = Table(path, content, required, checked)
+            table = LogTable(path, content, required, checked)
     columns = _all_at_once(table, content) or _cell_by_cell(table, checked)
     spelling = dict(zip(table.header, table.titles, strict=True))
     return {name if name in checked else spelling[name]: column for name, column in columns.items()}
 
 
-def _all_at_once(table: Table, content: bytes) -> Columns | None:
+def _all_at_once(table: LogTable, content: bytes) -> Columns | None:
     """The quick way, for a log that is as bnrepro wrote it. None for any other."""
     header = ",".join(table.titles).encode() + b"\n"
     if not (is_as_written(content) and content.startswith(header) and content[len(header) : len(header) + 1].isdigit()):
@@ -104,7 +104,7 @@ def _all_at_once(table: Table, content: bytes) -> Columns | None:
         return None
 
 
-def _cell_by_cell(table: Table, checked: set[str]) -> Columns:
+def _cell_by_cell(table: LogTable, checked: set[str]) -> Columns:
     """The way that allows for a spreadsheet, and can name the cell at fault."""
     blocks = {name: [np.empty(0)] for name in table.header}
     rows = iter(table)

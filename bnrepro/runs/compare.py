@@ -9,11 +9,12 @@ from statistics import mean
 
 from bnrepro.errors import BadInput
 from bnrepro.models.mnist.settings import PRESETS
+from bnrepro.runs.descriptions import describe_data
 from bnrepro.runs.discovery import find
 from bnrepro.runs.folder import MANIFEST
-from bnrepro.runs.groups import Group, describe_data, group_runs, identity
+from bnrepro.runs.groups import Group, group_runs, identity
 from bnrepro.runs.run import Run
-from bnrepro.runs.worsening import Night, Score, count_collapsed, is_beyond_any_seed, worsenings
+from bnrepro.runs.worsening import RunScore, ScoresBySeed, count_collapsed, is_beyond_any_seed, worsenings
 from bnrepro.settings import spell_all
 from bnrepro.text import first_few
 
@@ -99,7 +100,7 @@ def _counterpart(group: Group, others: list[Group], own: list[Group]) -> Group |
     return None
 
 
-def _described(group: Group, old: Night, new: Night) -> Change:
+def _described(group: Group, old: ScoresBySeed, new: ScoresBySeed) -> Change:
     means = [mean(score.accuracy for score in night.values()) if night else None for night in (old, new)]
     return Change(group.label, describe_data([group]), "ok", means[0], means[1], len(old), len(new))
 
@@ -152,7 +153,7 @@ def _change(old: Group | None, new: Group, tolerance: float, groups: int) -> Cha
     return change
 
 
-def _comparable(night: Night, old: Group, new: Group) -> tuple[Night, str]:
+def _comparable(night: ScoresBySeed, old: Group, new: Group) -> tuple[ScoresBySeed, str]:
     """The new scores, without what the old runs logged in another way, and a sentence that says so."""
     if not new.runs[0].record.is_trained:  # nobody knows whether a user's loop kept its seed, so it is not paired
         return {-1 - seed: score for seed, score in night.items()}, ""
@@ -165,7 +166,7 @@ def _comparable(night: Night, old: Group, new: Group) -> tuple[Night, str]:
     return night, ""
 
 
-def judge(change: Change, old: Night, new: Night, tolerance: float, groups: int) -> None:
+def judge(change: Change, old: ScoresBySeed, new: ScoresBySeed, tolerance: float, groups: int) -> None:
     """Fill in the figures and the outcome, for one of that many groups."""
     found = worsenings(old, new, tolerance, groups)
     fall = found["fell"]
@@ -189,9 +190,9 @@ def _accuracy_unit(*groups: Group | None) -> float:
     return 100.0 if any((run.columns["accuracy"] > 1).any() for run in runs) else 1.0
 
 
-def _night(group: Group | None, unit: float) -> Night:
+def _night(group: Group | None, unit: float) -> ScoresBySeed:
     runs = [run for run in group.runs if run.complete and "accuracy" in run.columns] if group else []
-    return {run.settings.seed: Score.of(run, unit) for run in runs if run.diverged or len(run.curve())}
+    return {run.settings.seed: RunScore.of(run, unit) for run in runs if run.diverged or len(run.curve())}
 
 
 def _share_diverged(group: Group | None) -> float:

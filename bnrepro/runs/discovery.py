@@ -3,7 +3,7 @@
 import logging
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -26,6 +26,10 @@ WHERE_KEYS = list(dict.fromkeys([*_SETTINGS, "command", "data", "fingerprint", "
 
 class Need(Protocol):
     """Runs or measurements that a claim or a figure rests on."""
+
+    @property
+    def id(self) -> Hashable:
+        """The same for two needs that one command would meet."""
 
     def remedy(self, found: "Found") -> str:
         """The command that makes them, where the same search will find them."""

@@ -9,12 +9,15 @@ import numpy as np
 
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.settings import with_norm
+from bnrepro.runs.choosing import choose, families, group_of_each_variant, plain_preset_first
 from bnrepro.runs.discovery import Found
-from bnrepro.runs.groups import Group, choose_each, choose_family, families, group_runs
+from bnrepro.runs.groups import Group, group_runs
 from bnrepro.runs.run import Run
 from bnrepro.text import first_few
 
-UNPAIRED = "Left out, since some of the groups lack them"
+
+class DetailNote(str):
+    """A note that only a claim's full account shows. The summary of all claims leaves it out."""
 
 
 class NotRun(Exception):
@@ -47,7 +50,7 @@ class Evidence:
     def variants(self, *names: str) -> list[Group]:
         """Each variant's group at default settings, else its only group."""
         # A group whose BN was switched is a control, and no stand-in for its variant.
-        chosen = choose_each([group for group in self.groups if "norm" not in group.changes], names)
+        chosen = group_of_each_variant([group for group in self.groups if "norm" not in group.changes], names)
         if len(chosen) < len(names):
             raise NotRun
         return list(chosen.values())
@@ -68,7 +71,7 @@ class Evidence:
                 candidates.append([group for group in matched if group])
         if not candidates:
             raise NotRun
-        return choose_family(candidates, *varied, plain=plain)
+        return choose(candidates, "this comparison", varied, plain_preset_first if plain else None)
 
     def mnist_pair(self, plain: bool = True, **settings: Any) -> list[Group]:
         """Without BN, and with."""
@@ -98,7 +101,8 @@ def paired(groups: Sequence[Group], usable: Callable[[Run], object] = bool) -> t
     if not seeds:
         raise Undecided(" ".join(["No seed is complete in every group.", *notes]))
     if unpaired := sorted(set().union(*by_seed).difference(seeds)):
-        notes.append(f"{UNPAIRED}: seeds {first_few(list(map(str, unpaired)))}.")
+        names = first_few([str(seed) for seed in unpaired])
+        notes.append(DetailNote(f"Left out, since some of the groups lack them: seeds {names}."))
     if diverged := [each[seed].name for seed in seeds for each in by_seed if each[seed].diverged]:
         notes.append(f"Diverged: {first_few(diverged)}.")
     return [[each[seed] for each in by_seed] for seed in seeds], notes

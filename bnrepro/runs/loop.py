@@ -9,12 +9,12 @@ from pathlib import Path
 
 from bnrepro.errors import RESUMES, BadInput, RunFailed, Stopped, explaining_lack_of_memory
 from bnrepro.machine import using_a_core
-from bnrepro.models.inception.settings import Execution
 from bnrepro.models.kinds import KINDS
-from bnrepro.models.trainer import POOLED, DataRecord, State, Team, Trainer, next_row
+from bnrepro.models.trainer import POOLED, DataRecord, ProcessGroup, State, Trainer, next_row
 from bnrepro.progress import Progress, ProgressCallback, no_progress
 from bnrepro.runs.board import Board, check_installed
 from bnrepro.runs.checkpoint import Position, load_checkpoint
+from bnrepro.runs.execution import AUTOMATIC, Execution
 from bnrepro.runs.folder import CHECKPOINT, DEFAULT_RUNS, RECORD, RunFolder, needs_training
 from bnrepro.runs.placing import RunsDirectory
 from bnrepro.runs.record import RunRecord, Status, Timings
@@ -24,14 +24,14 @@ from bnrepro.signals import StopRequest, deferred_signals
 
 log = logging.getLogger(__name__)
 
-_ALONE, _AUTOMATIC = Team(), Execution()
+_ALONE = ProcessGroup()
 
 
 def train(
     settings: Settings,
     data: Path | None = None,
     out: Path | None = None,
-    execution: Execution = _AUTOMATIC,
+    execution: Execution = AUTOMATIC,
     force: bool = False,
     progress: ProgressCallback = no_progress,
     tensorboard: bool = False,
@@ -39,9 +39,14 @@ def train(
 ) -> Path:
     """Train, resume or continue a run of any kind, and return its folder."""
     # The core is taken before torch's slow import, so that runs started together see each other.
-    with using_a_core(), KINDS[settings.command].prepared(settings, data, execution) as (record, make_trainer, team):
-        folder = out or team.as_leader(lambda: RunsDirectory(DEFAULT_RUNS).folder_for(settings, record.fingerprint))
-        train_run(folder, settings, record, make_trainer, force, progress, team, tensorboard, until)
+    with (
+        using_a_core(),
+        KINDS[settings.command].prepared(settings, data, execution) as (record, make_trainer, processes),
+    ):
+        folder = out or processes.as_leader(
+            lambda: RunsDirectory(DEFAULT_RUNS).folder_for(settings, record.fingerprint)
+        )
+        train_run(folder, settings, record, make_trainer, force, progress, processes, tensorboard, until)
     return folder
 
 
@@ -53,7 +58,7 @@ def train_run(
     make_trainer: Callable[[], Trainer],
     force: bool = False,
     progress: ProgressCallback = no_progress,
-    team: Team = _ALONE,
+    processes: ProcessGroup = _ALONE,
     tensorboard: bool = False,
     until: float | None = None,
 ) -> None:
@@ -78,14 +83,14 @@ def train_run(
             held.enter_context(folder.locked())
             return look()
 
-        earlier = team.as_leader(claim)
+        earlier = processes.as_leader(claim)
         if not needs_training(earlier, settings):
-            team.as_leader(lambda: _revisit(folder, settings, tensorboard))
+            processes.as_leader(lambda: _revisit(folder, settings, tensorboard))
             return
 
         trainer = held.enter_context(closing(make_trainer()))
-        team.as_leader(lambda: folder.refuse_lack_of_room(trainer.state()))
-        position, state = team.as_leader(lambda: _saved(folder) if earlier else (Position(), None))
+        processes.as_leader(lambda: folder.refuse_lack_of_room(trainer.state()))
+        position, state = processes.as_leader(lambda: _saved(folder) if earlier else (Position(), None))
         if state is not None:
             _restore(trainer, state, folder)
             log.info("Resuming %s from step %s.", path, f"{position.step:,}")
@@ -113,8 +118,8 @@ def train_run(
 
         with deferred_signals() as stop:
             try:
-                team.as_leader(begin_writing)
-                status = _train(trainer, settings, position, writer, team, progress, path.name, until, stop)
+                processes.as_leader(begin_writing)
+                status = _train(trainer, settings, position, writer, processes, progress, path.name, until, stop)
                 writer.mark(status, position.step)
             except BaseException as error:
                 failed = isinstance(error, Exception)
@@ -126,7 +131,7 @@ def train_run(
                 if isinstance(error, OSError):
                     raise RunFailed(f"{path} stopped: {error}. Mend that. {RESUMES}") from error
                 raise
-            team.maximum(0)  # no process returns before the record is complete
+            processes.maximum(0)  # no process returns before the record is complete
 
 
 def _other_precision(earlier: RunRecord | None, trainer: Trainer) -> dict[str, str | int]:
@@ -166,7 +171,7 @@ def _train(
     settings: Settings,
     position: Position,
     writer: Writer,
-    team: Team,
+    processes: ProcessGroup,
     progress: ProgressCallback,
     name: str,
     until: float | None,
@@ -202,7 +207,7 @@ def _train(
             if not math.isfinite(loss):
                 return "diverged"
 
-        signal_number = team.maximum(stop.signal_number)
+        signal_number = processes.maximum(stop.signal_number)
         writer.checkpoint(position, trainer, if_due=not signal_number and position.step < settings.steps)
         if signal_number:
             raise Stopped(signal_number)

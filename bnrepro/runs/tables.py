@@ -27,7 +27,7 @@ def read_log(path: Path) -> bytes:
     return read_content(path, MOST_BYTES)
 
 
-class Table:
+class LogTable:
     """A log's checked header in lower case, and its rows one at a time.
 
     Unnamed columns are left out. A spreadsheet pads some rows with commas and trims others, so a row may stop early,
@@ -93,7 +93,7 @@ def _find_header(path: Path, rows: Iterator[list[str]], required: Sequence[str])
 
 def read_cells(path: Path, required: Sequence[str]) -> Cells:
     """A short file's header, in lower case, and its whole rows. Raises BadInput if they are uncertain."""
-    table = Table(path, read_log(path), required)
+    table = LogTable(path, read_log(path), required)
     rows = list(table)
     return Cells(table.header, rows, bool(rows) and table.last_may_be_cut)
 

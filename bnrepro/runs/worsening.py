@@ -22,7 +22,7 @@ TARGET_MARGINS = np.array([0.01, 0.02, 0.03, 0.04])
 SEED_GAP, LARGEST_SEED_GAP = 0.10, 0.25
 
 
-class Score(NamedTuple):
+class RunScore(NamedTuple):
     """What is compared of one run."""
 
     accuracy: float
@@ -32,7 +32,7 @@ class Score(NamedTuple):
     late_gain: float = 0.0  # of accuracy, in the second half of the run
 
     @classmethod
-    def of(cls, run: Run, unit: float = 1.0) -> "Score":
+    def of(cls, run: Run, unit: float = 1.0) -> "RunScore":
         """`unit` is what a tracked run logs for a perfect accuracy: 1, or 100 if it logs percent."""
         if not run.record.is_trained:  # of a user's own loop we know only what it logs
             curve = run.curve() / unit
@@ -49,7 +49,7 @@ def _late_gain(curve: pd.Series) -> float:
     return max(0.0, float(curve.iloc[-1] - halfway))
 
 
-Night = Mapping[int, Score]  # by seed
+ScoresBySeed = Mapping[int, RunScore]  # by seed
 
 
 class Worsening(NamedTuple):
@@ -72,7 +72,7 @@ class Worsening(NamedTuple):
         return self.excess <= 0 and (round(self.size, 9) > self.tolerated or self.explained == math.inf)
 
 
-def count_collapsed(old: Night, new: Night, tolerance: float) -> int:
+def count_collapsed(old: ScoresBySeed, new: ScoresBySeed, tolerance: float) -> int:
     """The new runs that end with under half of what every old run learned, or whose curve never shows a tenth of it."""
     guess = next(iter(old.values())).guess
 
@@ -88,7 +88,7 @@ def count_collapsed(old: Night, new: Night, tolerance: float) -> int:
     return len(under(0.5, *ends) | under(0.1, *peaks))
 
 
-def is_beyond_any_seed(old: Night, new: Night, tolerance: float) -> bool:
+def is_beyond_any_seed(old: ScoresBySeed, new: ScoresBySeed, tolerance: float) -> bool:
     """Whether even the best new run ends too far under the worst old one for luck, however few the seeds."""
     worst_old = min(old.values(), key=lambda score: score.accuracy)
     best_new = max(score.accuracy for score in new.values())
@@ -102,7 +102,7 @@ def is_beyond_any_seed(old: Night, new: Night, tolerance: float) -> bool:
     return is_past_halfway or fall > 0.9 * learned
 
 
-def worsenings(old: Night, new: Night, tolerance: float, groups: int) -> dict[str, Worsening]:
+def worsenings(old: ScoresBySeed, new: ScoresBySeed, tolerance: float, groups: int) -> dict[str, Worsening]:
     """By the outcome that each would give. A fall is in points, and the other two are logarithms of ratios."""
     risk = FALSE_ALARMS / groups  # half of it goes to the fall, and a quarter to each of the others
     scores = [*old.values(), *new.values()]
@@ -119,19 +119,19 @@ def worsenings(old: Night, new: Night, tolerance: float, groups: int) -> dict[st
     return found
 
 
-def _curves(night: Night) -> dict[int, pd.Series]:
+def _curves(night: ScoresBySeed) -> dict[int, pd.Series]:
     return {seed: score.curve for seed, score in night.items() if score.curve is not None}
 
 
-def _errors(night: Night) -> dict[int, float]:
+def _errors(night: ScoresBySeed) -> dict[int, float]:
     return {seed: 100 * (1 - score.accuracy) for seed, score in night.items()}
 
 
-def _log_drifts(night: Night) -> dict[int, float]:
+def _log_drifts(night: ScoresBySeed) -> dict[int, float]:
     return {seed: math.log(score.drift) for seed, score in night.items() if score.drift}
 
 
-def _log_steps(night: Night, targets: np.ndarray) -> dict[int, float]:
+def _log_steps(night: ScoresBySeed, targets: np.ndarray) -> dict[int, float]:
     return {seed: float(np.log(_steps_to(curve, targets)).mean()) for seed, curve in _curves(night).items()}
 
 

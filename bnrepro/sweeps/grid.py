@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,11 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from bnrepro.errors import BadInput
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.kinds import KINDS, Kind
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.runs.discovery import Found
+from bnrepro.runs.execution import Execution
 from bnrepro.settings import Settings, dashed, spell, spell_all
 from bnrepro.text import suggest
 
@@ -70,6 +71,10 @@ class Sweep:
     def expanded(self, data: Path | None = None) -> Grid:
         grid = {key: list(values) for key, values in self.grid.items()}
         return _expand(self.name, {"command": self.command, "settings": self.settings, "grid": grid}, data)
+
+    @property
+    def id(self) -> Hashable:
+        return "sweep", self.name
 
     def remedy(self, found: Found) -> str:
         return found.command(f"sweep {self.name}", found.sweep_folder(self.name), self.on_photographs, self.name)

@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from bnrepro.errors import BadInput, RunFailed
-from bnrepro.models.inception.settings import Execution
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.torch_training import check_norm
 from bnrepro.plotting import style
@@ -20,6 +19,7 @@ from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Column, Table
 from bnrepro.progress import ProgressCallback
 from bnrepro.runs.curves import last_value
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.intervals import t_interval
 from bnrepro.runs.run import Run
 from bnrepro.sweeps.grid import Grid, Job
@@ -37,7 +37,7 @@ SEEDS = (1, 2, 3, 4, 5)  # the trials have seed 0, so that their luck does not c
 _OPTIONS = PlotOptions()
 
 
-class Score(NamedTuple):
+class ContestResult(NamedTuple):
     norm: str
     depth: int
     batch_size: int
@@ -50,7 +50,7 @@ class Score(NamedTuple):
 
 
 class Contest(NamedTuple):
-    scores: list[Score]
+    scores: list[ContestResult]
     table: Table
     figure: Path
 
@@ -94,10 +94,10 @@ def _train(
     return [[runs[each] for each in group] for group in groups]
 
 
-def _score(settings: MnistSettings, runs: list[Run]) -> Score:
+def _score(settings: MnistSettings, runs: list[Run]) -> ContestResult:
     accuracies = np.array([last_value(run) for run in runs])
     low, high = t_interval(accuracies)
-    return Score(
+    return ContestResult(
         norm=settings.norm,
         depth=settings.depth,
         batch_size=settings.batch_size,
@@ -122,11 +122,11 @@ def _method() -> str:
     )
 
 
-def _title_and_variant(score: Score) -> tuple[str, str]:
+def _title_and_variant(score: ContestResult) -> tuple[str, str]:
     return RIVALS.get(score.norm, (score.norm, score.norm))
 
 
-def _table(scores: Sequence[Score], method: str) -> Table:
+def _table(scores: Sequence[ContestResult], method: str) -> Table:
     columns = [
         Column("norm", "Normalization"),
         Column("depth", "Depth"),
@@ -149,7 +149,7 @@ def _table(scores: Sequence[Score], method: str) -> Table:
 
 
 @style.styled(_OPTIONS)  # type: ignore[operator]
-def _draw(scores: Sequence[Score], numbers: Table) -> Figure:
+def _draw(scores: Sequence[ContestResult], numbers: Table) -> Figure:
     """A panel for each depth and batch size."""
     depths, batches = (list(dict.fromkeys(getattr(s, key) for s in scores)) for key in ("depth", "batch_size"))
     figure = style.new_figure(_OPTIONS, 10, 5.2)

@@ -73,7 +73,7 @@ def _axis_in_copy(source: Tensor, axis: int, output: Tensor) -> int | None:
     )
 
 
-class Sample(NamedTuple):
+class UnitValues(NamedTuple):
     values: np.ndarray  # [value, unit]
     drawn_from: int  # so many values of each unit
 
@@ -89,12 +89,12 @@ class Sample(NamedTuple):
                 x.detach()[tuple(torch.tensor(each, device=x.device) for each in places)].float().cpu().numpy(), count
             )
 
-    def joined(self, other: "Sample") -> "Sample":
+    def joined(self, other: "UnitValues") -> "UnitValues":
         """Each has its share of the values."""
         count = self.drawn_from + other.drawn_from
         share = min(1, MOST_VALUES / count)
         parts = [each.values[_spread(round(share * each.drawn_from), len(each.values))] for each in (self, other)]
-        return Sample(np.concatenate(parts), count)
+        return UnitValues(np.concatenate(parts), count)
 
 
 def _spread(wanted: int, count: int) -> np.ndarray:

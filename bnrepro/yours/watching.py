@@ -19,7 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from bnrepro.yours.operations import observing, tensors_among
-from bnrepro.yours.units import FEATURE_AXES, Sample, UnitAxes
+from bnrepro.yours.units import FEATURE_AXES, UnitAxes, UnitValues
 
 _NONLINEARITIES = {
     *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus"),
@@ -45,7 +45,7 @@ class _Pass:
     in_train_mode: bool
     has_gradients: bool = False
     latest_weights: str = ""
-    samples: dict[Layer, Sample] = field(default_factory=dict)
+    samples: dict[Layer, UnitValues] = field(default_factory=dict)
 
 
 class _Place(NamedTuple):
@@ -71,7 +71,7 @@ class Watcher:
 
     def __init__(self, model: nn.Module, chosen: Collection[str] | None) -> None:
         self.model, self.chosen = model, chosen
-        self.seen: dict[Layer, Sample] = {}
+        self.seen: dict[Layer, UnitValues] = {}
         self.remarks: list[str] = []
         self._known: set[Layer] = set()
 
@@ -82,7 +82,7 @@ class Watcher:
         self._entry: FrameType | None = None
         self._pass = _Pass(0, False)
         self._backpropagated: set[_Pass] = set()
-        self._pools: dict[bool, dict[Layer, Sample]] = {True: {}, False: {}}  # by whether the model was in train()
+        self._pools: dict[bool, dict[Layer, UnitValues]] = {True: {}, False: {}}  # by whether the model was in train()
         self._first_seen: dict[Layer, tuple[int, int]] = {}
         with ExitStack() as held:
             if self.chosen is not None:
@@ -153,7 +153,7 @@ class Watcher:
         if not inputs or not inputs[0].numel():
             return
         try:
-            sample = Sample.of(inputs[0], self._unit_axis(name, inputs[0]))
+            sample = UnitValues.of(inputs[0], self._unit_axis(name, inputs[0]))
         except (RuntimeError, TypeError) as error:  # such as a meta or a nested tensor. Training must go on
             self.remarks.append(f"The input of {name} cannot be read, so it is not logged: {error!s:.100}")
             return

@@ -94,9 +94,10 @@ def time_steps(preset, variant, data, device="cpu"):
 
     from bnrepro.models.inception.backend import choose_backend, has_native_bf16
     from bnrepro.models.inception.dataset import open_images
-    from bnrepro.models.inception.settings import Execution, InceptionSettings
+    from bnrepro.models.inception.settings import InceptionSettings
     from bnrepro.models.inception.trainer import InceptionTrainer
-    from bnrepro.models.trainer import Team
+    from bnrepro.models.trainer import ProcessGroup
+    from bnrepro.runs.execution import Execution
     from tests.benchmarks.plain_inception import plain_steps
 
     cores, steps, _ = PRESETS[preset]
@@ -109,7 +110,7 @@ def time_steps(preset, variant, data, device="cpu"):
 
     def trainer(engine, precision):
         execution = Execution(device=device, engine=engine, precision=precision, threads=cores, workers=workers)
-        return InceptionTrainer(settings, images, choose_backend(execution, settings), Team())
+        return InceptionTrainer(settings, images, choose_backend(execution, settings), ProcessGroup())
 
     def our_steps(trainer):
         """As many at a time as the loop takes, since each call waits for the device."""

@@ -21,7 +21,7 @@ from bnrepro.machine import describe_hardware
 from bnrepro.models.inception.backend import choose_backend
 from bnrepro.models.inception.dataset import open_images
 from bnrepro.models.inception.fused import convolution, engine, nonlinearity, packing, pooling, tiled
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.inception.trainer import InceptionTrainer
 from bnrepro.models.mnist.fused import UNITS, first_layer, passes, products, units
 from bnrepro.models.mnist.settings import MnistSettings
@@ -29,7 +29,8 @@ from bnrepro.models.mnist.trainer import MnistTrainer
 from bnrepro.models.simd import tiles, transposing
 from bnrepro.models.simd.pipeline import Pipeline, optimised_once
 from bnrepro.models.simd.vector import HAS_BF16, LANES, fma_or_bf16, intrinsic, load, registers, store
-from bnrepro.models.trainer import Team
+from bnrepro.models.trainer import ProcessGroup
+from bnrepro.runs.execution import Execution
 from tests.benchmarks.inception import generated_photos
 from tests.benchmarks.measuring import in_turns
 
@@ -145,7 +146,7 @@ def mnist(depths=(3, 10), steps=500):
 def inception(data, steps=200):
     settings = InceptionSettings(variant="bn-x5")
     backend = choose_backend(Execution(device="cpu", threads=1), settings)
-    trainer = InceptionTrainer(settings, open_images(data, settings, 1)[0], backend, Team())
+    trainer = InceptionTrainer(settings, open_images(data, settings, 1)[0], backend, ProcessGroup())
     with FlopCounterMode(display=False) as counter:
         trainer.network(torch.zeros(settings.batch_size, 3, settings.image_size, settings.image_size)).sum().backward()
     trainer.advance(0, 5)

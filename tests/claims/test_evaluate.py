@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from bnrepro.claims.catalogue import draw
-from bnrepro.claims.inception import evaluate as evaluation
 from bnrepro.errors import BadInput
-from bnrepro.models.inception.settings import EvaluationSettings, Execution, InceptionSettings
+from bnrepro.figures import evaluate as evaluation
+from bnrepro.models.inception.settings import EvaluationSettings, InceptionSettings
 from bnrepro.runs.checkpoint import load_checkpoint, save_checkpoint
 from bnrepro.runs.discovery import find
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.folder import CHECKPOINT
 from bnrepro.runs.loop import train as train_one
 from tests.helpers import TINY_INCEPTION, rows, write_photos

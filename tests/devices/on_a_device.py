@@ -19,9 +19,10 @@ from bnrepro.batchnorm import fold_batch_norm, insert_batch_norm, statistics_gap
 from bnrepro.batchnorm.graph import pairs
 from bnrepro.models.inception import backend, layers
 from bnrepro.models.inception.dataset import open_images
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.inception.trainer import InceptionTrainer
-from bnrepro.models.trainer import Team
+from bnrepro.models.trainer import ProcessGroup
+from bnrepro.runs.execution import Execution
 from tests.helpers import TINY_INCEPTION
 
 IS_SIMULATED = os.environ["BNREPRO_TEST_DEVICE"] == "simulated"
@@ -79,7 +80,7 @@ def test_a_run_in_the_devices_own_precision_learns_and_leaves_the_generators_alo
 def trainer_for(photos, **values):
     settings = InceptionSettings(variant="bn-x5", **TINY_INCEPTION | values)
     chosen = backend.choose_backend(Execution(device=FLAG, precision="fp32", workers=0), settings)
-    return closing(InceptionTrainer(settings, open_images(photos, settings, 0)[0], chosen, Team()))
+    return closing(InceptionTrainer(settings, open_images(photos, settings, 0)[0], chosen, ProcessGroup()))
 
 
 def test_a_cpu_tensor_in_a_step_fails(photos, monkeypatch):

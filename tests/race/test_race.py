@@ -13,12 +13,13 @@ import pytest
 from bnrepro.claims.catalogue import verify
 from bnrepro.data.photos.imagenette import IMAGENETTE_CLASSES
 from bnrepro.errors import BadInput
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.trainer import next_row
 from bnrepro.race import ENTRANTS, RaceSettings, tuning
 from bnrepro.race.protocol import race
 from bnrepro.race.record import RaceRecord
 from bnrepro.runs.discovery import find
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.loop import train as train_one
 from bnrepro.runs.target import rows_to_show

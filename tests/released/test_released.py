@@ -8,12 +8,13 @@ import pytest
 
 import bnrepro
 from bnrepro.api.sweeps import run_sweep
-from bnrepro.claims.inception.ensemble import best_comparison
-from bnrepro.claims.inception.evaluate import evaluate
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.figures.evaluate import evaluate
+from bnrepro.figures.evaluations import best_comparison
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.lstm.settings import LstmSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.runs.discovery import find
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.loop import train
 from tests.helpers import logs, write_photos, write_sweep
 

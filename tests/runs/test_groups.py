@@ -6,10 +6,11 @@ import pytest
 from bnrepro.errors import BadInput
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.runs.choosing import group_of_each_variant
 from bnrepro.runs.curves import best_accuracy, final_accuracy, steps_to_target
 from bnrepro.runs.discovery import find
 from bnrepro.runs.drift import typical_unit, unit_drift
-from bnrepro.runs.groups import choose, choose_each, group_runs
+from bnrepro.runs.groups import group_runs
 from tests.helpers import write_run
 
 RUNS = Path("results/runs")
@@ -30,19 +31,21 @@ def test_only_seeds_are_grouped_and_a_copy_counts_once():
 
 def test_the_default_group_else_the_only_one_else_a_question():
     add("high", lr=0.5)
-    assert choose(group_runs(find().runs), "no-bn").runs[0].name == "high"
+    assert group_of_each_variant(group_runs(find().runs), ["no-bn"]).get("no-bn").runs[0].name == "high"
     add("higher", lr=1)
     with pytest.raises(BadInput, match=r"--where lr=0\.5\n  --where lr=1"):
-        choose(group_runs(find().runs), "no-bn")
-    assert choose(group_runs(find(where=["lr=1.0"]).runs), "no-bn").runs[0].name == "higher"
+        group_of_each_variant(group_runs(find().runs), ["no-bn"]).get("no-bn")
+    assert (
+        group_of_each_variant(group_runs(find(where=["lr=1.0"]).runs), ["no-bn"]).get("no-bn").runs[0].name == "higher"
+    )
     add("default")
-    assert choose(group_runs(find().runs), "no-bn").runs[0].name == "default"
+    assert group_of_each_variant(group_runs(find().runs), ["no-bn"]).get("no-bn").runs[0].name == "default"
 
 
 def test_variants_on_different_data_are_never_compared():
     add("a"), add("b", bn=True, data="Fashion")
     with pytest.raises(BadInput, match="--where data=Fashion"):
-        choose_each(group_runs(find().runs), ["no-bn", "bn"])
+        group_of_each_variant(group_runs(find().runs), ["no-bn", "bn"])
 
 
 def test_where():

@@ -13,8 +13,9 @@ from bnrepro.errors import BadInput, RunFailed, Stopped
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.trainer import DataRecord, Measurement
 from bnrepro.runs import writer
+from bnrepro.runs.descriptions import describe_data
 from bnrepro.runs.folder import RunFolder
-from bnrepro.runs.groups import describe_data, group_runs
+from bnrepro.runs.groups import group_runs
 from bnrepro.runs.loop import train_run
 from bnrepro.runs.run import Run
 from tests.helpers import logs, rows

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import bnrepro
 from bnrepro.runs.discovery import find
-from bnrepro.yours.units import Sample
+from bnrepro.yours.units import UnitValues
 
 
 @pytest.fixture(autouse=True)
@@ -104,9 +104,9 @@ def test_an_axis_that_no_layer_shows_is_said_to_be_a_guess():
 
 
 def test_a_large_map_is_sampled_evenly_and_so_are_several_batches():
-    columns = Sample.of(torch.arange(64.0).expand(32, 1, 64, 64), 1)
+    columns = UnitValues.of(torch.arange(64.0).expand(32, 1, 64, 64), 1)
     np.testing.assert_allclose(np.percentile(columns.values, [15, 50, 85]), [9, 31.5, 54], atol=1)
-    joined = columns.joined(Sample.of(torch.full((96, 1, 64, 64), -1.0), 1))
+    joined = columns.joined(UnitValues.of(torch.full((96, 1, 64, 64), -1.0), 1))
     assert len(joined.values) == 4096 and (joined.values == -1).mean() == 0.75
 
 

@@ -37,7 +37,7 @@ def take(batch: Any, rows: int | slice) -> Any:
     return batch._make(parts) if hasattr(batch, "_make") else parts
 
 
-class Sample:
+class ExampleReservoir:
     """A reservoir sample of the examples in some batches, which need only be read once."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ _ONE_FEATURE = 3  # a single feature must pass a bar that is so many times highe
 _TINY = 1e-12
 
 
-class Spread:
+class VarianceAnalysis:
     def __init__(self, first: BatchStatistics) -> None:
         self.batches = self.examples = self.values = 0
         self._origin = first.mu  # sums around it lose fewer digits

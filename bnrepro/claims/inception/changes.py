@@ -6,19 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnrepro.claims.inception.steps_table import choose_target
 from bnrepro.claims.inception.sweeps import INCEPTION, UNDONE_CHANGES, UndoneChange
 from bnrepro.claims.measures import per_seed
+from bnrepro.figures.steps_table import choose_target
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.plotting import style
 from bnrepro.plotting.choice import NothingToDraw, logged
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Column, Table
+from bnrepro.runs.choosing import group_of_each_variant
 from bnrepro.runs.curves import best_accuracy
+from bnrepro.runs.descriptions import describe_data
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.evidence import NotRun, Undecided
-from bnrepro.runs.groups import Group, choose_each, describe_data
+from bnrepro.runs.groups import Group
 from bnrepro.runs.intervals import FEWEST_SEEDS, t_interval
 from bnrepro.runs.speed_up import SpeedUp, speed_up
 
@@ -61,7 +63,7 @@ class Worth(NamedTuple):
 )
 def changes_figure(found: Found, options: PlotOptions) -> Drawn:
     groups = logged(found.of(InceptionSettings.command))
-    chosen = choose_each(groups, ["inception", "bn-x5"])
+    chosen = group_of_each_variant(groups, ["inception", "bn-x5"])
     target = choose_target(chosen, options.target)
     if "bn-x5" not in chosen or target is None:
         raise NothingToDraw("runs of BN-x5 and of Inception, which sets the target")

@@ -10,9 +10,10 @@ from bnrepro.claims.trained import Measure, OwnNetworks
 from bnrepro.data.photos.image_set import ImageSet
 from bnrepro.models.inception.backend import choose_backend
 from bnrepro.models.inception.network import weighted_layers
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.inception.trainer import InceptionTrainer
-from bnrepro.models.trainer import Team
+from bnrepro.models.trainer import ProcessGroup
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.measurements import Finding
 
 _TRIAL = InceptionSettings(
@@ -42,7 +43,7 @@ def _steps_to_look_at(
     """Just after each: the convolutions' weights in the stem and in each module, and their norms before that step."""
     settings, done = NETWORKS[network].replace(seed=seed), 0
     backend = choose_backend(Execution(device="cpu", precision="fp32", threads=1), settings)
-    with closing(InceptionTrainer(settings, images, backend, Team())) as trainer:
+    with closing(InceptionTrainer(settings, images, backend, ProcessGroup())) as trainer:
         body = trainer.network.get_submodule("body").named_children()
         blocks: Blocks = {name: [layer.weight for _, layer in weighted_layers(block)] for name, block in body}
         for step in (*(early for early in _EARLY_STEPS if early < last), last):

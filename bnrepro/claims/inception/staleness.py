@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from bnrepro import paper
-from bnrepro.claims.inception.steps_table import Target, counted_runs
+from bnrepro.figures.steps_table import Target, counted_runs
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.plotting import style
 from bnrepro.plotting.choice import NothingToDraw, OneRun, logged
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Column, Table
+from bnrepro.runs.choosing import ask_to_choose, group_of_each_variant
 from bnrepro.runs.curves import TARGET_MARGIN, best_accuracy, fair_target
+from bnrepro.runs.descriptions import describe_data
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.evidence import NotRun, Undecided
-from bnrepro.runs.groups import Group, ask_to_choose, choose_each, describe_data
+from bnrepro.runs.groups import Group
 from bnrepro.runs.speed_up import SpeedUp, speed_up
 
 log = logging.getLogger(__name__)
@@ -76,7 +78,7 @@ def find_setups(groups: Sequence[Group]) -> list[Setup]:
 
 def _setup_at(staleness: int, groups: Sequence[Group]) -> Setup:
     at_level = [group for group in groups if group.facts["staleness"] == staleness]
-    return Setup(choose_each(at_level, list(paper.FIGURE_3)))
+    return Setup(group_of_each_variant(at_level, list(paper.FIGURE_3)))
 
 
 def _control_of(stale: Setup, groups: Sequence[Group]) -> dict[str, Group]:

@@ -77,5 +77,3 @@ UNDONE_CHANGES = [
     UndoneChange("Thorough shuffling", "thorough_shuffle", INCEPTION_SHUFFLING),
     _undone("Less distortion", "distortion", "distortion"),
 ]
-# By name, for the catalogue.
-UNDOING_SWEEPS = {change.sweep.name: change.sweep for change in UNDONE_CHANGES}

@@ -4,8 +4,6 @@ from functools import partial
 
 from bnrepro import paper
 from bnrepro.claims.inception.changes import changes_figure
-from bnrepro.claims.inception.figures import fig2_figure, fig3_figure
-from bnrepro.claims.inception.steps_table import choose_target
 from bnrepro.claims.inception.sweeps import (
     INCEPTION,
     INCEPTION_LOW_RATE,
@@ -16,6 +14,9 @@ from bnrepro.claims.inception.sweeps import (
 from bnrepro.claims.measures import alone, gain, per_seed
 from bnrepro.claims.needs import Experiment
 from bnrepro.claims.verdicts import Claim, Test
+from bnrepro.figures.figure2 import fig2_figure
+from bnrepro.figures.figure3 import fig3_figure
+from bnrepro.figures.steps_table import choose_target
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.race.figures import Race, race_figure, speed_up_figure
 from bnrepro.race.results import TunedRace, tuned_races
@@ -26,8 +27,12 @@ from bnrepro.runs.run import Run
 from bnrepro.runs.speed_up import speed_up
 from bnrepro.text import first_few
 
-WEIGHT_NORMS = Experiment("weight-norms", "How far the first steps inflate Inception's weights.", on_photographs=True)
-GRADIENT_RATIO = Experiment("gradient-ratio", "Whether one rate suits all of Inception's layers.", on_photographs=True)
+WEIGHT_NORMS: Experiment = Experiment(
+    "weight-norms", "How far the first steps inflate Inception's weights.", on_photographs=True
+)
+GRADIENT_RATIO: Experiment = Experiment(
+    "gradient-ratio", "Whether one rate suits all of Inception's layers.", on_photographs=True
+)
 
 
 def _synchronous(evidence: Evidence, *variants: str) -> list[Group]:
@@ -131,7 +136,7 @@ def _published_best(*variants: str) -> str:
     )
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "shuffling",
         "4.2.1",

@@ -10,10 +10,10 @@ from bnrepro.plotting.choice import NothingToDraw, logged
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.sweep import draw_against
+from bnrepro.runs.choosing import choose, families, plain_preset_first
 from bnrepro.runs.curves import final_accuracy
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.evidence import Evidence, Sample
-from bnrepro.runs.groups import choose_family, families
 from bnrepro.settings import is_other_norm
 
 REMEDIES = ("layer", "group", "renorm")
@@ -74,10 +74,11 @@ def norms_figure(found: Found, options: PlotOptions) -> Drawn:
         raise NothingToDraw("runs with a --norm other than none and batch")
     sizes = [len({group.facts["batch_size"] for group in family}) for family in candidates]
     candidates = [family for family, count in zip(candidates, sizes, strict=True) if count == max(sizes)]
-    return draw_against(choose_family(candidates, "norm", "batch_size"), "batch_size", "norm", "accuracy", options)
+    family = choose(candidates, "this comparison", ("norm", "batch_size"), plain_preset_first)
+    return draw_against(family, "batch_size", "norm", "accuracy", options)
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "batch-dependence",
         "known limit",

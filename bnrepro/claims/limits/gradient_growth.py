@@ -38,7 +38,7 @@ def _growth(bn: bool, evidence: Evidence) -> Sample:
     return alone(groups, _growth_a_layer, has_gradients)
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "gradient-growth",
         "later work",

@@ -7,14 +7,15 @@ from bnrepro.claims.measures import difference_in_drops, gain, per_seed
 from bnrepro.claims.needs import SEEDS
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.plotting import style
-from bnrepro.plotting.choice import NothingToDraw, logged, simplest_family
+from bnrepro.plotting.choice import NothingToDraw, family_to_draw, logged
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Series
 from bnrepro.runs.curves import last_value
+from bnrepro.runs.descriptions import describe_data
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.evidence import Evidence, Sample
-from bnrepro.runs.groups import Group, describe_data
+from bnrepro.runs.groups import Group
 from bnrepro.settings import spell_all
 from bnrepro.sweeps.grid import Sweep
 
@@ -55,7 +56,7 @@ def _lost_on_other_sequences(column: str, evidence: Evidence) -> Sample:
 def recurrent_figure(found: Found, options: PlotOptions) -> Drawn:
     if not (candidates := logged(found.of("train-lstm"))):
         raise NothingToDraw("LSTM runs")
-    groups = simplest_family(candidates, "norm", "statistics")
+    groups = family_to_draw(candidates, "norm", "statistics")
     chart = style.new_figure(options, 11, 4.4)
     curves, ends = chart.subplots(1, 2, sharey=True)
     width = 0.8 / len(groups)
@@ -83,7 +84,7 @@ def recurrent_figure(found: Found, options: PlotOptions) -> Drawn:
     return style.add_caption(chart, options, f"{about}.", style.describe_seeds(groups), "A dot is one seed.")
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "recurrent",
         "5; known limit",

@@ -49,7 +49,7 @@ def _cost_of_small_batch(evidence: Evidence) -> Sample:
     return difference_in_drops(accuracies(evidence, "batch_size", (60, 2)), ("without", "with BN"))
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "adaptation",
         "5",

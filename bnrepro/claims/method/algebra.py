@@ -77,7 +77,7 @@ def bias_growth_figure(found: Found, options: PlotOptions) -> Drawn:
     )
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "bias-growth",
         "2",

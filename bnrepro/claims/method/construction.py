@@ -72,7 +72,7 @@ def _with_adagrad(evidence: Evidence) -> Sample:
     return alone(evidence.groups_at({"bn": True, "optimizer": "adagrad"}), final_accuracy)
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "scale-and-shift",
         "3",

@@ -9,7 +9,7 @@ from bnrepro.claims.needs import BOTH, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.plotting import style
-from bnrepro.plotting.choice import NothingToDraw, OneRun, describe_mnist, logged_mnist, simplest_family
+from bnrepro.plotting.choice import NothingToDraw, OneRun, describe_mnist, family_to_draw, logged_mnist
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.sweep import against
@@ -58,7 +58,7 @@ def _less_saturated(init_std: float, evidence: Evidence) -> Sample:
 def gradients_figure(found: Found, options: PlotOptions) -> Drawn:
     if not (candidates := logged_mnist(found, has_gradients)):
         raise NothingToDraw("runs that logged their gradients")
-    groups = simplest_family(candidates, "norm", rank=lambda group: abs(group.facts["depth"] - DEEP))
+    groups = family_to_draw(candidates, "norm", rank=lambda group: abs(group.facts["depth"] - DEEP))
     chart = style.new_figure(options, 11, 4.1)
     accuracy, norms, saturation = chart.subplots(1, 3)
     for group, line in zip(groups, style.lines_for(groups), strict=True):
@@ -98,7 +98,7 @@ def _by_layer(group: Group, column: str, when: str) -> pd.DataFrame:
 
 depth_figure = against("depth", "depth", DEPTH)
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "gradient-flow",
         "1, 3.3",

@@ -7,7 +7,7 @@ from bnrepro.claims.measures import measured, per_seed
 from bnrepro.claims.needs import FIG1_PLAIN, Experiment
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.plotting import style
-from bnrepro.plotting.choice import MNIST_PAIR, NothingToDraw, choose_variants, describe_mnist
+from bnrepro.plotting.choice import MNIST_PAIR, NothingToDraw, describe_mnist, variants_to_draw
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import Found
@@ -50,7 +50,7 @@ def jacobian_figure(found: Found, options: PlotOptions) -> Drawn:
     usable = {run for run in found.runs if any(finding.experiment == "jacobian" for finding in run.findings)}
     if not usable:
         raise NothingToDraw("measured Jacobians")
-    groups = list(choose_variants(found, MNIST_PAIR, having=usable.__contains__).values())
+    groups = list(variants_to_draw(found, MNIST_PAIR, having=usable.__contains__).values())
     chart = style.new_figure(options, 9, 4.1)
     panels = chart.subplots(1, 2, sharey=True)
     for layer, axes in enumerate(panels, start=2):
@@ -66,7 +66,7 @@ def jacobian_figure(found: Found, options: PlotOptions) -> Drawn:
     return style.add_caption(chart, options, describe_mnist(groups), about, style.describe_seeds(groups))
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "jacobian",
         "3.3",

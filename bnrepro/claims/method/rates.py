@@ -47,7 +47,7 @@ def _spread_over_scales(evidence: Evidence) -> Sample:
     return sample
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "learning-rate",
         "3.3",

@@ -86,7 +86,7 @@ def _without_dropout(evidence: Evidence) -> Sample:
     return gain(evidence.groups_at(*wanted), final_accuracy)
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "regulariser",
         "3.4",

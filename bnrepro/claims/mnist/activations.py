@@ -1,14 +1,15 @@
 """More views of the sigmoids' inputs, so that one chosen unit is not the only evidence."""
 
 import logging
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bnrepro.claims.mnist.figure1 import check_unit, draw_percentiles
 from bnrepro.errors import BadInput
+from bnrepro.figures.figure1 import check_unit, draw_percentiles
 from bnrepro.models.kinds import KINDS
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.plotting import style
@@ -16,11 +17,11 @@ from bnrepro.plotting.choice import (
     DEFAULT_PAIR,
     MNIST_PAIR,
     NothingToDraw,
-    choose_variants,
     describe_mnist,
+    family_to_draw,
     logged_mnist,
-    simplest_family,
     spread_out,
+    variants_to_draw,
 )
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
@@ -41,6 +42,10 @@ _HISTOGRAM_ROWS = 10
 
 
 class TrackedPair:
+    @property
+    def id(self) -> Hashable:
+        return "tracked pair"
+
     def remedy(self, found: Found) -> str:
         tracked = (run.folder for run in found.runs if run.facts.get("all_layers") and found.home in run.folder.parents)
         return found.command("track-activations", next((folder.parent for folder in tracked), found.home))
@@ -72,7 +77,7 @@ def activations_figure(found: Found, options: PlotOptions) -> Drawn:
     tracked = [run for run in usable if run.facts["all_layers"]]
     other = sorted({run.settings.variant_name for run in tracked} - set(MNIST_PAIR))
     pair = ("no-bn", other[0]) if other and not any(run.facts["norm"] == "batch" for run in tracked) else MNIST_PAIR
-    chosen = choose_variants(found, pair, having=set(tracked or usable).__contains__) if usable else {}
+    chosen = variants_to_draw(found, pair, having=set(tracked or usable).__contains__) if usable else {}
     runs = {variant: group.runs[0] for variant, group in chosen.items()}
     for run in runs.values():
         check_unit(run, options.layer, options.unit)
@@ -118,7 +123,7 @@ def activations_figure(found: Found, options: PlotOptions) -> Drawn:
 
 @figure("drift", "Drift, against the step from which it is measured.")
 def drift_figure(found: Found, options: PlotOptions) -> Drawn:
-    chosen = choose_variants(found, MNIST_PAIR, having=lambda run: run.complete and run.activations_file.exists())
+    chosen = variants_to_draw(found, MNIST_PAIR, having=lambda run: run.complete and run.activations_file.exists())
     groups = list(chosen.values())
     chart = style.new_figure(options, 9.5, 4.2)
     each, quotient = chart.subplots(1, 2, sharex=True)
@@ -147,7 +152,7 @@ def histogram_figure(found: Found, options: PlotOptions) -> Drawn:
     candidates = logged_mnist(found, lambda run: (run.folder / QUANTILES).exists())
     if not (candidates := candidates or logged_mnist(found, lambda run: run.activations_file.exists())):
         raise NothingToDraw("runs")
-    groups = simplest_family(candidates, "norm")
+    groups = family_to_draw(candidates, "norm")
     runs = [group.runs[0] for group in groups]
     layer = options.layer or runs[0].facts["depth"]
     unit = runs[0].facts["unit"] if options.unit is None else options.unit

@@ -16,10 +16,10 @@ from bnrepro.plotting.choice import MNIST_PAIR, NothingToDraw, logged_mnist
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Column, Table
+from bnrepro.runs.choosing import families
 from bnrepro.runs.curves import across_seeds
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.drift import drift_of, unit_drift
-from bnrepro.runs.groups import families
 from bnrepro.runs.run import Run
 
 FIG1_FIT = plain_sweep(

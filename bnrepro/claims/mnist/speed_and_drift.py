@@ -6,10 +6,10 @@ from functools import partial
 from bnrepro.claims.measures import HELD_OUT, at_best_rates, drift_ratio, gain
 from bnrepro.claims.method.rates import INITIALISATION, LEARNING_RATE, RATES
 from bnrepro.claims.mnist.activations import activations_figure, drift_figure, histogram_figure
-from bnrepro.claims.mnist.figure1 import fig1_figure
 from bnrepro.claims.mnist.fit import fit_figure
 from bnrepro.claims.needs import BOTH, FIG1_PLAIN, plain_sweep
 from bnrepro.claims.verdicts import Claim, Scale, Test
+from bnrepro.figures.figure1 import fig1_figure
 from bnrepro.models.mnist.settings import PRESETS
 from bnrepro.runs.curves import final_accuracy
 from bnrepro.runs.drift import LATE
@@ -82,7 +82,7 @@ _FASTER = _tests("Steps to the target without BN / with BN", _speed_up, "ratio",
 _HIGHER = _tests("Final accuracy with BN minus without", partial(gain, accuracy=final_accuracy), "points", 0)
 _STABLE = _tests("Relative drift without BN / with BN, from 1% of training on", drift_ratio, "ratio", 1)
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "mnist-faster",
         "4.1",

@@ -49,7 +49,7 @@ def rank_figure(found: Found, options: PlotOptions) -> Drawn:
     return style.add_caption(chart, options, describe_own(found, RANK.name), about)
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "rank-collapse",
         "later work",

@@ -71,7 +71,7 @@ def effective_rate_figure(found: Found, options: PlotOptions) -> Drawn:
     return style.add_caption(chart, options, describe_own(found, SELF_TUNING.name), about)
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "self-tuning-rate",
         "3.3",

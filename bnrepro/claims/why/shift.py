@@ -19,11 +19,12 @@ from bnrepro.plotting import style
 from bnrepro.plotting.choice import MNIST_PAIR, NothingToDraw, accuracy_floor, describe_mnist, logged_mnist
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
+from bnrepro.runs.choosing import choose, families, plain_preset_first
 from bnrepro.runs.curves import fair_target, final_accuracy, steps_to_target
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.drift import median_drift
 from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided
-from bnrepro.runs.groups import Group, choose_family, families
+from bnrepro.runs.groups import Group
 from bnrepro.runs.run import read_activations_of
 
 NOISE = plain_sweep(
@@ -97,7 +98,8 @@ def _gradient_shift(quantity: str, evidence: Evidence) -> Sample:
 @figure("noise", "BN with the shift put back: its speed against its drift.", needs=_WITH_NOISE)
 def noise_figure(found: Found, options: PlotOptions) -> Drawn:
     alike = families([group for group in logged_mnist(found) if group.variant in MNIST_PAIR], "norm", "noise")
-    groups = choose_family([each for each in alike if any(group.facts["noise"] for group in each)], "norm", "noise")
+    with_noise = [family for family in alike if any(group.facts["noise"] for group in family)]
+    groups = choose(with_noise, "this comparison", ("norm", "noise"), plain_preset_first)
     if not groups:
         raise NothingToDraw("runs with noise")
     groups.sort(key=lambda group: (group.facts["norm"] == "batch", group.facts["noise"]))
@@ -129,7 +131,7 @@ def noise_figure(found: Found, options: PlotOptions) -> Drawn:
     )
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "shift-is-cause",
         "title, 2",

@@ -62,7 +62,7 @@ def smoothness_figure(found: Found, options: PlotOptions) -> Drawn:
     return style.add_caption(chart, options, describe_own(found, SMOOTHNESS.name), about)
 
 
-CLAIMS = [
+CLAIMS: list[Claim] = [
     Claim(
         "smoother-loss",
         "later work",

@@ -30,7 +30,7 @@ def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(visible, key=lambda entry: composed(entry.name))
 
 
-class Survey:
+class FolderContents:
     """One walk over a data set. Raises OSError, and BadInput if too many photographs cannot be opened."""
 
     def __init__(self, top: Path) -> None:

@@ -13,7 +13,7 @@ from bnrepro.data.names import evaluated_split, natural_order
 from bnrepro.data.photos import label_csv
 from bnrepro.data.photos.class_folders import Classes, classes_by_folder, shared_folders
 from bnrepro.data.photos.decoding import prepare_pillow
-from bnrepro.data.photos.folders import Survey
+from bnrepro.data.photos.folders import FolderContents
 from bnrepro.data.photos.masks import refuse_masks
 from bnrepro.data.splitting import set_aside_a_tenth
 from bnrepro.errors import BadInput
@@ -91,20 +91,20 @@ def list_images(root: Path) -> Listing:
     return Listing(classes, splits[0], splits[1], survey.stamp.hexdigest()[:24], tuple(survey.unreadable))
 
 
-def _survey(root: Path) -> Survey:
-    survey = Survey(root / _KAGGLE_IMAGES if (root / _KAGGLE_IMAGES).is_dir() else root)
+def _survey(root: Path) -> FolderContents:
+    survey = FolderContents(root / _KAGGLE_IMAGES if (root / _KAGGLE_IMAGES).is_dir() else root)
     for folder in [survey.top, *survey.top.resolve().parents[: len(_KAGGLE_IMAGES.parts)]]:
         if (folder / label_csv.KAGGLE_LABELS).is_file():
             survey.tables = [folder / label_csv.KAGGLE_LABELS]
     return survey
 
 
-def _by_table(survey: Survey, table: Path) -> tuple[Classes, Classes]:
+def _by_table(survey: FolderContents, table: Path) -> tuple[Classes, Classes]:
     listed = label_csv.labels_by_split([table], survey, set())
     return listed.get("train", {}), listed.get(evaluated_split(listed), {})
 
 
-def _by_folders_and_tables(survey: Survey) -> tuple[Classes, Classes]:
+def _by_folders_and_tables(survey: FolderContents) -> tuple[Classes, Classes]:
     """Two splits of class folders come first. Otherwise tables label what they list, and folders label the rest."""
     try:
         (train, validation), doubt = classes_by_folder(survey.top, survey.images), None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from bnrepro.data.names import LABEL_TITLES, TABLE_SUFFIXES, composed, find_column, split_named_in
 from bnrepro.data.photos.class_folders import Classes, shared_folders
-from bnrepro.data.photos.folders import IMAGE_SUFFIXES, Survey
+from bnrepro.data.photos.folders import IMAGE_SUFFIXES, FolderContents
 from bnrepro.delimited import Sheet, is_number, read_content
 from bnrepro.errors import BadInput
 
@@ -152,7 +152,7 @@ class LabelTable:
         return self.header[marked[0]]
 
 
-def labels_by_split(paths: list[Path], survey: Survey, class_folders: set[str]) -> dict[str | None, Classes]:
+def labels_by_split(paths: list[Path], survey: FolderContents, class_folders: set[str]) -> dict[str | None, Classes]:
     """A row's split is in its own cell, or else in its table's name, or else in its image's folders."""
     index = ImageIndex(survey.top, survey.images if paths else [])
     tables = [table for path in paths if (table := LabelTable(path, index)).gives_labels()]
@@ -180,7 +180,7 @@ def labels_by_split(paths: list[Path], survey: Survey, class_folders: set[str]) 
     return listed
 
 
-def check_agreement(survey: Survey, classes: Classes) -> None:
+def check_agreement(survey: FolderContents, classes: Classes) -> None:
     """Raises BadInput if a table's labels cut across the class folders."""
     index = ImageIndex(survey.top, survey.images if survey.tables else [])
     for path in survey.tables:

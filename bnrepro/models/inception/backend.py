@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,9 +15,12 @@ from bnrepro.errors import BadInput
 from bnrepro.machine import processor_name, share_of_cores, usable_cores
 from bnrepro.models.inception.dataset import decoding_workers
 from bnrepro.models.inception.fused import unmet_needs
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.simd import why_kernels_fail
 from bnrepro.torch_state import borrowed_generators
+
+if TYPE_CHECKING:
+    from bnrepro.runs.execution import Execution
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +75,7 @@ def real_fp32() -> Iterator[None]:
             operation.fp32_precision = precision
 
 
-def choose_backend(execution: Execution, settings: InceptionSettings) -> Backend:
+def choose_backend(execution: "Execution", settings: InceptionSettings) -> Backend:
     unmet = unmet_needs(settings)
     wanted = "cpu" if (execution.engine, execution.device) == ("fused", "auto") else execution.device
     device = choose_device(wanted, fused_applies=execution.engine != "torch" and not unmet)
@@ -95,7 +98,7 @@ def choose_backend(execution: Execution, settings: InceptionSettings) -> Backend
     # Nobody expects the fused engine on a GPU or at full size.
     surprise = execution.engine == "auto" and device.type == "cpu" and settings.preset == "small" and unmet
     note = f"The fused engine needs {' and '.join(unmet)}, so torch trains this run." if surprise else ""
-    return Backend(device, "fused" if fused else "torch", precision, threads, decoding_workers(execution), note)
+    return Backend(device, "fused" if fused else "torch", precision, threads, decoding_workers(execution.workers), note)
 
 
 def choose_device(name: str, fused_applies: bool = False) -> torch.device:

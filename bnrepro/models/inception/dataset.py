@@ -12,7 +12,7 @@ from bnrepro.data.photos.imagenette import IMAGENETTE_CLASSES, fetch_imagenette
 from bnrepro.data.splitting import report_copies
 from bnrepro.errors import BadInput
 from bnrepro.machine import usable_cores
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.trainer import MOST_SKIPPED_NAMED, DataRecord
 
 _MOST_DECODED_BYTES = 4 * 10**9
@@ -53,6 +53,7 @@ def batch_order(settings: InceptionSettings, images: ImageSet) -> BatchOrder:
     return BatchOrder(len(images.train), settings.global_batch, settings.seed, settings.thorough_shuffle)
 
 
-def decoding_workers(execution: Execution) -> int:
+def decoding_workers(asked: int | None = None) -> int:
+    """As many threads as were asked for, or else this process's share of the cores."""
     share = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    return min(share, 16) if execution.workers is None else execution.workers
+    return min(share, 16) if asked is None else asked

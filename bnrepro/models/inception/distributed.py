@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from bnrepro.errors import BadInput, BnreproError
 from bnrepro.models.inception.backend import Backend
-from bnrepro.models.trainer import Team
+from bnrepro.models.trainer import ProcessGroup
 
 T = TypeVar("T")
 
 
-class DistributedTeam(Team):
+class DistributedProcessGroup(ProcessGroup):
     def __init__(self) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
@@ -59,7 +59,7 @@ class DistributedTeam(Team):
 
 
 @contextmanager
-def joined(backend: Backend) -> Iterator[Team]:
+def joined(backend: Backend) -> Iterator[ProcessGroup]:
     """The processes meet through gloo, which they all have, and take NCCL only once they agree on CUDA."""
     is_ours = not dist.is_initialized()  # or else the caller's own script has joined them
     if backend.device.type == "cuda":
@@ -67,11 +67,11 @@ def joined(backend: Backend) -> Iterator[Team]:
     if is_ours:
         dist.init_process_group("gloo", world_size=int(os.environ["WORLD_SIZE"]))
     try:
-        team = DistributedTeam()
-        team.require_same(backend)
+        processes = DistributedProcessGroup()
+        processes.require_same(backend)
         if is_ours and backend.device.type == "cuda" and dist.is_nccl_available():  # Windows has no NCCL
-            team.gradient_group = dist.new_group(backend="nccl")
-        yield team
+            processes.gradient_group = dist.new_group(backend="nccl")
+        yield processes
     finally:
         if is_ours:
             dist.destroy_process_group()

@@ -4,18 +4,20 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bnrepro.data.photos.image_folder import list_images
 from bnrepro.errors import BadInput
 from bnrepro.machine import usable_memory
 from bnrepro.models.inception.architecture import STEM_CHANNELS, TOWER_UNITS, scaled
 from bnrepro.models.inception.dataset import batch_order, decoding_workers, open_images
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.norms import NORM_TITLES
-from bnrepro.models.trainer import DataRecord, Team, Training
+from bnrepro.models.trainer import DataRecord, ProcessGroup, Training
 
-_AUTOMATIC = Execution()
+if TYPE_CHECKING:
+    from bnrepro.runs.execution import Execution
+
 _BYTES_A_GRADIENT = 4
 _COPIES_WHILE_SAVING = 4  # of the gradients in flight, while a checkpoint is written or read
 
@@ -27,7 +29,7 @@ def launched_processes() -> int:
 
 def check(settings: InceptionSettings, data: Path | None, opened: dict[Any, Any]) -> DataRecord:
     if (key := (data, settings.preset, settings.image_size, settings.holdout)) not in opened:
-        opened[key] = open_images(data, settings, decoding_workers(_AUTOMATIC))
+        opened[key] = open_images(data, settings, decoding_workers())
     images, record = opened[key]
     batch_order(settings, images)
     _check_norm(settings)
@@ -68,30 +70,30 @@ def _check_memory(settings: InceptionSettings, classes: int) -> None:
 
 
 @contextmanager
-def prepared(settings: InceptionSettings, data: Path | None, execution: Execution) -> Iterator[Training]:
+def prepared(settings: InceptionSettings, data: Path | None, execution: "Execution") -> Iterator[Training]:
     """Under torchrun, every process calls this."""
     if settings.processes != launched_processes():
         raise BadInput(
             f"The settings are for {settings.processes} processes, but {launched_processes()} were started. "
             "Start as many with torchrun."
         )
-    workers = decoding_workers(execution)
+    workers = decoding_workers(execution.workers)
     _check_norm(settings)
     with ExitStack() as held:
         from bnrepro.models.inception.backend import choose_backend
         from bnrepro.models.inception.distributed import joined
         from bnrepro.models.inception.trainer import InceptionTrainer
 
-        backend, team = choose_backend(execution, settings), Team()
+        backend, processes = choose_backend(execution, settings), ProcessGroup()
         if settings.processes > 1:
-            team = held.enter_context(joined(backend))
-            team.as_leader(lambda: open_images(data, settings, workers)[1])  # the rest then find it cached
+            processes = held.enter_context(joined(backend))
+            processes.as_leader(lambda: open_images(data, settings, workers)[1])  # the rest then find it cached
         images, record = open_images(data, settings, workers)
-        if record.fingerprint != team.as_leader(lambda: record.fingerprint):
+        if record.fingerprint != processes.as_leader(lambda: record.fingerprint):
             raise BadInput(f"{record.path} holds other images here than on the first machine. Copy them again.")
         batch_order(settings, images)
         _check_memory(settings, record.classes)
-        yield Training(record, lambda: InceptionTrainer(settings, images, backend, team), team)
+        yield Training(record, lambda: InceptionTrainer(settings, images, backend, processes), processes)
 
 
 def network_size(settings: InceptionSettings, data: Path | None = None) -> tuple[int, int]:

@@ -219,28 +219,6 @@ class InceptionSettings(NormalizedSettings):
         return lr * 0.1 ** (examples / (30_000 * PAPER_BATCH))
 
 
-class Execution(Checked):
-    """How an Inception run is computed. These are recorded, but may change when it resumes."""
-
-    device: str = Field(
-        default="auto",
-        pattern=r"^(auto|cpu|mps|cuda(:[0-9]+)?)$",
-        description="cpu, cuda, cuda:N or mps. auto takes a GPU that works, but the fused engine before mps.",
-    )
-    engine: Literal["auto", "fused", "torch"] = Field(
-        default="auto", description="auto takes the fused CPU kernels where they apply: the small preset at batch 32."
-    )
-    precision: Literal["auto", "fp32", "bf16"] = Field(
-        default="auto", description="auto takes bf16 where the hardware has it."
-    )
-    workers: int | None = Field(
-        default=None, ge=0, le=256, description="Threads that decode images. Default: one a core."
-    )
-    threads: int | None = Field(
-        default=None, gt=0, le=1024, description="Threads for torch. Default: this run's share of the cores."
-    )
-
-
 class EvaluationSettings(Checked):
     """How `evaluate` looks at the validation images."""
 

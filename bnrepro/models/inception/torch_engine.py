@@ -9,16 +9,16 @@ from torch.nn.parallel import DistributedDataParallel
 from bnrepro.models.inception.backend import Backend
 from bnrepro.models.inception.layers import layout_for
 from bnrepro.models.inception.network import Inception, TrainingLoss
-from bnrepro.models.trainer import Team
+from bnrepro.models.trainer import ProcessGroup
 
 
-class TorchEngine:
-    def __init__(self, network: Inception, backend: Backend, team: Team | None = None) -> None:
+class TorchInceptionEngine:
+    def __init__(self, network: Inception, backend: Backend, processes: ProcessGroup | None = None) -> None:
         self.network = network
         self.backend = backend
         self.loss: TrainingLoss | DistributedDataParallel = TrainingLoss(network)
-        if team and team.size > 1:
-            self.loss = DistributedDataParallel(self.loss, process_group=team.gradient_group)
+        if processes and processes.size > 1:
+            self.loss = DistributedDataParallel(self.loss, process_group=processes.gradient_group)
 
     def set_gradients(self, images: Tensor, labels: Tensor) -> Tensor:
         """Give each parameter its gradient on this batch, and return the main classifier's loss."""

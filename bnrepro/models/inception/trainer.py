@@ -18,9 +18,9 @@ from bnrepro.models.inception.gradient_check import check_gradients
 from bnrepro.models.inception.network import build_network, moved
 from bnrepro.models.inception.optimizer import DelayedSgd
 from bnrepro.models.inception.settings import InceptionSettings
-from bnrepro.models.inception.torch_engine import TorchEngine
+from bnrepro.models.inception.torch_engine import TorchInceptionEngine
 from bnrepro.models.norms import NORM_TITLES
-from bnrepro.models.trainer import Measurement, State, Team
+from bnrepro.models.trainer import Measurement, ProcessGroup, State
 from bnrepro.torch_state import seed_generators
 
 log = logging.getLogger(__name__)
@@ -29,51 +29,55 @@ NETWORK_PREFIX = "network."
 
 
 class InceptionTrainer:
-    def __init__(self, settings: InceptionSettings, images: ImageSet, backend: Backend, team: Team) -> None:
+    def __init__(
+        self, settings: InceptionSettings, images: ImageSet, backend: Backend, processes: ProcessGroup
+    ) -> None:
         if backend.device.type != "cpu":
             check_gradients(settings, backend.device, backend.precision)
         if backend.note:
             log.info("%s", backend.note)
         self.held = ExitStack()
         self.held.enter_context(backend.applied())
-        self.settings, self.team, self.training_images = settings, team, len(images.train)
+        self.settings, self.processes, self.training_images = settings, processes, len(images.train)
         self.execution = backend.describe()
         self.stride = 1 if settings.preset == "paper" and backend.device.type == "cpu" else 10
-        self.feed = Feed(settings, images, backend.device, backend.workers, team.rank)
+        self.feed = Feed(settings, images, backend.device, backend.workers, processes.rank)
         self.batches: Generator[Batch, None, None] | None = None
         self.network = moved(build_network(settings, len(images.classes)), backend.device)
         if backend.engine == "fused":
-            from bnrepro.models.inception.fused.engine import FusedEngine
+            from bnrepro.models.inception.fused.engine import FusedInceptionEngine
             from bnrepro.models.simd.jit import aligned_zeros
 
             self.optimizer = DelayedSgd(self.network, settings, joined_in=aligned_zeros)
-            self.engine: FusedEngine | TorchEngine = FusedEngine(self.network, settings.image_size, backend.precision)
+            self.engine: FusedInceptionEngine | TorchInceptionEngine = FusedInceptionEngine(
+                self.network, settings.image_size, backend.precision
+            )
         else:
             self.optimizer = DelayedSgd(self.network, settings)
-            self.engine = TorchEngine(self.network, backend, team)
+            self.engine = TorchInceptionEngine(self.network, backend, processes)
 
     def advance(self, step: int, count: int) -> np.ndarray:
         self.batches = self.batches or self.feed.training(step)
         losses = []
         for now in range(step, step + count):
             if self.settings.dropout or self.settings.norm not in NORM_TITLES:  # a user's layer may draw too
-                seed = torch_seed(Purpose.DROPOUT, self.settings.seed, now, self.team.rank)
+                seed = torch_seed(Purpose.DROPOUT, self.settings.seed, now, self.processes.rank)
                 seed_generators(seed, self.feed.device)
             losses.append(self.engine.set_gradients(*next(self.batches)))
             self.optimizer.step(now, self.settings.learning_rate(now, self.training_images))
-        return self.team.total(torch.stack(losses).cpu().numpy()) / self.team.size
+        return self.processes.total(torch.stack(losses).cpu().numpy()) / self.processes.size
 
     def measure(self, step: int) -> Measurement:
-        if self.team.size > 1:  # each process has moving averages of its own, and the first's are saved
+        if self.processes.size > 1:  # each process has moving averages of its own, and the first's are saved
             for buffer in self.network.buffers():
-                torch.distributed.broadcast(buffer, src=0, group=self.team.gradient_group)
+                torch.distributed.broadcast(buffer, src=0, group=self.processes.gradient_group)
         sums = np.zeros(4)
         for images, labels in self.feed.validation():
             logits = self.engine.predict(images)
             ranks = rank_of_label(logits, labels)
             loss = F.cross_entropy(logits, labels, reduction="sum")
             sums += len(labels), int((ranks < 1).sum()), int((ranks < 5).sum()), float(loss)
-        count, top1, top5, total_loss = self.team.total(sums).tolist()
+        count, top1, top5, total_loss = self.processes.total(sums).tolist()
         finite = all(buffer.isfinite().all() for buffer in self.network.buffers())
         columns = {
             "top5": top5 / count,

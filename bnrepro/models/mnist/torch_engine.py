@@ -19,7 +19,7 @@ from bnrepro.models.trainer import State
 from bnrepro.torch_state import seed_generators
 
 
-class TorchEngine:
+class TorchMnistEngine:
     def __init__(self, settings: MnistSettings, state: State, train: BinaryImages, test: BinaryImages) -> None:
         self.settings, self.train, (self.test_images, _) = settings, train, as_tensors(test)
         seed_generators(torch_seed(Purpose.LAYERS, settings.seed))

@@ -117,18 +117,18 @@ class MnistTrainer:
         shape = len(settings.logged_layers), settings.width, examples
         state = initial_state(settings, train.pixels, digits.outputs)
         if fused:
-            from bnrepro.models.mnist.fused.engine import FusedEngine
+            from bnrepro.models.mnist.fused.engine import FusedMnistEngine
             from bnrepro.models.mnist.fused.percentiles import by_counting
             from bnrepro.models.simd.jit import aligned_zeros
 
-            self.engine: Engine = FusedEngine(settings, state, train, test)
+            self.engine: Engine = FusedMnistEngine(settings, state, train, test)
             self.inputs, self.percentiles_of = aligned_zeros(*shape), by_counting
         else:
-            from bnrepro.models.mnist.torch_engine import TorchEngine
+            from bnrepro.models.mnist.torch_engine import TorchMnistEngine
             from bnrepro.models.torch_training import on_one_thread
 
             self.held.enter_context(on_one_thread())
-            self.engine = TorchEngine(settings, state, train, test)
+            self.engine = TorchMnistEngine(settings, state, train, test)
             self.inputs, self.percentiles_of = np.zeros(shape, np.float32), percentiles_of
 
     def advance(self, step: int, count: int) -> np.ndarray:

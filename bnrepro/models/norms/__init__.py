@@ -1,6 +1,7 @@
 """The names that --norm takes."""
 
 import ast
+from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, Field
@@ -8,19 +9,21 @@ from pydantic import AfterValidator, Field
 from bnrepro.text import suggest
 
 
-class BuiltIn(NamedTuple):
+@dataclass(frozen=True)
+class BuiltIn:
+    """A built-in norm. Its layer is in layers.py, which needs torch and so is not imported here."""
+
     title: str
-    layer: str  # its name in layers.py, which needs torch and so is not imported here
-    uses_batch: bool = False
+    uses_batch: bool = field(default=False, kw_only=True)
 
 
 NORMS = {
-    "none": BuiltIn("Without BN", "no_norm"),
-    "batch": BuiltIn("With BN", "batch_norm", uses_batch=True),
-    "layer": BuiltIn("LayerNorm", "layer_norm"),
-    "group": BuiltIn("GroupNorm", "group_norm"),
-    "renorm": BuiltIn("Batch Renorm", "BatchRenorm", uses_batch=True),
-    "ghost": BuiltIn("Ghost BN", "GhostBatchNorm", uses_batch=True),
+    "none": BuiltIn("Without BN"),
+    "batch": BuiltIn("With BN", uses_batch=True),
+    "layer": BuiltIn("LayerNorm"),
+    "group": BuiltIn("GroupNorm"),
+    "renorm": BuiltIn("Batch Renorm", uses_batch=True),
+    "ghost": BuiltIn("Ghost BN", uses_batch=True),
 }
 NORM_TITLES = {name: norm.title for name, norm in NORMS.items()}
 

@@ -1,12 +1,12 @@
 """The built-in normalizations. Each is made from (features, maps, affine), as `make_norm` explains."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from bnrepro.models.norms import NORMS
 from bnrepro.models.norms.own_layer import own_layer
 
 MOST_GROUPS = 32  # Wu and He's number
@@ -100,8 +100,18 @@ class BatchRenorm(nn.Module):
         return (since_plain / (end - PLAIN_UNTIL)).clamp(0, 1)
 
 
+LAYERS: dict[str, Callable[[int, bool, bool], nn.Module]] = {
+    "none": no_norm,
+    "batch": batch_norm,
+    "layer": layer_norm,
+    "group": group_norm,
+    "renorm": BatchRenorm,
+    "ghost": GhostBatchNorm,
+}
+
+
 def make_norm(name: str, features: int, maps: bool = False, affine: bool = True) -> nn.Module:
     """A layer for inputs of [example, feature], or with `maps` of [example, feature, row, column]."""
-    if name in NORMS:
-        return globals()[NORMS[name].layer](features, maps, affine)
+    if name in LAYERS:
+        return LAYERS[name](features, maps, affine)
     return own_layer(name)(features)

@@ -15,7 +15,8 @@ from bnrepro.errors import BadInput, RunFailed
 from bnrepro.models.inception import distributed, gradient_check, trainer
 from bnrepro.models.inception.backend import Backend, _warn_once, choose_backend, choose_device
 from bnrepro.models.inception.network import build_network, moved
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
+from bnrepro.runs.execution import Execution
 from bnrepro.sweeps import launch, local
 from bnrepro.sweeps.grid import Job
 from bnrepro.sweeps.plan import Task

@@ -15,7 +15,7 @@ from bnrepro.models.inception.fused.convolution_stages import (
     TiledConvolution,
     TiledFirstConvolution,
 )
-from bnrepro.models.inception.fused.engine import FusedEngine
+from bnrepro.models.inception.fused.engine import FusedInceptionEngine
 from bnrepro.models.inception.fused.maps import Map
 from bnrepro.models.inception.layers import LocalResponseNorm, SeparableConv
 from bnrepro.models.inception.network import TrainingLoss, build_network, count_parameters
@@ -115,7 +115,7 @@ def gradient_errors(settings):
                 if settings.activation == "relu"
                 else layer.bias.data.normal_()
             )
-    reference, engine = copy.deepcopy(network).double(), FusedEngine(network, settings.image_size)
+    reference, engine = copy.deepcopy(network).double(), FusedInceptionEngine(network, settings.image_size)
     x, labels = torch.randn(32, 3, settings.image_size, settings.image_size), torch.randint(7, (32,))
     engine.set_gradients(x.flip(0), labels)  # whatever one step leaves behind must not reach the next
     reference(x.flip(0).double())
@@ -201,7 +201,7 @@ def test_the_whole_network_in_bf16_is_near_fp32_on_a_second_batch(on_tiles, imag
     x, labels = torch.randn(32, 3, image_size, image_size), torch.randint(7, (32,))
     networks = [build_network(settings, 7) for _ in range(2)]
     for network, precision in zip(networks, ("fp32", "bf16"), strict=True):
-        engine = FusedEngine(network, image_size, precision)
+        engine = FusedInceptionEngine(network, image_size, precision)
         engine.set_gradients(x.flip(0), labels)
         engine.set_gradients(x, labels)
     for exact, rounded in zip(*(network.parameters() for network in networks), strict=True):

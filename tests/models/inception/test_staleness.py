@@ -11,10 +11,11 @@ from torch.testing import assert_close
 from bnrepro.errors import BadInput
 from bnrepro.models.inception.backend import choose_backend
 from bnrepro.models.inception.dataset import open_images
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.inception.trainer import InceptionTrainer
-from bnrepro.models.trainer import Team
+from bnrepro.models.trainer import ProcessGroup
 from bnrepro.race.tuning import Trial
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.loop import train
 from scripts import choose_stale_rates
 from tests.benchmarks.plain_inception import PlainInception
@@ -46,7 +47,7 @@ def test_it_is_the_loop_that_keeps_old_copies_of_the_weights(photos, engine, sta
     settings = InceptionSettings(variant="bn-x5-sigmoid", norm="none", width=0.03, image_size=32, **schedule)
     images, _ = open_images(photos, settings, 0)
     backend = choose_backend(ON_CPU.model_copy(update={"engine": engine}), settings)
-    with closing(InceptionTrainer(settings, images, backend, Team())) as trainer:
+    with closing(InceptionTrainer(settings, images, backend, ProcessGroup())) as trainer:
         expected = PlainInception(trainer.network).double()
         initial = copy.deepcopy(expected)
         with closing(trainer.feed.training(0)) as batches:

@@ -15,9 +15,10 @@ from bnrepro.errors import BadInput, RunFailed
 from bnrepro.models.inception.backend import choose_backend
 from bnrepro.models.inception.dataset import open_images
 from bnrepro.models.inception.feed import Feed
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.inception.trainer import InceptionTrainer
-from bnrepro.models.trainer import Team
+from bnrepro.models.trainer import ProcessGroup
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.loop import train
 from tests.helpers import ROOT, TINY_FLAGS, TINY_INCEPTION, invoke, logs, rows, start, wait_until, write_photos
@@ -152,7 +153,9 @@ def test_killed_with_a_holdout_and_a_decay_it_resumes_and_its_clock_keeps_counti
 
 
 def trainer_for(settings, data):
-    return InceptionTrainer(settings, open_images(data, settings, 0)[0], choose_backend(ON_CPU, settings), Team())
+    return InceptionTrainer(
+        settings, open_images(data, settings, 0)[0], choose_backend(ON_CPU, settings), ProcessGroup()
+    )
 
 
 def test_top_5_counts_the_five_highest_scores():
@@ -178,7 +181,7 @@ def test_joined_parameters_take_the_steps_that_separate_ones_do(photos):
     images, states = open_images(photos, settings, 0)[0], []
     for engine in ("torch", "fused"):
         backend = choose_backend(Execution(device="cpu", threads=1, engine=engine, precision="fp32"), settings)
-        with closing(InceptionTrainer(settings, images, backend, Team())) as trainer:
+        with closing(InceptionTrainer(settings, images, backend, ProcessGroup())) as trainer:
             trainer.advance(0, 3)
             states.append({name: each for name, each in trainer.state().items() if "num_batches" not in name})
     torch.testing.assert_close(*states, atol=1e-3, rtol=1e-3)

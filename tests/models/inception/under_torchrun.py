@@ -23,8 +23,9 @@ def process(photos):
     import torch
 
     from bnrepro.cli import app
-    from bnrepro.models.inception.settings import Execution, InceptionSettings
+    from bnrepro.models.inception.settings import InceptionSettings
     from bnrepro.models.inception.trainer import InceptionTrainer
+    from bnrepro.runs.execution import Execution
     from bnrepro.runs.loop import train
 
     def save_weights(trainer):

@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from bnrepro.claims.inception.evaluate import evaluate
 from bnrepro.errors import BadInput
-from bnrepro.models.inception.settings import Execution, InceptionSettings
+from bnrepro.figures.evaluate import evaluate
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.lstm.settings import LstmSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.norms.layers import make_norm
 from bnrepro.runs.discovery import find
+from bnrepro.runs.execution import Execution
 from bnrepro.runs.loop import train as train_one
 from tests.helpers import TINY_INCEPTION, invoke, logs, plot
 

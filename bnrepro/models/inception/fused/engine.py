@@ -27,7 +27,7 @@ from bnrepro.models.inception.network import Inception
 from bnrepro.models.simd.tiles import enable_tiles
 
 
-class FusedEngine:
+class FusedInceptionEngine:
     def __init__(self, network: Inception, image_size: int, precision: str = "fp32") -> None:
         self.packer = Packer()
         self.convolution: Callable[[Map, Tensor, int], Stage] = Convolution

@@ -14,7 +14,7 @@ _EVALUATED_TOGETHER = 120
 _OFF = np.zeros((0, 0, 0, 0), np.float32)  # for a perturbation that is not in use
 
 
-class FusedEngine:
+class FusedMnistEngine:
     def __init__(self, settings: MnistSettings, state: State, train: BinaryImages, test: BinaryImages) -> None:
         self.settings, self.train_images, depth = settings, train, settings.depth
         classes = len(state[f"linear{depth + 1}.bias"])

@@ -43,7 +43,7 @@ def choose_target(groups: Mapping[str, Group], given: float | None = None) -> Ta
 
 
 @dataclass(frozen=True)
-class Row:
+class VariantRow:
     """How one variant fares against the target."""
 
     group: Group
@@ -53,10 +53,10 @@ class Row:
     note: str = ""
 
 
-def rows_for(groups: Mapping[str, Group], target: Target | None) -> dict[str, Row]:
+def rows_for(groups: Mapping[str, Group], target: Target | None) -> dict[str, VariantRow]:
     """A row for each variant, with its speed-up over Inception."""
     if target is None:
-        return {variant: Row(group) for variant, group in groups.items()}
+        return {variant: VariantRow(group) for variant, group in groups.items()}
     baseline = _baseline_row(groups["inception"], target.accuracy) if "inception" in groups else None
     rows = {}
     for variant, group in groups.items():
@@ -71,22 +71,22 @@ def _typical_steps(steps: list[float]) -> float:
     return geometric_mean(steps) if all(steps) else 0.0
 
 
-def _baseline_row(group: Group, target: float) -> Row:
+def _baseline_row(group: Group, target: float) -> VariantRow:
     runs = counted_runs(group)
     crossings = [steps_to_target(run, target) for run in runs]
     misses = sum(crossing.missed for crossing in crossings)
     if misses == len(runs):
         note = f"{group.label} misses the target, and counts at its last step." if runs[0].complete else ""
-        return Row(group, note=note)
+        return VariantRow(group, note=note)
     if misses and not runs[0].complete:
-        return Row(group)
+        return VariantRow(group)
     steps = _typical_steps([crossing.steps for crossing in crossings])
     if not (steps and beats_guessing(target, runs[0])):
-        return Row(group, steps, note="There is no speed-up, because the target is no better than chance.")
+        return VariantRow(group, steps, note="There is no speed-up, because the target is no better than chance.")
     note = ""
     if misses:
         note = f"{group.label} misses the target in {misses} of {len(runs)} runs, which count at their last step."
-    return Row(group, steps, speed_up=RatioEstimate(1.0, None, None), note=note)
+    return VariantRow(group, steps, speed_up=RatioEstimate(1.0, None, None), note=note)
 
 
 def _compare(baseline: Group, group: Group, target: float) -> SpeedUp | None:
@@ -96,24 +96,24 @@ def _compare(baseline: Group, group: Group, target: float) -> SpeedUp | None:
         return None
 
 
-def _contender_row(group: Group, baseline: Row | None, target: float) -> Row:
+def _contender_row(group: Group, baseline: VariantRow | None, target: float) -> VariantRow:
     compared = _compare(baseline.group, group, target) if baseline else None
     if compared and compared.contender_misses:
         note = (
             f"{group.label} misses the target in {compared.contender_misses} of {len(compared.ratios)} runs, so it is "
             f"compared at {compared.target:.1%}, the highest target that all its runs and the baseline's reach."
         )
-        return Row(group, geometric_mean(compared.contender_steps), compared.target, compared.estimate, note)
+        return VariantRow(group, geometric_mean(compared.contender_steps), compared.target, compared.estimate, note)
 
     crossings = [steps_to_target(run, target) for run in counted_runs(group)]
     if compared:
         note = ""
         if len(compared.ratios) < len(crossings):
             note = f"{group.label} counts only with the seeds that the baseline has too."
-        return Row(group, geometric_mean(compared.contender_steps), speed_up=compared.estimate, note=note)
+        return VariantRow(group, geometric_mean(compared.contender_steps), speed_up=compared.estimate, note=note)
     if any(crossing.missed for crossing in crossings):
-        return Row(group)
+        return VariantRow(group)
     steps = _typical_steps([crossing.steps for crossing in crossings])
     if baseline and baseline.speed_up and baseline.steps and steps:  # the seeds cannot be paired, or are unfinished
-        return Row(group, steps, speed_up=RatioEstimate(baseline.steps / steps, None, None))
-    return Row(group, steps)
+        return VariantRow(group, steps, speed_up=RatioEstimate(baseline.steps / steps, None, None))
+    return VariantRow(group, steps)

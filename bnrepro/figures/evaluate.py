@@ -21,11 +21,12 @@ from bnrepro.models.inception.dataset import decoding_workers, open_images
 from bnrepro.models.inception.feed import Feed, stream_crops
 from bnrepro.models.inception.layers import layout_for
 from bnrepro.models.inception.network import Inception, build_network, moved
-from bnrepro.models.inception.settings import EvaluationSettings, Execution, InceptionSettings
-from bnrepro.models.inception.torch_engine import TorchEngine
+from bnrepro.models.inception.settings import EvaluationSettings, InceptionSettings
+from bnrepro.models.inception.torch_engine import TorchInceptionEngine
 from bnrepro.models.inception.trainer import NETWORK_PREFIX, rank_of_label
 from bnrepro.models.trainer import DataRecord, State
 from bnrepro.progress import Progress, ProgressCallback, no_progress
+from bnrepro.runs.execution import AUTOMATIC, Execution
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.measurements import Finding, pack_outcomes, save_findings
 from bnrepro.runs.placing import RunsDirectory
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 
 POPULATION_BATCHES = 100
 _CROPS_AT_A_TIME = 64
-_PROTOCOL, _AUTOMATIC = EvaluationSettings(), Execution()
+_PROTOCOL = EvaluationSettings()
 
 
 class _Trained(NamedTuple):
@@ -52,7 +53,7 @@ def evaluate(
     protocol: EvaluationSettings = _PROTOCOL,
     data: Path | None = None,
     out: Path | None = None,
-    execution: Execution = _AUTOMATIC,
+    execution: Execution = AUTOMATIC,
     progress: ProgressCallback = no_progress,
 ) -> dict[str, Any]:
     """Save each run's result in its folder and an ensemble's in `out`, and return the ensemble's or the one run's."""
@@ -117,7 +118,9 @@ def _open_data(members: list[_Trained], data: Path | None, execution: Execution)
     first = members[0]
     if data is None and not (first.record.data.path and Path(first.record.data.path).exists()):
         raise BadInput(f"The images of {first.folder} are no longer at {first.record.data.path}. Give --data.")
-    images, record = open_images(data or Path(str(first.record.data.path)), first.settings, decoding_workers(execution))
+    images, record = open_images(
+        data or Path(str(first.record.data.path)), first.settings, decoding_workers(execution.workers)
+    )
     for member in members:
         if member.record.data.fingerprint != record.fingerprint:
             raise BadInput(
@@ -164,7 +167,7 @@ def _predict(
     """Class probabilities for each image, averaged over its crops."""
     # The warnings are about our own network, which users cannot change. A BN after a pool cannot fold, for one.
     with warnings.catch_warnings(action="ignore", category=BatchNormWarning):
-        engine = TorchEngine(_frozen_network(member, images, protocol.stats, backend), backend)
+        engine = TorchInceptionEngine(_frozen_network(member, images, protocol.stats, backend), backend)
     stream = stream_crops(images.validation.select(sample), member.settings.image_size, protocol.crops, backend.workers)
     averaged: list[torch.Tensor] = []
     while crops := list(itertools.islice(stream, max(1, _CROPS_AT_A_TIME // protocol.crops))):

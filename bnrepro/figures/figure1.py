@@ -12,7 +12,7 @@ from bnrepro.models.norms import NORMS
 from bnrepro.models.trainer import PERCENTILE_COLUMNS
 from bnrepro.paper import VARIANT_TITLES, papers_curve
 from bnrepro.plotting import style
-from bnrepro.plotting.choice import MNIST_PAIR, accuracy_floor, choose_variants, describe_mnist, name_left_out
+from bnrepro.plotting.choice import MNIST_PAIR, accuracy_floor, describe_mnist, name_left_out, variants_to_draw
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import Found
@@ -35,7 +35,7 @@ _CREDIT = "read from Figure 1 of Ioffe and Szegedy (2015)"
     ("layer", "unit", "paper", "overlay", "panel"),
 )
 def fig1_figure(found: Found, options: PlotOptions) -> Drawn:
-    chosen = {} if options.paper else choose_variants(found, MNIST_PAIR)
+    chosen = {} if options.paper else variants_to_draw(found, MNIST_PAIR)
     groups = list(chosen.values())
     if groups:
         _name_other_norms(found, groups[0])
