@@ -12,34 +12,48 @@ from bnrepro.runs.groups import Group
 from bnrepro.runs.intervals import RatioEstimate
 from bnrepro.runs.run import Run
 from bnrepro.runs.speed_up import SpeedUp, speed_up
+from bnrepro.runs.upgrade import aimed_at_inceptions_best
 
 
 class Target(NamedTuple):
+    """The accuracy that the variants race to."""
+
     accuracy: float
     origin: str  # completes "The target is ..."
 
 
 def counted_runs(group: Group) -> list[Run]:
-    """The complete seeds, or the others as far as they have come if there is none."""
-    return [run for run in group.runs if run.complete] or group.runs
+    """Return the complete seeds. If there is none, return the others, as far as they have come."""
+    complete = [run for run in group.runs if run.complete]
+    if complete:
+        return complete
+    return group.runs
 
 
 def choose_target(groups: Mapping[str, Group], given: float | None = None) -> Target | None:
-    """For these groups, which are keyed by variant. Away from Imagenette there is no target without Inception."""
+    """Return the target for these groups, keyed by variant. Away from Imagenette there is none without Inception."""
     if given is not None:
         return Target(given, "the one that was asked for")
-    from_0_2 = any(group.former_release == "0.2" for group in groups.values())
+    keeps_former_target = any(aimed_at_inceptions_best(group.former_release) for group in groups.values())
     on_imagenette = all(group.runs[0].record.data.is_imagenette for group in groups.values())
-    if on_imagenette and not from_0_2:
+    if on_imagenette and not keeps_former_target:
         return Target(paper.TARGET_ACCURACY, "the paper's")
-    baseline = groups.get("inception")
-    runs = [run for run in counted_runs(baseline) if len(run.metrics)] if baseline else []
+    if "inception" not in groups:
+        return None
+    runs = [run for run in counted_runs(groups["inception"]) if len(run.metrics)]
     if not runs:
         return None
-    if from_0_2:
-        finished = [run for run in runs if not run.diverged] or runs
-        return Target(float(across_seeds(finished).mean(axis=1).max()), "Inception's own best")
+    if keeps_former_target:
+        return Target(_best_of_mean_curve(runs), "Inception's own best")
     return Target(fair_target(runs), "a point under Inception's median best")
+
+
+def _best_of_mean_curve(runs: list[Run]) -> float:
+    """Return the highest accuracy of the seeds' mean. Diverged seeds count only if there is no other."""
+    if not all(run.diverged for run in runs):
+        runs = [run for run in runs if not run.diverged]
+    mean_curve = across_seeds(runs).mean(axis=1)
+    return float(mean_curve.max())
 
 
 @dataclass(frozen=True)
@@ -54,7 +68,7 @@ class VariantRow:
 
 
 def rows_for(groups: Mapping[str, Group], target: Target | None) -> dict[str, VariantRow]:
-    """A row for each variant, with its speed-up over Inception."""
+    """Return a row for each variant, with its speed-up over Inception."""
     if target is None:
         return {variant: VariantRow(group) for variant, group in groups.items()}
     baseline = _baseline_row(groups["inception"], target.accuracy) if "inception" in groups else None
@@ -68,10 +82,12 @@ def rows_for(groups: Mapping[str, Group], target: Target | None) -> dict[str, Va
 
 
 def _typical_steps(steps: list[float]) -> float:
+    """Return the geometric mean, which is 0 if a run started at the target."""
     return geometric_mean(steps) if all(steps) else 0.0
 
 
 def _baseline_row(group: Group, target: float) -> VariantRow:
+    """Return Inception's row. A seed that misses the target counts at its last step."""
     runs = counted_runs(group)
     crossings = [steps_to_target(run, target) for run in runs]
     misses = sum(crossing.missed for crossing in crossings)
@@ -89,7 +105,8 @@ def _baseline_row(group: Group, target: float) -> VariantRow:
     return VariantRow(group, steps, speed_up=RatioEstimate(1.0, None, None), note=note)
 
 
-def _compare(baseline: Group, group: Group, target: float) -> SpeedUp | None:
+def _paired_speed_up(baseline: Group, group: Group, target: float) -> SpeedUp | None:
+    """Return the speed-up seed by seed, or None if the runs do not allow one."""
     try:
         return speed_up(baseline, group, target)
     except (Undecided, NotRun):
@@ -97,7 +114,8 @@ def _compare(baseline: Group, group: Group, target: float) -> SpeedUp | None:
 
 
 def _contender_row(group: Group, baseline: VariantRow | None, target: float) -> VariantRow:
-    compared = _compare(baseline.group, group, target) if baseline else None
+    """Return another variant's row. Its seeds are paired with the baseline's, where that can be done."""
+    compared = _paired_speed_up(baseline.group, group, target) if baseline else None
     if compared and compared.contender_misses:
         note = (
             f"{group.label} misses the target in {compared.contender_misses} of {len(compared.ratios)} runs, so it is "

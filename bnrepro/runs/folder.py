@@ -34,7 +34,10 @@ BOARD = "tensorboard"
 MANIFEST = "sweep.json"
 SUMMARY = "summary.csv"
 RACE = "race.json"
-TRIALS, FINALS = "trials", "finals"  # the folders of a race's runs
+# The folders of a race's runs.
+TRIALS = "trials"
+FINALS = "finals"
+
 _OWN_FILES = (CHECKPOINT, METRICS, ACTIVATIONS, f"{ACTIVATIONS}.gz", QUANTILES, GRADIENTS, TIMING, MEASUREMENTS, RECORD)
 _LOCK = ".lock"
 _SECONDS_OF_SILENCE = 120  # twice the longest time between a live run's checkpoints
@@ -44,13 +47,16 @@ _REMEDY = "Choose another --out, or replace that run with --force."
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one run, which need not exist yet."""
+
     path: Path
 
     def read_record(self) -> RunRecord:
+        """Return the content of run.json. Raises BadInput if it is missing or damaged."""
         return RunRecord.read(self.path / RECORD)
 
     def read_trained(self) -> tuple[RunRecord, int, State]:
-        """The record, and the step and weights of the latest checkpoint."""
+        """Return the record, and the step and weights of the latest checkpoint."""
         if not (self.path / RECORD).is_file():
             raise BadInput(f"{self.path} is not a run: it has no {RECORD}. `bnrepro runs` lists the runs.")
         record = self.read_record()
@@ -62,14 +68,16 @@ class RunFolder:
         return record, position.step, state
 
     def claim_for(self, result: ResultRecord) -> None:
-        """Make this the result's folder, unless it holds something else."""
-        earlier = ResultRecord.read(self.path / RESULT) if (self.path / RESULT).exists() else result
-        if earlier.subject != result.subject or (self.path / RECORD).exists():
+        """Make this the result's folder. Raises BadInput if it holds a run, or another result."""
+        file = self.path / RESULT
+        holds_another_result = file.exists() and ResultRecord.read(file).subject != result.subject
+        if holds_another_result or (self.path / RECORD).exists():
             raise BadInput(f"{self.path} holds something else. Choose another --out.")
-        result.write(self.path / RESULT)
+        result.write(file)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Make the folder if need be, and hold its lock. Raises Busy if another process has it."""
         # The wait outlasts another process's look at whether the run is live.
         lock = FileLock(self.path / _LOCK, timeout=1)
         try:
@@ -87,7 +95,7 @@ class RunFolder:
             lock.release()
 
     def is_live(self) -> bool:
-        """Whether a process holds the lock. Where the folder is read-only we cannot look, and assume so."""
+        """Return whether a process holds the lock. In a read-only folder we cannot look, and assume so."""
         if not (self.path / _LOCK).exists():
             return False
         with suppress(Timeout, OSError), FileLock(self.path / _LOCK, timeout=0):
@@ -95,25 +103,37 @@ class RunFolder:
         return True
 
     def wait_until_free(self) -> None:
+        """Wait until no process holds the lock. Raises BadInput if the lock seems abandoned."""
         while self.is_live():
             self._refuse_if_abandoned()
             time.sleep(0.2)
 
     def _refuse_if_abandoned(self) -> None:
-        """Without flock, the lock is a marker that names its holder, and it outlives a job killed on another node."""
+        """Raise BadInput if the folder is marked as in use, but nothing has been written there for long.
+
+        Without flock, the lock is a marker that names its holder, and it outlives a job killed on another node.
+        """
         with suppress(OSError):  # a file that vanishes is a sign of life
-            silence = time.time() - max((path.stat().st_mtime for path in self.path.iterdir()), default=time.time())
-            if (self.path / _LOCK).stat().st_size and silence > _SECONDS_OF_SILENCE:
+            now = time.time()
+            last_written = max((path.stat().st_mtime for path in self.path.iterdir()), default=now)
+            silence = now - last_written
+            is_marker = (self.path / _LOCK).stat().st_size > 0
+            if is_marker and silence > _SECONDS_OF_SILENCE:
                 raise BadInput(
                     f"{self.path} is marked as in use, but nothing was written there for {silence / 60:.0f} minutes. "
                     f"If no job on any machine is training it, remove {self.path / _LOCK} and try again."
                 )
 
     def own_files(self) -> list[str]:
+        """Return the names of those of a run's files that are in the folder."""
         return [name for name in _OWN_FILES if (self.path / name).exists()]
 
     def stored_run(self) -> RunRecord | None:
-        """None if the folder is free. Files under our names, but without our record, are another tool's."""
+        """Return the record of the run in the folder, or None if the folder is free.
+
+        Raises:
+            BadInput: If it has files under our names, but not our record. Those are another tool's.
+        """
         if (self.path / RECORD).is_file():
             return self.read_record()
         if strays := self.own_files():
@@ -121,35 +141,39 @@ class RunFolder:
         return None
 
     def remove_run(self) -> None:
-        """The one way to remove a run: only our own files go, and only where our record shows that they are ours."""
+        """Remove the run. Only our own files go, and only where our record shows that they are ours."""
         self.stored_run()
         for name in _OWN_FILES:
             (self.path / name).unlink(missing_ok=True)
         self.remove_events()
 
     def remove_events(self) -> None:
+        """Remove the files that were written for TensorBoard."""
         for events in (self.path / BOARD).glob("events.out.tfevents.*"):
             events.unlink()
 
     def command_to_train_again(self, record: RunRecord) -> str:
-        taken = KINDS[record.command].execution_keys
-        execution = {key: record.execution.get(key) for key in ("engine", "precision") if key in taken}
+        """Return the command that replaces this run with one of the same settings, engine and precision."""
+        accepted = KINDS[record.command].execution_keys
+        execution = {key: record.execution.get(key) for key in ("engine", "precision") if key in accepted}
         data = relative(record.data.path) if record.data.path else None
         return record.settings.command_line(data, **execution, out=relative(self.path), force=True)
 
     def describe_damage(self, record: RunRecord, logged: Collection[int]) -> str | None:
-        """Given the steps in a complete run's metrics.csv, what it lacks, and the remedy."""
+        """Say what a complete run's metrics.csv lacks, given its steps, and the remedy. None if it is whole."""
         missing = missing_rows(record, logged)
         if not missing:
             return None
-        rows = f"the row of step {missing[0]:,}" + (f", and {len(missing) - 1:,} more" if missing[1:] else "")
+        rows = f"the row of step {missing[0]:,}"
+        if len(missing) > 1:
+            rows += f", and {len(missing) - 1:,} more"
         return (
             f"{relative(self.path / METRICS)} lacks {rows}. Restore the file, or train the run again:\n"
             f"  {self.command_to_train_again(record)}"
         )
 
     def refuse_lack_of_room(self, state: State) -> None:
-        """A new checkpoint is written beside the old one, so the disk must hold two."""
+        """Raise BadInput unless the disk can hold two checkpoints. A new one is written beside the old one."""
         checkpoint_bytes = sum(array.nbytes for array in state.values())
         needed = checkpoint_bytes if (self.path / CHECKPOINT).exists() else 2 * checkpoint_bytes
         usage = shutil.disk_usage(self.path)
@@ -160,12 +184,19 @@ class RunFolder:
             )
 
     def remove_partial_files(self) -> None:
-        for partial in self.path.glob(f".*{'[0-9a-f]' * 8}.partial"):
+        """Remove the temporary files that a process has left, if it was killed while it wrote."""
+        eight_hex_digits = "[0-9a-f]" * 8
+        for partial in self.path.glob(f".*{eight_hex_digits}.partial"):
             partial.unlink()
 
     def earlier_run(self, settings: Settings, data: DataRecord) -> RunRecord | None:
-        """The record of this very run if the folder holds it, None if it is free, and otherwise a refusal."""
-        if (record := self.stored_run()) is None:
+        """Return the record of this very run if the folder holds it, or None if the folder is free.
+
+        Raises:
+            BadInput: If it holds another run, or one that is damaged or cannot be brought to `settings.steps`.
+        """
+        record = self.stored_run()
+        if record is None:
             return None
         if differences := _differences(record, settings, data):
             raise BadInput(f"{self.path} holds another run: {'; '.join(differences)}. {_REMEDY}")
@@ -189,7 +220,7 @@ def require_removable(folders: Collection[RunFolder]) -> None:
 
 
 def remove_runs(folders: Collection[RunFolder]) -> None:
-    """All before any trains again, so that a command which is stopped can be resumed without --force."""
+    """Remove all these runs before any trains again, so that a stopped command can be resumed without --force."""
     require_removable(folders)
     for folder in folders:
         with folder.locked():
@@ -197,27 +228,37 @@ def remove_runs(folders: Collection[RunFolder]) -> None:
 
 
 def refuse_to_overwrite_run_file(path: Path) -> None:
-    """Only a run's own command touches its files."""
+    """Raise BadInput if the path names a file of a run, a sweep or a race. Only their own commands touch those."""
     real = path.resolve()
-    ours = {*_OWN_FILES, RESULT} if any((real.parent / name).exists() for name in (RECORD, RESULT)) else set()
-    ours |= {MANIFEST, SUMMARY} if (real.parent / MANIFEST).exists() else set()
-    ours |= {RACE} if (real.parent / RACE).exists() else set()
-    if real.name.lower() in ours:
+    folder = real.parent
+    protected: set[str] = set()
+    if (folder / RECORD).exists() or (folder / RESULT).exists():
+        protected |= {*_OWN_FILES, RESULT}
+    if (folder / MANIFEST).exists():
+        protected |= {MANIFEST, SUMMARY}
+    if (folder / RACE).exists():
+        protected.add(RACE)
+    if real.name.lower() in protected:
         raise BadInput(f"{path} is the name of a file of the runs in that folder. Choose another --out.")
 
 
 def needs_training(record: RunRecord | None, settings: Settings) -> bool:
+    """Return whether the run has steps left to take. One that diverged has none."""
     if record is None or record.status not in COMPLETE:
         return True
     return record.status == "finished" and record.steps_done < settings.steps
 
 
 def missing_rows(record: RunRecord, logged: Collection[int]) -> list[int]:
-    """The steps that a complete run's metrics.csv should have, and does not."""
-    # Only our own loop is sure to log the early rows, and it records when it started.
-    expected = rows_until(record.steps_done - 1, record.settings, early=bool(record.timings.started))
-    expected |= {record.steps_done} if record.status == "finished" else set()
-    return sorted(expected.difference(logged)) if record.is_trained else []
+    """Return the steps that a complete run's metrics.csv should have, and does not."""
+    if not record.is_trained:
+        return []
+    # The loop of every release logs the early rows, and records when it started. Another program need do neither.
+    written_by_our_loop = bool(record.timings.started)
+    expected = rows_until(record.steps_done - 1, record.settings, early=written_by_our_loop)
+    if record.status == "finished":
+        expected.add(record.steps_done)
+    return sorted(expected.difference(logged))
 
 
 def _logged_steps(path: Path) -> list[int]:
@@ -231,14 +272,14 @@ def _logged_steps(path: Path) -> list[int]:
 
 
 def _differences(record: RunRecord, settings: Settings, data: DataRecord) -> list[str]:
+    """Return a phrase for each way in which the stored run is not the one asked for. Its steps may differ."""
     if record.command != settings.command:
         return [f"it was made by {record.command}"]
-    theirs, ours = record.settings.model_dump(), settings.model_dump()
-    differences = [
-        f"{dashed(key)} is {spell(theirs[key])} there and {spell(ours[key])} here"
-        for key in ours
-        if key != "steps" and theirs[key] != ours[key]
-    ]
+    stored = record.settings.model_dump()
+    differences = []
+    for key, wanted in settings.model_dump().items():
+        if key != "steps" and stored[key] != wanted:
+            differences.append(f"{dashed(key)} is {spell(stored[key])} there and {spell(wanted)} here")
     if record.numerics_version != settings.numerics_version:
         differences.append(f"numerics_version is {record.numerics_version} there and {settings.numerics_version} here")
     if record.data.fingerprint != data.fingerprint:

@@ -41,12 +41,14 @@ def train(
     # The core is taken before torch's slow import, so that runs started together see each other.
     with (
         using_a_core(),
-        KINDS[settings.command].prepared(settings, data, execution) as (record, make_trainer, processes),
+        KINDS[settings.command].prepared(settings, data, execution) as (data_record, make_trainer, processes),
     ):
-        folder = out or processes.as_leader(
-            lambda: RunsDirectory(DEFAULT_RUNS).folder_for(settings, record.fingerprint)
-        )
-        train_run(folder, settings, record, make_trainer, force, progress, processes, tensorboard, until)
+        if out:
+            folder = out
+        else:
+            runs = RunsDirectory(DEFAULT_RUNS)
+            folder = processes.as_leader(lambda: runs.folder_for(settings, data_record.fingerprint))
+        train_run(folder, settings, data_record, make_trainer, force, progress, processes, tensorboard, until)
     return folder
 
 
@@ -70,41 +72,19 @@ def train_run(
     if tensorboard:
         check_installed()
     with ExitStack() as held:
-
-        def look() -> RunRecord | None:
-            if not force:
-                return folder.earlier_run(settings, data)
-            folder.stored_run()  # refuses what is not ours to replace
-            return None
-
-        def claim() -> RunRecord | None:
-            if not needs_training(earlier := look(), settings):  # needs no lock, so works where read-only
-                return earlier
-            held.enter_context(folder.locked())
-            return look()
-
-        earlier = processes.as_leader(claim)
+        earlier = processes.as_leader(lambda: _lock_unless_done(folder, settings, data, force, held))
         if not needs_training(earlier, settings):
             processes.as_leader(lambda: _revisit(folder, settings, tensorboard))
             return
 
         trainer = held.enter_context(closing(make_trainer()))
         processes.as_leader(lambda: folder.refuse_lack_of_room(trainer.state()))
-        position, state = processes.as_leader(lambda: _saved(folder) if earlier else (Position(), None))
+        position, state = processes.as_leader(lambda: _starting_point(folder, earlier))
         if state is not None:
             _restore(trainer, state, folder)
             log.info("Resuming %s from step %s.", path, f"{position.step:,}")
-        record = RunRecord(
-            command=settings.command,
-            numerics_version=settings.numerics_version,
-            status="running",
-            settings=settings,
-            data=data,
-            accuracy=earlier.accuracy if earlier else None,
-            execution=trainer.execution | _other_precision(earlier, trainer),
-            timings=earlier.timings if earlier else Timings(),
-        )
-        writer = Writer()
+        record = _running_record(settings, data, trainer, earlier)
+        writer = Writer()  # which writes nothing. Only the leading process replaces it
         finished_run: FinishedRun | None = None
         first_step = position.step
 
@@ -119,13 +99,12 @@ def train_run(
         with deferred_signals() as stop:
             try:
                 processes.as_leader(begin_writing)
-                status = _train(trainer, settings, position, writer, processes, progress, path.name, until, stop)
+                status = _take_steps(trainer, settings, position, writer, processes, progress, path.name, until, stop)
                 writer.mark(status, position.step)
             except BaseException as error:
-                failed = isinstance(error, Exception)
-                with suppress(OSError):  # the disk may be the very thing that failed
-                    writer.mark("failed" if failed else "interrupted", error=str(error) if failed else None)
-                if failed and finished_run and record.steps_done <= first_step:
+                _record_early_end(writer, error)
+                has_new_checkpoint = record.steps_done > first_step
+                if isinstance(error, Exception) and finished_run and not has_new_checkpoint:
                     with suppress(OSError):
                         finished_run.put_back()
                 if isinstance(error, OSError):
@@ -134,10 +113,54 @@ def train_run(
             processes.maximum(0)  # no process returns before the record is complete
 
 
-def _other_precision(earlier: RunRecord | None, trainer: Trainer) -> dict[str, str | int]:
-    """A run that goes on in another precision has had both, and figures say so."""
-    before = earlier.precisions - {trainer.execution.get("precision")} if earlier and earlier.steps_done else set()
-    return {"earlier_precision": before.pop()} if before else {}
+def _earlier_run(folder: RunFolder, settings: Settings, data: DataRecord, force: bool) -> RunRecord | None:
+    """Return the record of the run to go on from, or None if the run starts afresh."""
+    if force:
+        folder.stored_run()  # refuses what is not ours to replace
+        return None
+    return folder.earlier_run(settings, data)
+
+
+def _lock_unless_done(
+    folder: RunFolder, settings: Settings, data: DataRecord, force: bool, held: ExitStack
+) -> RunRecord | None:
+    """Lock the folder for as long as `held` is open, and return the record of the run to go on from.
+
+    A run that is done is not locked, so its folder may be read-only.
+    """
+    earlier = _earlier_run(folder, settings, data, force)
+    if not needs_training(earlier, settings):
+        return earlier
+    held.enter_context(folder.locked())
+    return _earlier_run(folder, settings, data, force)  # another process may have trained it meanwhile
+
+
+def _running_record(settings: Settings, data: DataRecord, trainer: Trainer, earlier: RunRecord | None) -> RunRecord:
+    """Return the record of a run that is about to train, with what it inherits from its `earlier` record."""
+    execution = dict(trainer.execution)
+    if earlier and earlier.steps_done:
+        other_precisions = earlier.precisions - {execution.get("precision")}
+        if other_precisions:  # the run has then had both, and figures say so
+            execution["earlier_precision"] = other_precisions.pop()
+    return RunRecord(
+        command=settings.command,
+        numerics_version=settings.numerics_version,
+        status="running",
+        settings=settings,
+        data=data,
+        accuracy=earlier.accuracy if earlier else None,
+        execution=execution,
+        timings=earlier.timings if earlier else Timings(),
+    )
+
+
+def _record_early_end(writer: Writer, error: BaseException) -> None:
+    """Mark the run as failed after an error, or as interrupted after a signal."""
+    with suppress(OSError):  # the disk may be the very thing that failed
+        if isinstance(error, Exception):
+            writer.mark("failed", error=str(error))
+        else:
+            writer.mark("interrupted")
 
 
 def _revisit(folder: RunFolder, settings: Settings, tensorboard: bool) -> None:
@@ -154,19 +177,28 @@ def _revisit(folder: RunFolder, settings: Settings, tensorboard: bool) -> None:
         Board(folder).close()
 
 
-def _saved(folder: RunFolder) -> tuple[Position, State | None]:
+def _starting_point(folder: RunFolder, earlier: RunRecord | None) -> tuple[Position, State | None]:
+    """Return the earlier run's checkpoint, or step 0 and no state if there is none."""
     checkpoint = folder.path / CHECKPOINT
-    return load_checkpoint(checkpoint) if checkpoint.exists() else (Position(), None)
+    if earlier and checkpoint.exists():
+        return load_checkpoint(checkpoint)
+    return Position(), None
 
 
 def _restore(trainer: Trainer, state: State, folder: RunFolder) -> None:
-    stored = {name: array.shape for name, array in state.items() if not name.startswith(POOLED)}
-    if stored != {name: array.shape for name, array in trainer.state().items()}:
+    """Load a checkpoint's state into the trainer. Raises BadInput if its arrays have other names or shapes."""
+    stored_shapes = {name: array.shape for name, array in state.items() if not name.startswith(POOLED)}
+    expected_shapes = {name: array.shape for name, array in trainer.state().items()}
+    if stored_shapes != expected_shapes:
         raise BadInput(f"{folder.path / CHECKPOINT} belongs to another network. Start again with --force.")
     trainer.restore(state)
 
 
-def _train(
+def _gets_a_row(step: int, settings: Settings) -> bool:
+    return step == 0 or step == next_row(step - 1, settings)
+
+
+def _take_steps(
     trainer: Trainer,
     settings: Settings,
     position: Position,
@@ -177,10 +209,16 @@ def _train(
     until: float | None,
     stop: StopRequest,
 ) -> Status:
-    """A checkpoint precedes its step's row. So a run that is continued logs just what a longer one would."""
+    """Train from `position` until the run finishes or diverges, and return which it did.
+
+    A checkpoint precedes its step's row. So a run that is continued logs just what a longer one would.
+
+    Raises:
+        Stopped: After a signal, once the checkpoint is saved.
+    """
     note = ""
     while True:
-        if position.step == 0 or position.step == next_row(position.step - 1, settings):
+        if _gets_a_row(position.step, settings):
             measurement = trainer.measure(position.step)
             if not math.isfinite(measurement.loss):
                 return "diverged"
@@ -189,13 +227,15 @@ def _train(
                 writer.shorten(settings)
                 writer.checkpoint(position, trainer)
             writer.log(position, measurement)
-            position.loss_sum, position.loss_count = 0.0, 0
+            position.loss_sum = 0.0
+            position.loss_count = 0
             note = f"accuracy {measurement.accuracy:.2%}"
         progress(Progress(name, position.step, settings.steps, note))
         if position.step >= settings.steps:
             return "finished"
 
-        count = min(trainer.stride, next_row(position.step, settings) - position.step)
+        steps_to_next_row = next_row(position.step, settings) - position.step
+        count = min(trainer.stride, steps_to_next_row)
         began = time.perf_counter()
         losses = trainer.advance(position.step, count).tolist()
         writer.count_training(time.perf_counter() - began)
@@ -207,7 +247,10 @@ def _train(
             if not math.isfinite(loss):
                 return "diverged"
 
-        signal_number = processes.maximum(stop.signal_number)
-        writer.checkpoint(position, trainer, if_due=not signal_number and position.step < settings.steps)
+        signal_number = processes.maximum(stop.signal_number)  # a signal to one process stops them all
+        if signal_number or position.step >= settings.steps:
+            writer.checkpoint(position, trainer)
+        else:
+            writer.checkpoint(position, trainer, if_due=True)
         if signal_number:
             raise Stopped(signal_number)

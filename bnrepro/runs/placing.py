@@ -12,20 +12,21 @@ from pathlib import Path
 from bnrepro.errors import BadInput
 from bnrepro.runs.folder import RECORD, RESULT
 from bnrepro.runs.record import ResultRecord, RunRecord
-from bnrepro.runs.upgrade import former_names, settings_added_since_0_3
+from bnrepro.runs.upgrade import is_derived_name, settings_not_in_former_tags
 from bnrepro.settings import Settings
 
 _TAG_LENGTH = 6  # of the digest that tells a run from another with the same name
 
 
 def _digest(settings: Settings, fingerprint: str, numerics_version: int, leave_out: Collection[str] = ()) -> str:
-    """Of all that tells one run from another. A run can grow, so its steps do not."""
+    """Hash all that tells one run from another. A run can grow, so its steps are left out."""
     values = settings.model_dump(exclude={"steps", *leave_out})
     identity = [settings.command, values, fingerprint, numerics_version]
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
 
 def _digest_in(folder: Path) -> str | None:
+    """Return the digest of the run in that folder, or None if there is no readable run."""
     with suppress(BadInput):  # training names any damage, if it comes to this folder
         record = RunRecord.read(folder / RECORD)
         return _digest(record.settings, record.data.fingerprint, record.numerics_version)
@@ -33,13 +34,11 @@ def _digest_in(folder: Path) -> str | None:
 
 
 def _could_be_derived(name: str, settings: Settings, fingerprint: str) -> bool:
-    """Whether this release, or an earlier one, could have given the run that name. Any other name is the user's."""
-    for leave_out in ((), settings_added_since_0_3(settings.command)):
+    """Return whether bnrepro could have given the run that name, with or without a tag. Any other is the user's."""
+    for leave_out in ((), settings_not_in_former_tags(settings.command)):
         tag = _digest(settings, fingerprint, settings.numerics_version, leave_out)[:_TAG_LENGTH]
         name = name.removesuffix(f"_{tag}")
-    derived = [settings.run_name(fingerprint), *former_names(settings, fingerprint)]
-    # Releases have listed the same settings in different orders.
-    return sorted(name.split("_")) in [sorted(candidate.split("_")) for candidate in derived]
+    return is_derived_name(name, settings, fingerprint)
 
 
 class RunsDirectory:
@@ -56,7 +55,7 @@ class RunsDirectory:
         return folders
 
     def folder_for(self, settings: Settings, fingerprint: str) -> Path:
-        """Where this run is, or where it is to go. A copy that the user has renamed is never taken."""
+        """Return where this run is, or where it is to go. A copy that the user has renamed is never taken."""
         digest = _digest(settings, fingerprint, settings.numerics_version)
         named = self.path / settings.run_name(fingerprint)
         digest_there = _digest_in(named)
@@ -72,6 +71,7 @@ class RunsDirectory:
         return named
 
     def ensemble_folder(self, ensemble: ResultRecord) -> Path:
+        """Return where this ensemble's results are, or where they are to go."""
         for file in sorted(self.path.glob(f"ensemble-of-*/{RESULT}")):
             is_derived = re.fullmatch(r"ensemble-of-\d+_[0-9a-f]{8}", file.parent.name)
             if is_derived and ResultRecord.read(file).subject == ensemble.subject:

@@ -13,7 +13,7 @@ from bnrepro.errors import BadInput
 from bnrepro.files import write_whole
 from bnrepro.models.trainer import PERCENTILE_COLUMNS, QUANTILE_COLUMNS, Measurement, Trainer
 from bnrepro.runs.board import Board
-from bnrepro.runs.checkpoint import Position, save_checkpoint
+from bnrepro.runs.checkpoint import LogMark, Position, save_checkpoint
 from bnrepro.runs.columns import read_metric_columns
 from bnrepro.runs.folder import ACTIVATIONS, CHECKPOINT, GRADIENTS, METRICS, QUANTILES, RECORD, TIMING, RunFolder
 from bnrepro.runs.record import RunRecord, Status, Timings
@@ -22,73 +22,102 @@ from bnrepro.runs.target import rows_to_show
 from bnrepro.settings import Settings
 
 # Seconds between checkpoints. Within these bounds, saving gets 1% of the time.
-_SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 60.0
+_SHORTEST_WAIT = 1.0
+_LONGEST_WAIT = 60.0
+_BYTES_AT_A_TIME = 2**20
+
 LOGS = (METRICS, ACTIVATIONS, QUANTILES, GRADIENTS)
 TIMING_COLUMNS = ("step", "seconds")
 
 
 class _Log:
-    def __init__(self, path: Path, kept: tuple[int, str] | None) -> None:
-        self.path, self.size, self.digest = path, 0, hashlib.sha256()
-        size, digest = kept or self.mark()
-        if size and path.exists():
+    """A CSV file that only grows. It keeps its size and digest, so that a checkpoint can tell if it was changed."""
+
+    def __init__(self, path: Path, kept: LogMark | None) -> None:
+        """Go on from the mark that a checkpoint has kept, or from an empty log if there is none."""
+        self.path = path
+        self.size = 0
+        self.digest = hashlib.sha256()
+        if not kept:
+            return
+        kept_size, kept_digest = kept
+        if kept_size and path.exists():
             with path.open("rb") as file:
-                while block := file.read(min(2**20, size - self.size)):
-                    self._count(block)
-        if self.mark() != (size, digest):
+                while block := file.read(min(_BYTES_AT_A_TIME, kept_size - self.size)):
+                    self._add_to_mark(block)
+        if self.mark() != (kept_size, kept_digest):
             raise BadInput(
                 f"{path} was changed or removed after the checkpoint, so the run cannot go on. "
                 "Restore the file, or start again with --force."
             )
 
-    def _count(self, block: bytes) -> None:
+    def _add_to_mark(self, block: bytes) -> None:
         self.size += len(block)
         self.digest.update(block)
 
-    def mark(self) -> tuple[int, str]:
+    def mark(self) -> LogMark:
+        """Return the size and the SHA-256 of the log so far."""
         return self.size, self.digest.hexdigest()
 
     def append(self, header: list[str], lines: str) -> None:
-        block = (lines if self.size else ",".join(header) + "\n" + lines).encode()
+        """Add the lines, after the header if they are the first."""
+        if self.size == 0:
+            lines = ",".join(header) + "\n" + lines
+        block = lines.encode()
         with self.path.open("ab") as file:
             file.write(block)
-        self._count(block)
+        self._add_to_mark(block)
+
+
+def _as_cell(value: float | None) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, int):
+        return str(value)
+    return as_logged(value)
 
 
 class Logs:
-    def __init__(self, folder: Path, kept: Mapping[str, tuple[int, str]]) -> None:
+    """Appends rows to a run's logs: its metrics, activations, quantiles and gradients."""
+
+    def __init__(self, folder: Path, kept: Mapping[str, LogMark]) -> None:
         """Go on from the checkpoint that `kept` comes from. Raises BadInput if a log has changed since."""
         self.logs = {name: _Log(folder / name, kept.get(name)) for name in LOGS}
 
     def drop_rows_after_the_checkpoint(self) -> None:
+        """Cut each log back to the size that the checkpoint has kept."""
         for log in self.logs.values():
             if log.path.exists():
                 os.truncate(log.path, log.size)
 
     def write_metrics(self, row: Mapping[str, float | None]) -> dict[str, str]:
-        """Returns the cells as they were written."""
-        cells = {name: "" if v is None else str(v) if isinstance(v, int) else as_logged(v) for name, v in row.items()}
+        """Add a row to metrics.csv, and return its cells as they were written."""
+        cells = {name: _as_cell(value) for name, value in row.items()}
         self.logs[METRICS].append(list(cells), ",".join(cells.values()) + "\n")
         return cells
 
     def write_activations(self, step: int, percentiles: Mapping[int, np.ndarray]) -> None:
-        lines = [
-            f"{step},{layer},{unit},{low:.5g},{median:.5g},{high:.5g}\n"
-            for layer, units in percentiles.items()
-            for unit, (low, median, high) in enumerate(units.tolist())
-        ]
+        """Add a row for each unit. `percentiles` has an array [unit, percentile] for each layer."""
+        lines = []
+        for layer, units in percentiles.items():
+            for unit, (low, median, high) in enumerate(units.tolist()):
+                lines.append(f"{step},{layer},{unit},{low:.5g},{median:.5g},{high:.5g}\n")
         if lines:
             self.logs[ACTIVATIONS].append(["step", "layer", "unit", *PERCENTILE_COLUMNS], "".join(lines))
 
     def write_quantiles(self, step: int, quantiles: np.ndarray) -> None:
+        """Add a row with the quantiles of one unit's input."""
         cells = ",".join(f"{value:.5g}" for value in quantiles.tolist())
         self.logs[QUANTILES].append(["step", *QUANTILE_COLUMNS], f"{step},{cells}\n")
 
     def write_gradients(self, step: int, gradients: np.ndarray) -> None:
-        lines = [f"{step},{n},{norm:.5g},{share:.4g}\n" for n, (norm, share) in enumerate(gradients.tolist(), start=1)]
+        """Add a row for each hidden layer, with its gradient's norm and its saturated share."""
+        lines = []
+        for layer, (norm, saturated) in enumerate(gradients.tolist(), start=1):
+            lines.append(f"{step},{layer},{norm:.5g},{saturated:.4g}\n")
         self.logs[GRADIENTS].append(["step", "layer", "gradient_norm", "saturated"], "".join(lines))
 
-    def sync(self) -> dict[str, tuple[int, str]]:
+    def sync(self) -> dict[str, LogMark]:
         """Put the logs on the disk, and return what a checkpoint needs to know of them."""
         for log in self.logs.values():
             if log.size:
@@ -98,36 +127,41 @@ class Logs:
 
 
 class Writer:
-    """The part of every process but the first: it writes nothing."""
+    """What the loop writes through. This one writes nothing, and serves every process but the leading one."""
 
     def count_training(self, seconds: float) -> None:
-        pass
+        """Add to the time that went into updates."""
 
     def would_reach(self, target: float, measurement: Measurement) -> bool:
+        """Return whether the accuracy has reached the target, once this measurement is logged."""
         return False
 
     def shorten(self, settings: Settings) -> None:
-        pass
+        """Take these settings, which have fewer steps, as the run's own."""
 
     def log(self, position: Position, measurement: Measurement) -> None:
-        pass
+        """Add this step's rows to the logs."""
 
     def checkpoint(self, position: Position, trainer: Trainer, if_due: bool = False) -> None:
-        pass
+        """Save a checkpoint. With `if_due`, do so only if enough time has passed since the last."""
 
     def mark(self, status: Status, step: int | None = None, error: str | None = None) -> None:
-        pass
+        """Write the status into run.json. Without a `step`, the steps done stay as they are."""
 
 
 class FolderWriter(Writer):
+    """Writes the run's record, logs and checkpoints into its folder."""
+
     board: Board | None = None
 
     def __init__(self, folder: RunFolder, record: RunRecord, position: Position, tensorboard: bool = False) -> None:
-        self.folder, self.record = folder, record
+        self.folder = folder
+        self.record = record
         self.logs = Logs(folder.path, position.logs)
         self.began = time.monotonic() - record.timings.seconds
         self.next_checkpoint = time.monotonic() + _SHORTEST_WAIT
-        record.timings.started = record.timings.started or datetime.now(UTC).isoformat(timespec="seconds")
+        if not record.timings.started:
+            record.timings.started = datetime.now(UTC).isoformat(timespec="seconds")
         folder.remove_partial_files()
         self.mark("running", position.step)  # first, so that a run which says that it is finished never lacks a row
         self.logs.drop_rows_after_the_checkpoint()
@@ -138,23 +172,29 @@ class FolderWriter(Writer):
         self.clock.seconds += seconds
 
     def would_reach(self, target: float, measurement: Measurement) -> bool:
-        """Judged on the digits that the log will hold, as its readers will."""
+        # Judged on the digits that the log will hold, as its readers will.
         logged = read_metric_columns(self.folder.path / METRICS, complete=False)["accuracy"]
-        return bool(rows_to_show(np.append(logged, float(as_logged(measurement.accuracy))), target))
+        latest = float(as_logged(measurement.accuracy))
+        return rows_to_show(np.append(logged, latest), target) is not None
 
     def shorten(self, settings: Settings) -> None:
         self.record.settings = settings
 
     def log(self, position: Position, measurement: Measurement) -> None:
-        train_loss = position.loss_sum / position.loss_count if position.loss_count else None
-        row = {"step": position.step, "accuracy": measurement.accuracy, "loss": measurement.loss}
+        row = {
+            "step": position.step,
+            "accuracy": measurement.accuracy,
+            "loss": measurement.loss,
+            "train_loss": position.loss_sum / position.loss_count if position.loss_count else None,
+            **measurement.columns,
+        }
         self.record.accuracy = measurement.accuracy
         self.logs.write_activations(position.step, measurement.percentiles)
         if measurement.quantiles is not None:
             self.logs.write_quantiles(position.step, measurement.quantiles)
         if measurement.gradients is not None:
             self.logs.write_gradients(position.step, measurement.gradients)
-        cells = self.logs.write_metrics({**row, "train_loss": train_loss, **measurement.columns})
+        cells = self.logs.write_metrics(row)
         self.clock.log(position.step)
         if self.board:
             self.board.add(cells.items())
@@ -169,7 +209,8 @@ class FolderWriter(Writer):
         save_checkpoint(self.folder.path / CHECKPOINT, position, trainer.state())
         self.mark("running", position.step)
         ended = time.monotonic()
-        self.next_checkpoint = ended + min(max(100 * (ended - began), _SHORTEST_WAIT), _LONGEST_WAIT)
+        wait = 100 * (ended - began)
+        self.next_checkpoint = ended + min(max(wait, _SHORTEST_WAIT), _LONGEST_WAIT)
 
     def mark(self, status: Status, step: int | None = None, error: str | None = None) -> None:
         if self.board and status != "running":
@@ -177,8 +218,10 @@ class FolderWriter(Writer):
             self.board = None
         if status == "finished":
             self.logs.sync()
-        self.record.status, self.record.error = status, error
-        self.record.steps_done = self.record.steps_done if step is None else step
+        self.record.status = status
+        self.record.error = error
+        if step is not None:
+            self.record.steps_done = step
         self.record.timings.seconds = round(time.monotonic() - self.began, 2)
         self.record.write(self.folder.path / RECORD)
 
@@ -192,10 +235,11 @@ class FinishedRun:
         self.last_rows: dict[str, tuple[int, bytes]] = {}  # of each log: where they start, and their bytes
         for name in LOGS:
             if (folder / name).exists():
-                start = position.logs[name][0] if name in position.logs else 0
+                start, _ = position.logs.get(name, (0, ""))
                 self.last_rows[name] = start, self._read_from(name, start)
 
     def put_back(self) -> None:
+        """Restore the files to what they held when the run was finished."""
         for name, (start, rows) in self.last_rows.items():
             if self._read_from(name, start) != rows:
                 with (self.folder / name).open("r+b") as file:
@@ -218,22 +262,29 @@ class TrainingClock:
     def __init__(self, folder: Path, step: int, timings: Timings) -> None:
         """Go on from the checkpoint at `step`, and drop the rows that were logged after it."""
         self.path = folder / TIMING
-        rows = _rows_before(self.path, step) if step and self.path.exists() else []
-        # Without its time of training, a run's whole time is the nearest to go on from.
-        recorded = timings.seconds if timings.training_seconds is None else timings.training_seconds
-        self.seconds = max([recorded, *(seconds for _, seconds in rows)]) if step else 0.0
+        self.seconds = 0.0
+        rows = []
+        if step > 0:
+            if self.path.exists():
+                rows = _timing_rows_before(self.path, step)
+            logged_seconds = [seconds for _, seconds in rows]
+            self.seconds = max([timings.training_seconds or 0.0, *logged_seconds])
         write_whole(self.path, to_csv(TIMING_COLUMNS, rows))
 
     def log(self, step: int) -> None:
+        """Add a row with the seconds of training so far."""
         with self.path.open("ab") as file:
             file.write(f"{step},{round(self.seconds, 3)}\n".encode())
 
 
-def _rows_before(path: Path, step: int) -> list[tuple[int, float]]:
+def _timing_rows_before(path: Path, first_dropped_step: int) -> list[tuple[int, float]]:
+    """Return the step and the seconds of each earlier row in a timing.csv."""
     header, cells, last_may_be_cut = read_cells(path, TIMING_COLUMNS)
     whole_rows = cells[:-1] if last_may_be_cut else cells
+    step_column = header.index("step")
+    seconds_column = header.index("seconds")
     try:
-        rows = [(int(row[header.index("step")]), float(row[header.index("seconds")])) for row in whole_rows]
+        rows = [(int(row[step_column]), float(row[seconds_column])) for row in whole_rows]
     except ValueError:
         raise refuse(path, "its steps and seconds are not all plain numbers") from None
-    return [row for row in rows if row[0] < step]
+    return [(step, seconds) for step, seconds in rows if step < first_dropped_step]

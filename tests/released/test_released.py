@@ -1,5 +1,6 @@
 """Each folder here was written by the release that it is named after. `continued` has the logs as that went on."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from bnrepro.models.lstm.settings import LstmSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.runs.discovery import find
 from bnrepro.runs.execution import Execution
+from bnrepro.runs.groups import group_runs
 from bnrepro.runs.loop import train
+from bnrepro.runs.run import Run
 from tests.helpers import logs, write_photos, write_sweep
 
 RUNS = Path("results/runs")
@@ -52,6 +55,17 @@ def test_mnist_runs_continue(idx, release, values, caplog):
     caplog.set_level("INFO")
     assert_went_on_as_released(release, train(MnistSettings(steps=130, **values), idx))
     assert "Resuming" in caplog.text
+
+
+@pytest.mark.parametrize("left_by_a_later_release", [{}, {"training_seconds": None}])
+def test_the_clock_of_a_run_from_0_1_goes_on_from_its_whole_time(idx, left_by_a_later_release):
+    copy("0.1.0")
+    [file] = RUNS.glob("mnist-bn_*/run.json")
+    record = json.loads(file.read_text())
+    record["timings"] |= {"seconds": 1000.0, **left_by_a_later_release}
+    file.write_text(json.dumps(record))
+    run = Run.open(train(MnistSettings(steps=130, preset="plain", eval_every=60, bn=True), idx))
+    assert run.timing.index[0] == record["steps_done"] and run.timing["seconds"].iloc[0] == 1000
 
 
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
@@ -91,7 +105,9 @@ def test_folders_from_0_3_open_and_say_whose_defaults_they_have(idx, no_workers)
     copy("0.3.0")
     assert [run.status for run in find().runs] == ["finished"] * 8
     caption = " ".join(bnrepro.plot("fig2", where="preset=small").get_supxlabel().split())
-    assert "no side tower, the defaults of bnrepro 0.3" in caption
+    assert "side tower" in caption and "bnrepro 0.3" in caption
+    small = group_runs(find(where=["preset=small"]).runs)
+    assert {(group.former_release, group.facts["side_tower"]) for group in small} == {("0.3", False)}
     grid = write_sweep("[settings]\nsteps = 1\ndepth = 1\nwidth = 4\n[grid]\nbn = [false, true]")
     assert run_sweep(grid, data=idx).trained == 0
 
