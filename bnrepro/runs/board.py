@@ -10,11 +10,14 @@ from bnrepro.runs.tables import read_cells
 
 
 def check_installed() -> None:
+    """Raise BadInput if TensorBoard is not installed."""
     if not importlib.util.find_spec("tensorboard"):
         raise BadInput('--tensorboard needs TensorBoard. In the checkout, run: pip install ".[tensorboard]"')
 
 
 class Board:
+    """Writes a run's metrics as TensorBoard's events."""
+
     def __init__(self, folder: RunFolder) -> None:
         """Start afresh from the rows logged so far, so that no step is there twice after a resume."""
         from tensorboard.summary import Writer
@@ -27,11 +30,12 @@ class Board:
                 self.add(zip(header, row, strict=True))
 
     def add(self, cells: Iterable[tuple[str, str]]) -> None:
-        """A row, as the text that the CSV has."""
+        """Add a row, given as pairs of a column's name and its text in the CSV."""
         row = dict(cells)
         step = int(float(row.pop("step")))
         for name, cell in row.items():
-            if math.isfinite(value := _number(cell)):
+            value = _number_or_nan(cell)
+            if math.isfinite(value):
                 self.writer.add_scalar(name, value, step)
         self.writer.flush()
 
@@ -39,7 +43,7 @@ class Board:
         self.writer.close()
 
 
-def _number(cell: str) -> float:
+def _number_or_nan(cell: str) -> float:
     try:
         return float(cell)
     except ValueError:  # a blank, or a note of the user's

@@ -27,7 +27,7 @@ _CELLS_AT_A_TIME = 100_000
 
 
 def read_metric_columns(path: Path, complete: bool, scored: bool = True) -> Columns:
-    """The columns of a metrics.csv. Unless it is `scored`, only `step` is required or checked."""
+    """Return the columns of a metrics.csv. Unless it is `scored`, only `step` is required or checked."""
     if not scored:
         return read_columns(path, complete, keys=["step"])
     metrics = read_columns(path, complete, keys=["step"], values=["accuracy", "loss"], known=_METRICS)
@@ -41,55 +41,72 @@ def read_metric_columns(path: Path, complete: bool, scored: bool = True) -> Colu
 def read_columns(
     path: Path, complete: bool, keys: Sequence[str], values: Sequence[str] = (), known: Collection[str] = ()
 ) -> Columns:
-    """Every column of numbers, in the order of `keys`: whole numbers, which together tell the rows apart.
+    """Return every column of numbers, sorted by `keys`: whole numbers, which together tell the rows apart.
 
     The file must have `keys` and `values`, and may have the `known` columns. Any other column is the user's: it may
     have blanks, and is left out if it holds text.
     """
     checked = {*keys, *values, *known}
-    columns = _numbers(path, complete, [*keys, *values], checked)
+    columns = _parse_numbers(path, complete, [*keys, *values], checked)
     for name, column in columns.items():
         if name in checked and name not in _MAY_BE_BLANK and not np.isfinite(column).all():
             raise refuse(path, f"a row has no {name}")
     for name in keys:
-        if (wrong := (np.floor(columns[name]) != columns[name]) | (columns[name] < 0) | (columns[name] > 2**53)).any():
-            raise refuse(path, f"its {name} {columns[name][wrong][0]:g} is not a whole number")
+        columns[name] = _as_whole_numbers(path, name, columns[name])
 
-    places = [columns[name].astype(int) for name in keys]
-    order = slice(None) if _is_in_order(places) else np.lexsort(places[::-1])
-    columns = {name: column[order].astype(int) if name in keys else column[order] for name, column in columns.items()}
-    repeated = np.logical_and.reduce([columns[name][1:] == columns[name][:-1] for name in keys])
+    key_columns = [columns[name] for name in keys]
+    if _is_in_order(key_columns):
+        return columns
+    order = np.lexsort(key_columns[::-1])  # lexsort takes its most important key last
+    columns = {name: column[order] for name, column in columns.items()}
+    same_as_next_row = [columns[name][1:] == columns[name][:-1] for name in keys]
+    repeated = np.logical_and.reduce(same_as_next_row)
     if repeated.any():
         raise refuse(path, f"it has step {columns['step'][repeated.argmax()]} twice")
     return columns
 
 
+def _as_whole_numbers(path: Path, name: str, column: np.ndarray) -> np.ndarray:
+    """Return the column as integers. Raises BadInput for a fraction, or a number that is negative or too large."""
+    wrong = (np.floor(column) != column) | (column < 0) | (column > 2**53)
+    if wrong.any():
+        raise refuse(path, f"its {name} {column[wrong][0]:g} is not a whole number")
+    return column.astype(int)
+
+
 def _is_in_order(keys: Sequence[np.ndarray]) -> bool:
-    """As bnrepro writes a log. Looking takes a tenth of the time of sorting."""
+    """Return whether the keys rise strictly, as bnrepro writes them. Looking takes a tenth of the time of sorting."""
     rises = np.zeros(max(0, len(keys[0]) - 1), int)
     for key in keys:
-        rises = np.where(rises, rises, np.diff(key))
+        rises = np.where(rises, rises, np.diff(key))  # a later key decides only where the earlier ones tie
     return bool((rises > 0).all())
 
 
-def _numbers(path: Path, complete: bool, required: list[str], checked: set[str]) -> Columns:
+def _parse_numbers(path: Path, complete: bool, required: list[str], checked: set[str]) -> Columns:
+    """Return the log's columns in the file's order, without a last row that was cut off."""
     content = read_log(path) if path.exists() else b""
     table = LogTable(path, content, required, checked)
-    if table.last_may_be_cut and (last_line := 1 + max(content.rfind(b"\n"), content.rfind(b"\r"))):
+    last_line_start = 1 + max(content.rfind(b"\n"), content.rfind(b"\r")) if table.last_may_be_cut else 0
+    if last_line_start > 0:
         # Some editors leave out the last line end, so in a complete log only a missing number shows a cut.
-        lacks_a_number = content.endswith(b",") and content.count(b",", last_line) < table.least_cells
+        lacks_a_number = content.endswith(b",") and content.count(b",", last_line_start) < table.least_cells
         if not complete or lacks_a_number:
-            content = content[:last_line]
+            content = content[:last_line_start]
             table = LogTable(path, content, required, checked)
-    columns = _all_at_once(table, content) or _cell_by_cell(table, checked)
-    spelling = dict(zip(table.header, table.titles, strict=True))
-    return {name if name in checked else spelling[name]: column for name, column in columns.items()}
+
+    columns = _parse_at_once(table, content)
+    if columns is None:
+        columns = _parse_cell_by_cell(table, checked)
+    # The user's own columns keep their spelling.
+    titles = dict(zip(table.header, table.titles, strict=True))
+    return {name if name in checked else titles[name]: column for name, column in columns.items()}
 
 
-def _all_at_once(table: LogTable, content: bytes) -> Columns | None:
-    """The quick way, for a log that is as bnrepro wrote it. None for any other."""
+def _parse_at_once(table: LogTable, content: bytes) -> Columns | None:
+    """Parse a log that is as bnrepro wrote it, which is quick. Return None for any other."""
     header = ",".join(table.titles).encode() + b"\n"
-    if not (is_as_written(content) and content.startswith(header) and content[len(header) : len(header) + 1].isdigit()):
+    after_header = content[len(header) : len(header) + 1]
+    if not (is_as_written(content) and content.startswith(header) and after_header.isdigit()):
         return None
     try:
         if "unit" in table.header:  # the one long log. pandas takes a quarter of the time, and its reader needs it
@@ -104,12 +121,14 @@ def _all_at_once(table: LogTable, content: bytes) -> Columns | None:
         return None
 
 
-def _cell_by_cell(table: LogTable, checked: set[str]) -> Columns:
-    """The way that allows for a spreadsheet, and can name the cell at fault."""
+def _parse_cell_by_cell(table: LogTable, checked: set[str]) -> Columns:
+    """Parse a log that may have been through a spreadsheet. A refusal names the cell at fault."""
     blocks = {name: [np.empty(0)] for name in table.header}
     rows = iter(table)
-    while block := list(islice(rows, 1 + _CELLS_AT_A_TIME // len(table.header))):
-        for name, cells in zip(table.header, zip(*block, strict=True), strict=True):
+    rows_at_a_time = 1 + _CELLS_AT_A_TIME // len(table.header)
+    while block := list(islice(rows, rows_at_a_time)):
+        cells_by_column = zip(*block, strict=True)
+        for name, cells in zip(table.header, cells_by_column, strict=True):
             if name not in blocks:
                 continue
             try:
@@ -118,10 +137,12 @@ def _cell_by_cell(table: LogTable, checked: set[str]) -> Columns:
                 if name in checked:
                     raise refuse(table.path, f"its {name} {fault}") from None
                 del blocks[name]  # a column of the user's own notes is no fault
+    # Each column's blocks are freed as soon as they are joined.
     return {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
 
 
 def _number(cell: str) -> float:
+    """Return the cell's number, or NaN if it is blank. The ValueError's text completes a refusal."""
     try:
         return float(cell or "nan")
     except ValueError:
@@ -130,33 +151,36 @@ def _number(cell: str) -> float:
 
 
 def read_timing(path: Path, complete: bool) -> "pd.DataFrame":
-    """The column `seconds`, indexed by step."""
+    """Return the column `seconds`, indexed by step."""
     return by_step(read_columns(path, complete, keys=["step"], values=["seconds"]))
 
 
 def read_activations(path: Path, complete: bool) -> "pd.DataFrame":
-    """A row for each step, layer and unit, with its percentiles. Layers may differ in width."""
+    """Return a row for each step, layer and unit, with its percentiles. Layers may differ in width."""
     columns = read_columns(path, complete, keys=["step", "layer", "unit"], values=PERCENTILE_COLUMNS)
     return _whole_steps(path, columns, "units")
 
 
 def read_tracked_activations(path: Path, complete: bool) -> "pd.DataFrame":
-    """The same for a user's model, where a step has only the layers that ran in it."""
+    """Return the activations of a user's model, where a step has only the layers that ran in it."""
     table = _frame(read_columns(path, complete, keys=["step", "layer", "unit"], values=PERCENTILE_COLUMNS))
-    units = table.groupby(["step", "layer"])["unit"].transform("size")
-    whole = units == units.groupby(table["layer"]).transform("max")
-    if (cut := table["step"][~whole].min()) < table["step"].max():
-        raise refuse(path, f"step {cut} lacks some of the units")
+    units_logged = table.groupby(["step", "layer"])["unit"].transform("size")
+    layer_width = units_logged.groupby(table["layer"]).transform("max")
+    whole = units_logged == layer_width
+    first_partial_step = table["step"][~whole].min()
+    if first_partial_step < table["step"].max():  # only the last step may be half written
+        raise refuse(path, f"step {first_partial_step} lacks some of the units")
     return table[whole]
 
 
 def read_gradients(path: Path, complete: bool) -> "pd.DataFrame":
-    """A row for each step and layer, with `gradient_norm` and `saturated`. Either may be blank."""
+    """Return a row for each step and layer, with `gradient_norm` and `saturated`. Either may be blank."""
     columns = read_columns(path, complete, keys=["step", "layer"], values=["gradient_norm", "saturated"])
     return _whole_steps(path, columns, "layers")
 
 
 def by_step(columns: Columns) -> "pd.DataFrame":
+    """Return the columns as a table that is indexed by step."""
     import pandas as pd
 
     values = {name: column for name, column in columns.items() if name != "step"}
@@ -170,14 +194,15 @@ def _frame(columns: Columns) -> "pd.DataFrame":
 
 
 def _whole_steps(path: Path, columns: Columns, parts: str) -> "pd.DataFrame":
-    """Every step has as many rows as the others, but the last may be half written, and is then left out."""
-    steps, rows = np.unique(columns["step"], return_counts=True)
-    whole = rows == rows.max(initial=0)
+    """Return the table without a half-written last step. Raises BadInput if an earlier one lacks some `parts`."""
+    steps, row_counts = np.unique(columns["step"], return_counts=True)
+    whole = row_counts == row_counts.max(initial=0)
     if not whole[:-1].all():
         raise refuse(path, f"step {steps[whole.argmin()]} lacks some of the {parts}")
-    return _frame({name: column[: rows[whole].sum()] for name, column in columns.items()})
+    rows_kept = row_counts[whole].sum()
+    return _frame({name: column[:rows_kept] for name, column in columns.items()})
 
 
 def read_quantiles(path: Path, complete: bool) -> "pd.DataFrame":
-    """One unit's input at every twentieth of its distribution, indexed by step."""
+    """Return one unit's input at every twentieth of its distribution, indexed by step."""
     return by_step(read_columns(path, complete, keys=["step"], values=QUANTILE_COLUMNS))[QUANTILE_COLUMNS]

@@ -25,7 +25,7 @@ class NotRun(Exception):
 
 
 class Undecided(Exception):
-    """They are there, but cannot settle the claim. The message says why."""
+    """The runs or measurements are there, but cannot settle the claim. The message says why."""
 
 
 @dataclass
@@ -43,14 +43,17 @@ class Sample:
 
 
 class Evidence:
+    """The groups of runs that claims choose from. A race's runs are not among them."""
+
     def __init__(self, found: Found) -> None:
         self.found = found
         self.groups = group_runs(run for run in (*found.runs, *found.absent) if not run.in_race)
 
     def variants(self, *names: str) -> list[Group]:
-        """Each variant's group at default settings, else its only group."""
+        """Return each variant's group at default settings, else its only group. Raises NotRun if one has none."""
         # A group whose BN was switched is a control, and no stand-in for its variant.
-        chosen = group_of_each_variant([group for group in self.groups if "norm" not in group.changes], names)
+        candidates = [group for group in self.groups if "norm" not in group.changes]
+        chosen = group_of_each_variant(candidates, names)
         if len(chosen) < len(names):
             raise NotRun
         return list(chosen.values())
@@ -58,15 +61,18 @@ class Evidence:
     def groups_at(
         self, *settings: Mapping[str, Any], command: str = MnistSettings.command, plain: bool = True
     ) -> list[Group]:
-        """A group of that command's runs for each set of values, all alike in every other setting.
+        """Return a group of that command's runs for each set of values, all alike in every other setting.
 
         MNIST's are at the plain preset, which no fit has touched. Without `plain` they are at the default one.
         """
-        wanted = list(map(with_norm, settings))
-        varied = list(dict.fromkeys(key for each in wanted for key in each))
+        wanted = [with_norm(values) for values in settings]
+        varied: list[str] = []
+        for values in wanted:
+            varied += [key for key in values if key not in varied]
+        of_command = [group for group in self.groups if group.facts["command"] == command]
         candidates = []
-        for family in families([group for group in self.groups if group.facts["command"] == command], *varied):
-            matched = [next((g for g in family if each.items() <= g.facts.items()), None) for each in wanted]
+        for family in families(of_command, *varied):
+            matched = [_first_group_with(values, family) for values in wanted]
             if all(matched):
                 candidates.append([group for group in matched if group])
         if not candidates:
@@ -74,41 +80,80 @@ class Evidence:
         return choose(candidates, "this comparison", varied, plain_preset_first if plain else None)
 
     def mnist_pair(self, plain: bool = True, **settings: Any) -> list[Group]:
-        """Without BN, and with."""
+        """Return the MNIST groups with these settings: the one without BN, and the one with it."""
         return self.groups_at({"bn": False, **settings}, {"bn": True, **settings}, plain=plain)
 
     def narrowed(self, **facts: Any) -> "Evidence":
-        """The evidence of those runs alone that have these settings."""
+        """Return the evidence of those runs alone that have these settings."""
         narrowed = copy.copy(self)
         narrowed.groups = [group for group in self.groups if facts.items() <= group.facts.items()]
         return narrowed
 
 
+def _first_group_with(values: Mapping[str, Any], groups: Sequence[Group]) -> Group | None:
+    for group in groups:
+        if values.items() <= group.facts.items():
+            return group
+    return None
+
+
 def paired(groups: Sequence[Group], usable: Callable[[Run], object] = bool) -> tuple[list[list[Run]], list[str]]:
-    """For each seed that is complete and usable in every group, its runs; and notes on the seeds left out."""
-    runs = [run for group in groups for run in group.runs]
-    unfinished = [run for run in runs if not run.complete]
-    if damaged := [run.damage for run in unfinished if run.damage]:
-        raise Undecided(damaged[0] + (f"\n{len(damaged) - 1} more of these runs lack rows." if damaged[1:] else ""))
-    if owed := [run for run in unfinished if run.sweep]:
+    """Pair the groups' runs by seed.
+
+    Returns:
+        For each seed that is complete and usable in every group, its run in each. Then notes on the seeds.
+
+    Raises:
+        NotRun: If a group has no usable run, and none is on its way.
+        Undecided: If runs are damaged, a sweep is incomplete, or the groups share no seed.
+    """
+    unfinished = []
+    for group in groups:
+        unfinished += [run for run in group.runs if not run.complete]
+    _refuse_damaged_or_owed(unfinished)
+    usable_runs = [_usable_seeds(group, usable) for group in groups]
+    if not all(usable_runs) and not unfinished:
+        raise NotRun
+
+    notes = []
+    if unfinished:
+        notes.append(f"Left out as unfinished: {first_few([run.name for run in unfinished])}.")
+    seeds_of_groups = [set(by_seed) for by_seed in usable_runs]
+    shared_seeds = set.intersection(*seeds_of_groups)
+    if not shared_seeds:
+        raise Undecided(" ".join(["No seed is complete in every group.", *notes]))
+    unpaired_seeds = set.union(*seeds_of_groups) - shared_seeds
+    if unpaired_seeds:
+        names = first_few([str(seed) for seed in sorted(unpaired_seeds)])
+        notes.append(DetailNote(f"Left out, since some of the groups lack them: seeds {names}."))
+
+    pairs = []
+    diverged = []
+    for seed in sorted(shared_seeds):
+        runs = [by_seed[seed] for by_seed in usable_runs]
+        pairs.append(runs)
+        diverged += [run.name for run in runs if run.diverged]
+    if diverged:
+        notes.append(f"Diverged: {first_few(diverged)}.")
+    return pairs, notes
+
+
+def _refuse_damaged_or_owed(unfinished: Sequence[Run]) -> None:
+    """Raise Undecided if one of these runs lacks rows, or belongs to a sweep. Those cannot just be left out."""
+    damages = [run.damage for run in unfinished if run.damage]
+    if damages:
+        message = damages[0]
+        if len(damages) > 1:
+            message += f"\n{len(damages) - 1} more of these runs lack rows."
+        raise Undecided(message)
+    owed = [run for run in unfinished if run.sweep]
+    if owed:
         names = first_few([f"{run.name} ({run.status})" for run in owed])
         raise Undecided(f"The sweep {owed[0].sweep} is incomplete: {names}.")
-    by_seed = [_usable_seeds(group, usable) for group in groups]
-    seeds = sorted(set.intersection(*map(set, by_seed)))
-    notes = [f"Left out as unfinished: {first_few([run.name for run in unfinished])}."] if unfinished else []
-    if not all(by_seed) and not unfinished:
-        raise NotRun
-    if not seeds:
-        raise Undecided(" ".join(["No seed is complete in every group.", *notes]))
-    if unpaired := sorted(set().union(*by_seed).difference(seeds)):
-        names = first_few([str(seed) for seed in unpaired])
-        notes.append(DetailNote(f"Left out, since some of the groups lack them: seeds {names}."))
-    if diverged := [each[seed].name for seed in seeds for each in by_seed if each[seed].diverged]:
-        notes.append(f"Diverged: {first_few(diverged)}.")
-    return [[each[seed] for each in by_seed] for seed in seeds], notes
 
 
 def _usable_seeds(group: Group, usable: Callable[[Run], object]) -> dict[int, Run]:
+    """Return a complete and usable run for each seed. A copy stands in for a run that is not."""
     by_seed: dict[int, Run] = {}
     for run in (*group.runs, *group.copies):
         if run.settings.seed not in by_seed and run.complete and usable(run):
@@ -117,5 +162,8 @@ def _usable_seeds(group: Group, usable: Callable[[Run], object]) -> dict[int, Ru
 
 
 def finding(run: Run, experiment: str, quantity: str, condition: str = "") -> float | None:
-    wanted = experiment, condition, quantity
-    return next((each.value for each in run.findings if each[1:4] == wanted), None)
+    """Return the value that an experiment has measured on the run, or None if it has not."""
+    for row in run.findings:
+        if (row.experiment, row.condition, row.quantity) == (experiment, condition, quantity):
+            return row.value
+    return None

@@ -8,7 +8,10 @@ from bnrepro.settings import Checked
 
 
 class Execution(Checked):
-    """These are recorded, but may change when a run resumes. A kind of run says which of them it takes."""
+    """The device, engine, precision and threads of a run.
+
+    They are recorded, but may change when a run resumes. A kind of run says which of them it takes.
+    """
 
     device: str = Field(
         default="auto",

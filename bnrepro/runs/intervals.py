@@ -12,49 +12,64 @@ FEWEST_SEEDS = 3  # for an interval
 
 
 def t_interval(values: np.ndarray) -> tuple[float, float]:
-    half_width = scipy.special.stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / math.sqrt(len(values))
+    """Return Student's 95% interval for the mean."""
+    critical_t = scipy.special.stdtrit(len(values) - 1, 0.975)
+    half_width = critical_t * values.std(ddof=1) / math.sqrt(len(values))
     return float(values.mean() - half_width), float(values.mean() + half_width)
 
 
 class RatioEstimate(NamedTuple):
+    """A ratio, with the ends of its 95% interval where there is one."""
+
     ratio: float
-    low: float | None  # the ends of the 95% interval, where there is one
+    low: float | None
     high: float | None
 
 
 def ratio_with_interval(ratios: np.ndarray) -> RatioEstimate:
-    """The geometric mean, and its interval if there are enough ratios."""
+    """Return the geometric mean, and its interval if there are enough ratios."""
     logarithms = np.log(ratios)
-    low, high = map(math.exp, t_interval(logarithms)) if len(ratios) >= FEWEST_SEEDS else (None, None)
-    return RatioEstimate(math.exp(logarithms.mean()), low, high)
+    ratio = math.exp(logarithms.mean())
+    if len(ratios) < FEWEST_SEEDS:
+        return RatioEstimate(ratio, None, None)
+    low, high = t_interval(logarithms)
+    return RatioEstimate(ratio, math.exp(low), math.exp(high))
 
 
 def binomial_interval(outcomes: np.ndarray) -> tuple[float, float]:
-    """Clopper and Pearson's exact 95% interval for the share of ones."""
-    ones, zeros = outcomes.sum(), len(outcomes) - outcomes.sum()
+    """Return Clopper and Pearson's exact 95% interval for the share of ones."""
+    ones = outcomes.sum()
+    zeros = len(outcomes) - ones
     low = scipy.special.betaincinv(ones, zeros + 1, 0.025) if ones else 0
     high = scipy.special.betaincinv(ones + 1, zeros, 0.975) if zeros else 1
     return float(low), float(high)
 
 
 def t_p_value(values: np.ndarray, null: float) -> float:
-    """Two-sided."""
+    """Return the two-sided p-value of Student's test that the mean is `null`."""
     if np.allclose(values, null, rtol=1e-12, atol=1e-12):  # no effect and no spread, but for rounding
         return 1.0
-    error = values.std(ddof=1) / math.sqrt(len(values))
-    return float(2 * scipy.special.stdtr(len(values) - 1, -abs(values.mean() - null) / error)) if error else 0.0
+    standard_error = values.std(ddof=1) / math.sqrt(len(values))
+    if standard_error == 0:
+        return 0.0
+    t_statistic = abs(values.mean() - null) / standard_error
+    return float(2 * scipy.special.stdtr(len(values) - 1, -t_statistic))
 
 
 def binomial_p_value(outcomes: np.ndarray, null: float) -> float:
-    """Twice the smaller tail."""
-    ones, count = int(outcomes.sum()), len(outcomes)
-    return min(
-        1.0, 2 * float(min(scipy.special.bdtr(ones, count, null), scipy.special.bdtr(count - ones, count, 1 - null)))
-    )
+    """Return the two-sided p-value for a share of ones of `null`, which is twice the smaller tail."""
+    count = len(outcomes)
+    ones = int(outcomes.sum())
+    lower_tail = scipy.special.bdtr(ones, count, null)
+    upper_tail = scipy.special.bdtr(count - ones, count, 1 - null)
+    return min(1.0, 2 * float(min(lower_tail, upper_tail)))
 
 
 def survive_holm(p_values: Sequence[float]) -> list[bool]:
-    """Smallest first, each must pass ALPHA divided by the number that are left. The first to fail ends it."""
+    """Return whether each p-value stays significant after Holm's correction.
+
+    Smallest first, each must pass ALPHA divided by the number that are left. The first to fail ends it.
+    """
     survives = [False] * len(p_values)
     for rank, place in enumerate(np.argsort(p_values)):
         if p_values[place] > ALPHA / (len(p_values) - rank):

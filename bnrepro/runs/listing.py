@@ -7,10 +7,13 @@ import numpy as np
 
 from bnrepro.runs.groups import differing_keys
 from bnrepro.runs.run import Run
+from bnrepro.settings import Settings
+
+_MOST_KEYS_IN_FULL = 4  # where more differ, a run shows only those that are not at their defaults
 
 
 def outcome(run: Run) -> dict[str, Any]:
-    """The accuracies are as logged, not smoothed. A diverged run has no final one."""
+    """Return the run's status, steps and accuracies: as logged, not smoothed. A diverged run has no final one."""
     accuracy = run.columns.get("accuracy", np.empty(0))
     accuracy = accuracy[np.isfinite(accuracy)]
     return {
@@ -22,6 +25,7 @@ def outcome(run: Run) -> dict[str, Any]:
 
 
 def list_runs(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Return a row for each run, with its name, outcome, data and settings."""
     return [
         {
             "name": run.name,
@@ -36,18 +40,20 @@ def list_runs(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 
 def differences(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """For each run, the facts in which the runs differ. What merely follows from the variant is left out."""
-    keys = [key for key in differing_keys([run.facts for run in runs]) if key not in ("command", "layers", "label")]
+    """Return, for each run, the facts in which the runs differ. What merely follows from the variant is left out."""
+    differing = differing_keys([run.facts for run in runs])
+    keys = [key for key in differing if key not in ("command", "layers", "label")]
     rows = []
     for run in runs:
-        settings = run.settings
-        implied = set[str]()
-        if "variant" in run.facts or len(keys) > 4:
-            implied = set(type(settings).model_fields) - {
-                *settings.variant_keys,
-                "seed",
-                "layer_digest",
-                *settings.changes(),
-            }
-        rows.append({key: run.facts[key] for key in keys if run.facts.get(key, "") != "" and key not in implied})
+        shown = [key for key in keys if run.facts.get(key, "") != ""]
+        if "variant" in run.facts or len(keys) > _MOST_KEYS_IN_FULL:
+            implied = _implied_keys(run.settings)
+            shown = [key for key in shown if key not in implied]
+        rows.append({key: run.facts[key] for key in shown})
     return rows
+
+
+def _implied_keys(settings: Settings) -> set[str]:
+    """Return the settings that are at their variant's defaults."""
+    chosen = {*settings.variant_keys, "seed", "layer_digest", *settings.changes()}
+    return set(type(settings).model_fields) - chosen

@@ -25,7 +25,7 @@ COMPLETE: tuple[Status, ...] = ("finished", "diverged")
 
 
 class TrackSettings(Settings):
-    """Of a run that the user's own code trains, as `bnrepro.track` writes them."""
+    """The settings of a run that the user's own code trains, as `bnrepro.track` writes them."""
 
     command: ClassVar[str] = "track"
     numerics_version: ClassVar[int] = 1
@@ -47,14 +47,17 @@ class TrackSettings(Settings):
         return f"{self.label} ({self.model})"
 
 
-SETTINGS_MODELS = {model.command: model for model in (*(kind.settings for kind in KINDS.values()), TrackSettings)}
+SETTINGS_MODELS: dict[str, type[Settings]] = {kind.settings.command: kind.settings for kind in KINDS.values()}
+SETTINGS_MODELS[TrackSettings.command] = TrackSettings
 
 
 def library_versions() -> dict[str, str]:
-    """The versions of the libraries that this process computes with."""
-    loaded = (name for name in ("numpy", "numba", "torch") if name in sys.modules)
-    libraries: dict[str, str] = {name: str(sys.modules[name].__version__) for name in loaded}
-    return {"bnrepro": bnrepro.__version__, "python": platform.python_version(), **libraries}
+    """Return the versions of the libraries that this process computes with."""
+    versions = {"bnrepro": bnrepro.__version__, "python": platform.python_version()}
+    for name in ("numpy", "numba", "torch"):
+        if name in sys.modules:
+            versions[name] = str(sys.modules[name].__version__)
+    return versions
 
 
 class JsonFile(BaseModel):
@@ -64,6 +67,7 @@ class JsonFile(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read the file, as this release would have written it. Raises BadInput if it is damaged or too new."""
         try:
             content = json.loads(path.read_bytes())
             version = content.get("format_version") if isinstance(content, dict) else None
@@ -78,22 +82,29 @@ class JsonFile(BaseModel):
             raise BadInput(f"Cannot read {path}: {cause}. Restore the file, or move its folder away.") from None
 
     def write(self, path: Path) -> None:
+        """Write the file whole, or not at all."""
         write_whole(path, json.dumps(self.model_dump(), indent=2) + "\n")
 
 
 class Record(JsonFile):
+    """What a run and a result both record: the data, the libraries and the machine."""
+
     data: DataRecord
     versions: dict[str, str] = Field(default_factory=library_versions)
     hardware: dict[str, str | int] = Field(default_factory=describe_hardware)
 
 
 class Timings(BaseModel):
+    """When a run started, and how long it has taken."""
+
     started: str = ""
     seconds: float = 0.0  # in the loop, summed over resumptions
     training_seconds: float | None = None  # the part of those up to the checkpoint that went into updates
 
 
 class RunRecord(Record):
+    """run.json: a run's settings, and how far it has come."""
+
     command: str
     numerics_version: int
     status: Status
@@ -107,6 +118,7 @@ class RunRecord(Record):
     @model_validator(mode="before")
     @classmethod
     def _read_settings_by_command(cls, content: Any) -> Any:
+        """Validate the settings with the model of the record's command."""
         if not isinstance(content, dict) or not isinstance(content.get("settings"), dict):
             return content
         command = str(content.get("command"))
@@ -120,22 +132,25 @@ class RunRecord(Record):
 
     @property
     def precisions(self) -> set[str]:
+        """Every precision that the run has been trained in."""
         return {str(self.execution[key]) for key in ("precision", "earlier_precision") if key in self.execution}
 
     @property
     def is_trained(self) -> bool:
-        """By our own loop, which logs an accuracy and a loss at known steps. A tracked run is not."""
+        """Whether our own loop trained it, which logs an accuracy and a loss at known steps. Not so if tracked."""
         return self.command in KINDS
 
 
 class Member(BaseModel):
+    """One network of an ensemble."""
+
     name: str
     steps_done: int
     settings: dict[str, Any]
 
     @field_validator("settings")
     @classmethod
-    def _in_full(cls, stored: dict[str, Any]) -> dict[str, Any]:
+    def _fill_in_defaults(cls, stored: dict[str, Any]) -> dict[str, Any]:
         return InceptionSettings.model_validate(stored).model_dump()
 
 
@@ -152,6 +167,8 @@ class ResultRecord(Record):
 
 
 class PlannedRun(BaseModel):
+    """One run of a sweep, which may not have been trained yet."""
+
     name: str
     settings: dict[str, Any]
     fingerprint: str

@@ -18,6 +18,8 @@ from bnrepro.text import counted
 
 @dataclass(frozen=True)
 class SpeedUp:
+    """The steps that a baseline and a contender take to one target, seed by seed."""
+
     baseline: Group
     contender: Group
     target: float  # lower than the one asked for, if the contender missed that
@@ -30,14 +32,16 @@ class SpeedUp:
 
     @property
     def ratios(self) -> np.ndarray:
+        """Each seed's speed-up."""
         return self.baseline_steps / self.contender_steps
 
     @property
     def estimate(self) -> RatioEstimate:
+        """The geometric mean of the seeds' speed-ups, with its interval."""
         return ratio_with_interval(self.ratios)
 
     def as_sample(self) -> Sample:
-        """For a verdict."""
+        """Return the seeds' speed-ups in the form that a verdict takes."""
         ours = (
             f"Steps to {self.target:.1%} (geometric mean): "
             f"{self.baseline.label} {geometric_mean(self.baseline_steps):,.0f}; "
@@ -59,13 +63,14 @@ def speed_up(baseline: Group, contender: Group, target: float | None = None) -> 
     """
     pairs, notes_on_seeds = paired([baseline, contender])
     notes = []
-    baseline_runs = [runs[0] for runs in pairs]
-    contender_runs = [runs[1] for runs in pairs]
+    baseline_runs = [baseline_run for baseline_run, _ in pairs]
+    contender_runs = [contender_run for _, contender_run in pairs]
     if target is None:
         target = fair_target(baseline_runs)
 
     contender_misses = sum(steps_to_target(run, target).missed for run in contender_runs)
-    if not beats_guessing(median(map(best_accuracy, baseline_runs)), baseline_runs[0]):
+    baselines_best = median(map(best_accuracy, baseline_runs))
+    if not beats_guessing(baselines_best, baseline_runs[0]):
         raise Undecided(f"{baseline.label} learned too little to compare with: it is no better than guessing.")
     if contender_misses:
         missed = f"{contender.label} misses {target:.1%} in {counted(contender_misses, 'run')}"
@@ -77,7 +82,8 @@ def speed_up(baseline: Group, contender: Group, target: float | None = None) -> 
     baseline_crossings = [steps_to_target(run, target) for run in baseline_runs]
     baseline_steps = np.array([crossing.steps for crossing in baseline_crossings])
     contender_steps = np.array([steps_to_target(run, target).steps for run in contender_runs])
-    if not (baseline_steps.all() and contender_steps.all() and beats_guessing(target, baseline_runs[0])):
+    reached_untrained = 0 in baseline_steps or 0 in contender_steps
+    if reached_untrained or not beats_guessing(target, baseline_runs[0]):
         raise Undecided(f"The target, {target:.1%}, is no better than guessing.")
 
     baseline_misses = sum(crossing.missed for crossing in baseline_crossings)
