@@ -37,10 +37,12 @@ log = logging.getLogger(__name__)
 
 POPULATION_BATCHES = 100
 _CROPS_AT_A_TIME = 64
-_PROTOCOL = EvaluationSettings()
+_DEFAULT_PROTOCOL = EvaluationSettings()
 
 
-class _Trained(NamedTuple):
+class _TrainedInception(NamedTuple):
+    """A run to evaluate, with the step and the weights of its checkpoint."""
+
     folder: Path
     record: RunRecord
     settings: InceptionSettings
@@ -50,29 +52,29 @@ class _Trained(NamedTuple):
 
 def evaluate(
     runs: Sequence[Path],
-    protocol: EvaluationSettings = _PROTOCOL,
+    protocol: EvaluationSettings = _DEFAULT_PROTOCOL,
     data: Path | None = None,
     out: Path | None = None,
     execution: Execution = AUTOMATIC,
     progress: ProgressCallback = no_progress,
 ) -> dict[str, Any]:
-    """Save each run's result in its folder and an ensemble's in `out`, and return the ensemble's or the one run's."""
-    members = [_open(folder) for folder in runs]
+    """Evaluate each run, and their ensemble if there are several. Return the ensemble's result, or the one run's.
+
+    Each run's result is saved in its own folder, and an ensemble's in `out`.
+    """
+    members = [_open_run(folder) for folder in runs]
     if out and len(members) == 1:
         log.warning("--out does not apply to one run, whose result goes into its own folder.")
     images, data_record = _open_data(members, data, execution)
     # One fixed shuffle for every run, so that results with the same --limit are on the same images.
-    sample = np.sort(generator(Purpose.SAMPLE, 0).permutation(len(images.validation))[: protocol.limit])
+    shuffled = generator(Purpose.SAMPLE, 0).permutation(len(images.validation))
+    sample = np.sort(shuffled[: protocol.limit])
     labels = torch.tensor(images.validation.labels[sample])
     condition = f"crops={protocol.crops} stats={protocol.stats} images={len(sample)}"
 
     summed = torch.zeros(len(sample), len(images.classes))
     for member in members:
-        as_trained = "auto" if member.record.execution.get("precision") == "bf16" else "fp32"
-        precision = as_trained if execution.precision == "auto" else execution.precision
-        backend = choose_backend(
-            execution.model_copy(update={"engine": "torch", "precision": precision}), member.settings
-        )
+        backend = _backend_for(member, execution)
         with backend.applied():
             probabilities = _predict(member, images, sample, protocol, backend, progress)
         findings = _score(probabilities, labels, member.step, condition)
@@ -80,47 +82,69 @@ def evaluate(
         summed += probabilities
 
     if len(members) > 1:
-        listed = [
-            Member(name=each.folder.resolve().name, steps_done=each.step, settings=each.settings.model_dump())
-            for each in members
-        ]
-        listed.sort(key=lambda member: member.model_dump_json())
-        record = ResultRecord(experiment="ensemble", data=data_record, members=listed)
+        record = _ensemble_record(members, data_record)
         findings = _score(summed / len(members), labels, 0, condition)
-        folder = _save(
-            out or RunsDirectory(members[0].folder.resolve().parent).ensemble_folder(record), findings, record
-        )
+        if not out:
+            beside_first_member = RunsDirectory(members[0].folder.resolve().parent)
+            out = beside_first_member.ensemble_folder(record)
+        folder = _save(out, findings, record)
+
+    accuracies = {finding.quantity: finding.value for finding in findings}
+    presets = dict.fromkeys(member.settings.preset for member in members)
     return {
-        **{finding.quantity: finding.value for finding in findings},
+        **accuracies,
         "images": len(sample),
         "crops": protocol.crops,
         "stats": protocol.stats,
         "models": len(members),
         "data": data_record.name,
-        "preset": "+".join(dict.fromkeys(member.settings.preset for member in members)),
-        "saved_in": folder and str(folder),
+        "preset": "+".join(presets),
+        "saved_in": str(folder) if folder else None,
     }
 
 
-def _open(folder: Path) -> _Trained:
+def _backend_for(member: _TrainedInception, execution: Execution) -> Backend:
+    """Return a torch backend. Unless a precision is asked for, it takes bf16 only if the run was trained in that."""
+    precision = execution.precision
+    if precision == "auto" and member.record.execution.get("precision") != "bf16":
+        precision = "fp32"
+    on_torch = execution.model_copy(update={"engine": "torch", "precision": precision})
+    return choose_backend(on_torch, member.settings)
+
+
+def _ensemble_record(members: list[_TrainedInception], data: DataRecord) -> ResultRecord:
+    """Return the ensemble's result.json, which is the same in whatever order the members were given."""
+    listed = [
+        Member(name=member.folder.resolve().name, steps_done=member.step, settings=member.settings.model_dump())
+        for member in members
+    ]
+    listed.sort(key=lambda member: member.model_dump_json())
+    return ResultRecord(experiment="ensemble", data=data, members=listed)
+
+
+def _open_run(folder: Path) -> _TrainedInception:
     record, step, state = RunFolder(folder).read_trained()
     if not isinstance(record.settings, InceptionSettings):
         raise BadInput(f"{folder} is a {record.command} run. evaluate takes runs of imagenet-variant.")
     record.settings.refuse_edited_layer()
-    return _Trained(folder, record, record.settings, step, state)
+    return _TrainedInception(folder, record, record.settings, step, state)
 
 
-def _open_data(members: list[_Trained], data: Path | None, execution: Execution) -> tuple[ImageSet, DataRecord]:
+def _open_data(
+    members: list[_TrainedInception], data: Path | None, execution: Execution
+) -> tuple[ImageSet, DataRecord]:
+    """Open the images that all members were trained on. Raises BadInput if they cannot be evaluated together."""
     if len({(member.settings, member.step) for member in members}) < len(members):
         raise BadInput("The same run is given twice. An ensemble needs different members.")
     if len({member.settings.holdout for member in members}) > 1:
         raise BadInput("These runs differ in --holdout, so share no images to evaluate on. Choose runs that agree.")
     first = members[0]
-    if data is None and not (first.record.data.path and Path(first.record.data.path).exists()):
-        raise BadInput(f"The images of {first.folder} are no longer at {first.record.data.path}. Give --data.")
-    images, record = open_images(
-        data or Path(str(first.record.data.path)), first.settings, decoding_workers(execution.workers)
-    )
+    if data is None:
+        trained_on = first.record.data.path
+        if not trained_on or not Path(trained_on).exists():
+            raise BadInput(f"The images of {first.folder} are no longer at {trained_on}. Give --data.")
+        data = Path(trained_on)
+    images, record = open_images(data, first.settings, decoding_workers(execution.workers))
     for member in members:
         if member.record.data.fingerprint != record.fingerprint:
             raise BadInput(
@@ -130,56 +154,71 @@ def _open_data(members: list[_Trained], data: Path | None, execution: Execution)
     return images, record
 
 
-def _frozen_network(member: _Trained, images: ImageSet, stats: str, backend: Backend) -> Inception:
-    """Algorithm 2's inference network."""
+def _inference_network(member: _TrainedInception, images: ImageSet, stats: str, backend: Backend) -> Inception:
+    """Return Algorithm 2's inference network, with each BN folded into a linear transform."""
     if stats == "population" and is_other_norm(member.settings.norm):
         log.warning("Population statistics are for plain BN. %s is evaluated as it was trained.", member.settings.norm)
-    network = build_network(member.settings.replace(side_tower=False), len(images.classes))
+    network = moved(_load_network(member, len(images.classes)), backend.device)
+    if not member.settings.bn:
+        return network
+    if stats == "population":
+        network = _measure_population(network, member.settings, images, backend)
+    return fold_batch_norm(network)
+
+
+def _load_network(member: _TrainedInception, classes: int) -> Inception:
+    """Return the checkpoint's network, without the side tower, which takes no part in predictions."""
+    network = build_network(member.settings.replace(side_tower=False), classes)
     saved = {name.removeprefix(NETWORK_PREFIX): torch.tensor(values) for name, values in member.state.items()}
     try:
         network.load_state_dict({name: saved[name] for name in network.state_dict()})
     except (KeyError, RuntimeError):
         raise BadInput(f"The checkpoint in {member.folder} belongs to another network. Train the run again.") from None
-    network = moved(network, backend.device)
-    if stats == "population" and member.settings.bn:
-        feed = Feed(
-            member.settings.replace(thorough_shuffle=True, processes=1), images, backend.device, backend.workers
-        )
-        with closing(feed.training(0)) as batches, backend.autocast():
+    return network
 
-            @torch.autocast(backend.device.type, enabled=False)  # as in training, the images are distorted in fp32
-            def next_images() -> torch.Tensor:
-                return next(batches)[0].contiguous(memory_format=layout_for(backend.device))
 
-            count = min(POPULATION_BATCHES, feed.order.steps_an_epoch)
-            network = with_population_statistics(network, (next_images() for _ in range(count)), layers="*")
-    return fold_batch_norm(network) if member.settings.bn else network
+def _measure_population(
+    network: Inception, settings: InceptionSettings, images: ImageSet, backend: Backend
+) -> Inception:
+    """Return the network with statistics that are measured on training batches, in place of its moving averages."""
+    feed = Feed(settings.replace(thorough_shuffle=True, processes=1), images, backend.device, backend.workers)
+    with closing(feed.training(0)) as batches, backend.autocast():
+
+        @torch.autocast(backend.device.type, enabled=False)  # as in training, the images are distorted in fp32
+        def next_images() -> torch.Tensor:
+            return next(batches)[0].contiguous(memory_format=layout_for(backend.device))
+
+        count = min(POPULATION_BATCHES, feed.order.steps_an_epoch)
+        return with_population_statistics(network, (next_images() for _ in range(count)), layers="*")
 
 
 def _predict(
-    member: _Trained,
+    member: _TrainedInception,
     images: ImageSet,
     sample: np.ndarray,
     protocol: EvaluationSettings,
     backend: Backend,
     progress: ProgressCallback,
 ) -> torch.Tensor:
-    """Class probabilities for each image, averaged over its crops."""
+    """Return the class probabilities of each image in the sample, averaged over its crops."""
     # The warnings are about our own network, which users cannot change. A BN after a pool cannot fold, for one.
     with warnings.catch_warnings(action="ignore", category=BatchNormWarning):
-        engine = TorchInceptionEngine(_frozen_network(member, images, protocol.stats, backend), backend)
+        engine = TorchInceptionEngine(_inference_network(member, images, protocol.stats, backend), backend)
     stream = stream_crops(images.validation.select(sample), member.settings.image_size, protocol.crops, backend.workers)
     averaged: list[torch.Tensor] = []
-    while crops := list(itertools.islice(stream, max(1, _CROPS_AT_A_TIME // protocol.crops))):
-        (pixels,) = uploaded([np.concatenate(crops)], backend.device)
+    images_at_a_time = max(1, _CROPS_AT_A_TIME // protocol.crops)
+    while crops_by_image := list(itertools.islice(stream, images_at_a_time)):
+        (pixels,) = uploaded([np.concatenate(crops_by_image)], backend.device)
         batches = normalized(pixels, member.settings.pixel_unit).split(_CROPS_AT_A_TIME)
         probabilities = torch.cat([engine.predict(batch) for batch in batches]).softmax(dim=1)
-        averaged.extend(probabilities.view(len(crops), protocol.crops, -1).mean(dim=1).cpu())
+        by_image = probabilities.view(len(crops_by_image), protocol.crops, -1)
+        averaged.extend(by_image.mean(dim=1).cpu())
         progress(Progress(member.folder.name, len(averaged), len(sample)))
     return torch.stack(averaged)
 
 
 def _score(probabilities: torch.Tensor, labels: torch.Tensor, step: int, condition: str) -> list[Finding]:
+    """Return the top-1 accuracy, with each image's outcome, and the top-5 accuracy."""
     ranks = rank_of_label(probabilities, labels).numpy()
     return [
         Finding(step, "evaluate", condition, "top1", float(np.mean(ranks < 1)), pack_outcomes(ranks < 1)),
@@ -188,7 +227,7 @@ def _score(probabilities: torch.Tensor, labels: torch.Tensor, step: int, conditi
 
 
 def _save(folder: Path, findings: list[Finding], ensemble: ResultRecord | None = None) -> Path | None:
-    """A folder that is read-only or in use costs the saving, not the result."""
+    """Save the findings, and return the folder. If it is read-only or in use, only warn, and return None."""
     try:
         with RunFolder(folder).locked():
             if ensemble:

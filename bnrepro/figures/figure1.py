@@ -1,6 +1,5 @@
 """Figure 1: accuracy with and without BN, and the input to one typical sigmoid in each network."""
 
-import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,12 +20,15 @@ from bnrepro.runs.groups import Group, group_runs, identity
 from bnrepro.runs.run import Run
 from bnrepro.settings import is_other_norm
 
-log = logging.getLogger(__name__)
-
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _CREDIT = "read from Figure 1 of Ioffe and Szegedy (2015)"
+_PAPERS_CAPTION = (
+    f"The paper's own curves, {_CREDIT}.",
+    "(b, c) The 15th, 50th and 85th percentile of one sigmoid's input, taken to span all of training.",
+    "Nothing here is ours.",
+)
 
 
 @figure(
@@ -35,56 +37,75 @@ _CREDIT = "read from Figure 1 of Ioffe and Szegedy (2015)"
     ("layer", "unit", "paper", "overlay", "panel"),
 )
 def fig1_figure(found: Found, options: PlotOptions) -> Drawn:
+    """Draw (a) the accuracy of both networks, and the input to one unit (b) without BN and (c) with it."""
     chosen = {} if options.paper else variants_to_draw(found, MNIST_PAIR)
     groups = list(chosen.values())
     if groups:
         _name_other_norms(found, groups[0])
-    chart = style.new_figure(options, *((7, 5) if options.panel else (11, 4.1)))
-    accuracy, *panels = chart.subplots(1, 3, sharex=True)
-    panels[1].sharey(panels[0])
+    width, height = (7, 5) if options.panel else (11, 4.1)
+    chart = style.new_figure(options, width, height)
+    accuracy_axes, no_bn_axes, bn_axes = chart.subplots(1, 3, sharex=True)
+    bn_axes.sharey(no_bn_axes)
 
     for variant, group in chosen.items():
-        style.draw_group(accuracy, group, style.variant_line(variant), group.title)
-    shown = []
-    for axes, letter, variant in zip(panels, "bc", MNIST_PAIR, strict=True):
+        style.draw_group(accuracy_axes, group, style.variant_line(variant), group.title)
+    units_shown = []
+    for axes, letter, variant in zip((no_bn_axes, bn_axes), "bc", MNIST_PAIR, strict=True):
         axes.set_title(f"({letter}) {VARIANT_TITLES[variant]}")
         if options.paper or options.overlay:
-            _draw_papers(accuracy, axes, variant, alone=options.paper)
+            _draw_papers_curves(accuracy_axes, axes, variant, alone=options.paper)
         if variant in chosen:
             run = chosen[variant].runs[0]
-            percentiles, which = _one_unit(run, options.layer or run.facts["depth"], options.unit)
+            percentiles, which_unit = _one_unit(run, _layer_to_show(run, options), options.unit)
             draw_percentiles(axes, percentiles, run)
-            shown += [f"({letter}) seed {run.settings.seed}, {which}"] * (options.panel in (None, letter))
+            if options.panel in (None, letter):
+                units_shown.append(f"({letter}) seed {run.settings.seed}, {which_unit}")
         elif not options.paper:
             axes.text(0.5, 0.5, "not run", ha="center", color=style.GREY, transform=axes.transAxes)
 
     evaluated = "Held-out" if any(group.facts["holdout"] for group in groups) else "Test"
-    accuracy.set(title=f"(a) {evaluated} accuracy", ylim=(accuracy_floor(groups), 1))
-    panels[0].set_ylabel(f"Input to one {groups[0].facts['activation'] if groups else 'sigmoid'}")
-    for axes in (accuracy, *panels):
+    activation = groups[0].facts["activation"] if groups else "sigmoid"
+    accuracy_axes.set(title=f"(a) {evaluated} accuracy", ylim=(accuracy_floor(groups), 1))
+    no_bn_axes.set_ylabel(f"Input to one {activation}")
+    for axes in (accuracy_axes, no_bn_axes, bn_axes):
         style.steps_axis(axes)
     if options.panel:
-        _keep_only(chart, options.panel)
+        _keep_only_panel(chart, options.panel)
     else:
-        accuracy.legend(loc="lower right")
+        accuracy_axes.legend(loc="lower right")
+
     if options.paper:
-        about = "(b, c) The 15th, 50th and 85th percentile of one sigmoid's input, taken to span all of training."
-        return style.add_caption(chart, options, f"The paper's own curves, {_CREDIT}.", about, "Nothing here is ours.")
-    return style.add_caption(chart, options, *_caption(groups, options, evaluated.lower(), shown))
+        return style.add_caption(chart, options, *_PAPERS_CAPTION)
+    return style.add_caption(chart, options, *_caption(groups, options, evaluated.lower(), units_shown))
+
+
+def _layer_to_show(run: Run, options: PlotOptions) -> int:
+    """Return the hidden layer that was asked for, or else the last one, as in the paper."""
+    if options.layer:
+        return options.layer
+    return run.facts["depth"]
 
 
 def _name_other_norms(found: Found, drawn: Group) -> None:
-    """A user's own, and any that was trained like the networks that are drawn."""
-    alike = identity(drawn.runs[0], "norm")
-    runs = [run for run in found.of(MnistSettings.command) if is_other_norm(run.facts["norm"])]
-    runs = [run for run in runs if run.facts["norm"] not in NORMS or identity(run, "norm") == alike]
-    name_left_out(group_runs(runs), "since only `bnrepro plot curves` draws other normalizations")
+    """Tell the user of runs with another norm that are left out: their own layers, and any trained like `drawn`."""
+    drawn_identity = identity(drawn.runs[0], "norm")
+    left_out = []
+    for run in found.of(MnistSettings.command):
+        norm = run.facts["norm"]
+        if not is_other_norm(norm):
+            continue
+        is_users_own = norm not in NORMS
+        if is_users_own or identity(run, "norm") == drawn_identity:
+            left_out.append(run)
+    name_left_out(group_runs(left_out), "since only `bnrepro plot curves` draws other normalizations")
 
 
-def _keep_only(chart: "Figure", letter: str) -> None:
-    """It keeps the limits that it shared, so that slides of (b) and (c) can be compared."""
+def _keep_only_panel(chart: "Figure", letter: str) -> None:
+    """Have one panel fill the chart. It keeps the limits that it shared, so that (b) and (c) can be compared."""
     panels = dict(zip("abc", chart.axes, strict=True))
-    kept, label = panels.pop(letter), chart.axes[letter != "a"].get_ylabel()
+    labelled = panels["a"] if letter == "a" else panels["b"]  # (c) shares the label of (b)
+    label = labelled.get_ylabel()
+    kept = panels.pop(letter)
     limits = {"xlim": kept.get_xlim(), "ylim": kept.get_ylim()}
     for axes in panels.values():
         axes.remove()
@@ -94,55 +115,73 @@ def _keep_only(chart: "Figure", letter: str) -> None:
         chart.legend(loc="outside upper center", ncols=2)
 
 
-def _draw_papers(accuracy: style.Panel, panel: style.Panel, variant: str, alone: bool) -> None:
-    line: dict[str, Any] = style.variant_line(variant) | ({} if alone else {"color": style.PAPERS_GREY, "zorder": 1})
-    label = f"The paper, {'with' if variant == 'bn' else 'without'} BN"
-    accuracy.plot(papers_curve("fig1a", variant)["accuracy"], label=label, linewidth=1.6 if alone else 2.6, **line)
+def _draw_papers_curves(accuracy_axes: style.Panel, input_axes: style.Panel, variant: str, alone: bool) -> None:
+    """Draw one network's published curves: in colour if they are `alone`, and otherwise in grey behind ours."""
+    line: dict[str, Any] = dict(style.variant_line(variant))
+    if not alone:
+        line |= {"color": style.PAPERS_GREY, "zorder": 1}
+    label = "The paper, with BN" if variant == "bn" else "The paper, without BN"
+    accuracy = papers_curve("fig1a", variant)["accuracy"]
+    accuracy_axes.plot(accuracy, label=label, linewidth=1.6 if alone else 2.6, **line)
     for column, curve in papers_curve("fig1bc", variant).items():
-        panel.plot(
-            curve, color=line["color"], linewidth=1.6 if column == "p50" else 0.9, zorder=1, gid=f"The paper, {column}"
+        width = _line_width(str(column))
+        input_axes.plot(curve, color=line["color"], linewidth=width, zorder=1, gid=f"The paper, {column}")
+
+
+def _line_width(percentile_column: str) -> float:
+    return 1.6 if percentile_column == "p50" else 0.9
+
+
+def _caption(groups: Sequence[Group], options: PlotOptions, evaluated: str, units_shown: Sequence[str]) -> list[str]:
+    """Return the sentences that explain the panels which are shown. `evaluated` is "test" or "held-out"."""
+    sentences = ["The same small network learns to classify images, with batch normalization (BN) and without."]
+    if options.panel in (None, "a"):
+        sentences.append(f"(a) The share of unseen images that it gets right. {style.describe_seeds(groups)}")
+    if options.panel != "a":
+        run = groups[0].runs[0]
+        letters = options.panel or "b, c"
+        layer = _layer_to_show(run, options)
+        images = "recent training batches" if run.facts["percentiles"] == "training" else f"the {evaluated} images"
+        sentences.append(
+            f"({letters}) How the input to one unit of hidden layer {layer} moves: "
+            f"its 15th, 50th and 85th percentile over {images}; {'; '.join(units_shown)}."
         )
-
-
-def _caption(groups: Sequence[Group], options: PlotOptions, evaluated: str, shown: Sequence[str]) -> list[str]:
-    facts = groups[0].facts
-    over = "recent training batches" if facts["percentiles"] == "training" else f"the {evaluated} images"
-    of_accuracy = f"(a) The share of unseen images that it gets right. {style.describe_seeds(groups)}"
-    of_inputs = (
-        f"({options.panel or 'b, c'}) How the input to one unit of hidden layer {options.layer or facts['depth']} "
-        f"moves: its 15th, 50th and 85th percentile over {over}; {'; '.join(shown)}."
-    )
-    return [
-        "The same small network learns to classify images, with batch normalization (BN) and without.",
-        of_accuracy * (options.panel in (None, "a")),
-        of_inputs * (options.panel != "a"),
-        f"Grey: the paper's own curves, {_CREDIT}." * options.overlay,
-        describe_mnist(groups),
-    ]
+    if options.overlay:
+        sentences.append(f"Grey: the paper's own curves, {_CREDIT}.")
+    sentences.append(describe_mnist(groups))
+    return sentences
 
 
 def check_unit(run: Run, layer: int | None, unit: int | None) -> None:
-    depth, width = run.facts["depth"], run.facts["width"]
-    if (layer or 1) > depth or (unit or 0) >= width:
+    """Raise BadInput if the run's network has no such hidden layer or unit."""
+    depth = run.facts["depth"]
+    width = run.facts["width"]
+    lacks_layer = layer is not None and layer > depth
+    lacks_unit = unit is not None and unit >= width
+    if lacks_layer or lacks_unit:
         raise BadInput(f"{run.folder} has hidden layers 1 to {depth}, and units 0 to {width - 1}. Choose among those.")
 
 
 def _one_unit(run: Run, layer: int, unit: int | None) -> tuple[pd.DataFrame, str]:
+    """Return a unit's percentiles by step, and words that say which it is. By default it is the typical one."""
     check_unit(run, layer, unit)
     if layer in logged_layers(run):
-        number = typical_unit(run, layer) if unit is None else unit
-        rule = ", which has the median relative drift" if unit is None else ""
-        return unit_percentiles(run, layer, number), f"unit {number}{rule}"
-    only = run.facts["unit"]
-    if layer != run.facts["depth"] or unit not in (None, only):
+        if unit is not None:
+            return unit_percentiles(run, layer, unit), f"unit {unit}"
+        typical = typical_unit(run, layer)
+        return unit_percentiles(run, layer, typical), f"unit {typical}, which has the median relative drift"
+    # metrics.csv has the percentiles of one unit, in the last hidden layer.
+    logged_unit = run.facts["unit"]
+    if layer != run.facts["depth"] or unit not in (None, logged_unit):
         raise BadInput(f"{run.folder} did not log that unit. `bnrepro track-activations` logs them all.")
-    return run.metrics.reindex(columns=PERCENTILE_COLUMNS), f"unit {only}, the only one logged"
+    return run.metrics.reindex(columns=PERCENTILE_COLUMNS), f"unit {logged_unit}, the only one logged"
 
 
 def draw_percentiles(axes: style.Panel, percentiles: pd.DataFrame, run: Run) -> None:
+    """Draw one unit's three percentiles over a shaded band. The title says so if the run is unfinished."""
     colour = style.variant_line(run.settings.variant_name)["color"]
     axes.fill_between(percentiles.index, percentiles["p15"], percentiles["p85"], color=colour, alpha=0.1, linewidth=0)
     for column in PERCENTILE_COLUMNS:
-        axes.plot(percentiles[column], color=colour, linewidth=1.6 if column == "p50" else 0.9, gid=column)
+        axes.plot(percentiles[column], color=colour, linewidth=_line_width(column), gid=column)
     if run.status != "finished":
         axes.set_title(f"{axes.get_title('left')} ({style.describe_unfinished([run])})")

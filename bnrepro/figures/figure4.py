@@ -15,13 +15,13 @@ from bnrepro.runs.discovery import Found
 
 log = logging.getLogger(__name__)
 
-_KIND = [Column("evaluation", "Evaluation"), Column("crops", "Crops")]
-_PAPERS = [
+_KIND_COLUMNS = [Column("evaluation", "Evaluation"), Column("crops", "Crops")]
+_PAPERS_COLUMNS = [
     Column("paper_models", "Paper:\nmodels"),
     Column("paper_top1_error", "Paper:\ntop-1 error", paper.as_printed),
     Column("paper_top5_error", "Paper:\ntop-5 error", paper.as_printed),
 ]
-_OURS = [
+_OUR_COLUMNS = [
     Column("models", "Models"),
     Column("top1_error", "Top-1\nerror", "{:.1%}"),
     Column("top5_error", "Top-5\nerror", "{:.1%}"),
@@ -30,39 +30,70 @@ _OURS = [
 
 @figure("fig4", "The error with one crop, with many, and of an ensemble.", ("paper",))
 def fig4_figure(found: Found, options: PlotOptions) -> Table:
+    """Return the table with a row for each kind of evaluation that `evaluate` has saved, beside the paper's."""
     if options.paper:
-        rows: list[list[str | float | None]] = [[kind, *row] for kind, row in paper.FIGURE_4.items()]
-        caption = "The paper's published values, on ImageNet's validation set. Nothing here was measured by bnrepro."
-        return Table("Figure 4, as published", _KIND + _PAPERS, rows, caption)
+        return _published_table()
     comparison = best_comparison(found)
     if comparison is None:
         raise NothingToDraw("evaluations", "bnrepro evaluate RUN...", "bnrepro evaluate RUN... --crops 144")
-    _suggest_the_rest(comparison)
+    _suggest_missing_rows(comparison)
 
-    members = len(comparison.members)
-    rows = [_row("single crop" if crops == 1 else "multicrop", 1, each) for crops, each in comparison.single.items()]
-    rows += [_row("ensemble", members, [each]) for _, each in sorted(comparison.ensemble.items())]
-    data, networks = describe_data(comparison.groups), ", ".join(group.label for group in comparison.groups)
-    means = f" A row of one model is the mean of the {members} networks." if members > 1 else ""
-    held = "held-out training" if comparison.members[0].facts["holdout"] else "validation"
-    caption = (
-        f"Ours: {networks} on {data}. Every row is on the same {comparison.images:,} {held} images, with "
-        f"{comparison.stats} statistics.{means} The paper's columns are on ImageNet."
-    )
-    return Table("Figure 4", _KIND + _OURS + _PAPERS, rows, caption, (("images", comparison.images), ("data", data)))
+    rows = []
+    for crops, evaluations in comparison.single.items():
+        kind = "single crop" if crops == 1 else "multicrop"
+        rows.append(_row(kind, 1, evaluations))
+    for crops in sorted(comparison.ensemble):
+        rows.append(_row("ensemble", len(comparison.members), [comparison.ensemble[crops]]))
+    data = describe_data(comparison.groups)
+    columns = _KIND_COLUMNS + _OUR_COLUMNS + _PAPERS_COLUMNS
+    about = (("images", comparison.images), ("data", data))
+    return Table("Figure 4", columns, rows, _caption(comparison, data), about)
+
+
+def _published_table() -> Table:
+    rows: list[list[str | float | None]] = [[kind, *row] for kind, row in paper.FIGURE_4.items()]
+    caption = "The paper's published values, on ImageNet's validation set. Nothing here was measured by bnrepro."
+    return Table("Figure 4, as published", _KIND_COLUMNS + _PAPERS_COLUMNS, rows, caption)
+
+
+def _caption(comparison: Comparison, data: str) -> str:
+    networks = ", ".join(group.label for group in comparison.groups)
+    split = "held-out training" if comparison.members[0].facts["holdout"] else "validation"
+    sentences = [
+        f"Ours: {networks} on {data}.",
+        f"Every row is on the same {comparison.images:,} {split} images, with {comparison.stats} statistics.",
+    ]
+    if len(comparison.members) > 1:
+        sentences.append(f"A row of one model is the mean of the {len(comparison.members)} networks.")
+    sentences.append("The paper's columns are on ImageNet.")
+    return " ".join(sentences)
 
 
 def _row(kind: str, models: int, evaluations: list[Evaluation]) -> list[str | float | None]:
-    crops, published = evaluations[0].crops, paper.FIGURE_4[kind]
-    errors = [1 - mean(each.top1 for each in evaluations), 1 - mean(each.top5 for each in evaluations)]
-    return [kind, crops, models, *errors, *(published[1:] if published.crops == crops else [None] * 3)]
+    """Return the evaluations' mean errors, and the paper's if it took as many crops."""
+    crops = evaluations[0].crops
+    top1_error = 1 - mean(evaluation.top1 for evaluation in evaluations)
+    top5_error = 1 - mean(evaluation.top5 for evaluation in evaluations)
+    ours: list[str | float | None] = [kind, crops, models, top1_error, top5_error]
+    published = paper.FIGURE_4[kind]
+    if published.crops != crops:
+        return [*ours, None, None, None]
+    return [*ours, published.models, published.top1_error, published.top5_error]
 
 
-def _suggest_the_rest(comparison: Comparison) -> None:
+def _suggest_missing_rows(comparison: Comparison) -> None:
+    """Warn of the paper's rows that have not been evaluated, with the commands that add them."""
+    missing_crops = []
+    if 1 not in comparison.single:
+        missing_crops.append(1)
+    if 144 not in comparison.ensemble:
+        missing_crops.append(144)
+    if not missing_crops:
+        return
     folders = [shlex.quote(str(run.folder)) for run in comparison.members]
+    if len(folders) == 1:
+        folders.append("OTHER_RUN...")
+    runs = " ".join(folders)
     flags = f"--limit {comparison.images} --stats {comparison.stats}"
-    wanted = [1] * (1 not in comparison.single) + [144] * (144 not in comparison.ensemble)
-    runs = " ".join(folders if len(folders) > 1 else [*folders, "OTHER_RUN..."])
-    if wanted:
-        commands = "".join(f"\n  bnrepro evaluate {runs} --crops {crops} {flags}" for crops in wanted)
-        log.warning("Some of the paper's rows are missing. To add them:%s", commands)
+    commands = "".join(f"\n  bnrepro evaluate {runs} --crops {crops} {flags}" for crops in missing_crops)
+    log.warning("Some of the paper's rows are missing. To add them:%s", commands)
