@@ -10,7 +10,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import cycle
 from pathlib import Path
 from statistics import mean
 
@@ -26,70 +25,116 @@ from bnrepro.runs.groups import Group, group_runs
 from bnrepro.runs.run import Run
 from bnrepro.runs.worsening import RunScore, ScoresBySeed
 
-NIGHTS, SEEDS, TOLERANCE = 1000, 5, 1.0
+NIGHTS = 1000
+SEEDS = 5  # of each group, in a night
+TOLERANCE = 1.0
 EARLY_STEP = 1000  # where accuracy still climbs steeply, and the seeds lie far apart
 
 Fault = Callable[[Run], "pd.Series | np.ndarray | float"]  # gives a run's accuracy at each of its rows
+
+
+def two_points_lower(run: Run) -> pd.Series:
+    """Return the run's accuracy, less two points."""
+    return (run.curve() - 0.02).clip(0)
+
+
+def half_as_fast(run: Run) -> np.ndarray:
+    """Return, for each of the run's steps, the accuracy that it had after half as many."""
+    curve = run.curve()
+    return np.interp(curve.index / 2, curve.index, curve)
+
+
 FAULTS: dict[str, tuple[Fault, int]] = {  # and how many of a night's seeds have it
-    "A fall of two points": (lambda run: (run.curve() - 0.02).clip(0), SEEDS),
+    "A fall of two points": (two_points_lower, SEEDS),
     "One collapsed seed": (chance, 1),
-    "Twice the steps": (lambda run: np.interp(run.curve().index / 2, run.curve().index, run.curve()), SEEDS),
+    "Twice the steps": (half_as_fast, SEEDS),
 }
 
 
-def with_fault(run: Run, fault: Fault) -> RunScore:
-    return with_log(run, run.metrics.assign(accuracy=np.asarray(fault(run))))
+def score_with_fault(run: Run, fault: Fault) -> RunScore:
+    """Score the run as if it had the fault."""
+    return score_with_log(run, run.metrics.assign(accuracy=np.asarray(fault(run))))
 
 
-def with_log(run: Run, metrics: pd.DataFrame) -> RunScore:
+def score_cut_short(run: Run) -> RunScore:
+    """Score the run as if it had ended at EARLY_STEP."""
+    return score_with_log(run, run.metrics.loc[:EARLY_STEP])
+
+
+def score_with_log(run: Run, metrics: pd.DataFrame) -> RunScore:
+    """Score the run as if this table were its metrics.csv."""
     with tempfile.TemporaryDirectory() as folder:
         metrics.to_csv(Path(folder) / METRICS)
         return RunScore.of(replace(run, folder=Path(folder)))
 
 
+def scores_of(group: Group, score: Callable[[Run], RunScore]) -> ScoresBySeed:
+    """Score each of the group's seeds in that way."""
+    return {run.settings.seed: score(run) for run in group.runs}
+
+
 def fails(old: ScoresBySeed, new: ScoresBySeed, groups: int) -> bool:
-    judge(change := Change("", ""), old, new, TOLERANCE, groups)
+    """Return whether `compare` fails the new scores, in a sweep of that many groups."""
+    change = Change(group="", data="")
+    judge(change, old, new, TOLERANCE, groups)
     return change.failed
 
 
 def draw_nights(sweep: list[Group]) -> list[tuple[list[int], list[int]]]:
-    """The seeds of an old night and of a new one, which share none."""
-    seeds = sorted(set.intersection(*({run.settings.seed for run in group.runs} for group in sweep)))
-    draw = random.Random(0)
-    return [(drawn[:SEEDS], drawn[SEEDS:]) for drawn in (draw.sample(seeds, 2 * SEEDS) for _ in range(NIGHTS))]
+    """Draw NIGHTS pairs of an old night's seeds and a new one's, which share none."""
+    seeds_of_groups = []
+    for group in sweep:
+        seeds_of_groups.append({run.settings.seed for run in group.runs})
+    shared_seeds = sorted(set.intersection(*seeds_of_groups))
+    generator = random.Random(0)
+    nights = []
+    for _ in range(NIGHTS):
+        drawn = generator.sample(shared_seeds, 2 * SEEDS)
+        nights.append((drawn[:SEEDS], drawn[SEEDS:]))
+    return nights
 
 
 def false_alarms(sweep: list[Group], score: Callable[[Run], RunScore] = RunScore.of) -> float:
-    """The share of unchanged nights on which any group fails."""
-    groups = [{run.settings.seed: score(run) for run in group.runs} for group in sweep]
-    return mean(
-        any(fails(pick(scores, old), pick(scores, new), len(sweep)) for scores in groups)
-        for old, new in draw_nights(sweep)
-    )
+    """Return the share of unchanged nights on which any group fails."""
+    groups = [scores_of(group, score) for group in sweep]
+    alarms = []
+    for old_seeds, new_seeds in draw_nights(sweep):
+        alarms.append(any(fails(pick(scores, old_seeds), pick(scores, new_seeds), len(sweep)) for scores in groups))
+    return mean(alarms)
 
 
 def caught(sweep: list[Group], fault: Fault, faulty_seeds: int) -> float:
-    """The share of nights on which the group with the fault fails. The groups take turns to have it."""
-    clean = [{run.settings.seed: RunScore.of(run) for run in group.runs} for group in sweep]
-    faulty = [{run.settings.seed: with_fault(run, fault) for run in group.runs} for group in sweep]
-    return mean(
-        fails(pick(scores, old), pick(scores, new) | pick(spoiled, new[:faulty_seeds]), len(sweep))
-        for (old, new), (scores, spoiled) in zip(draw_nights(sweep), cycle(zip(clean, faulty, strict=True)))
-    )
+    """Return the share of nights on which the group with the fault fails. The groups take turns to have it."""
+    clean = [scores_of(group, RunScore.of) for group in sweep]
+    faulty = [scores_of(group, lambda run: score_with_fault(run, fault)) for group in sweep]
+    alarms = []
+    for night, (old_seeds, new_seeds) in enumerate(draw_nights(sweep)):
+        turn = night % len(sweep)
+        old = pick(clean[turn], old_seeds)
+        new = pick(clean[turn], new_seeds) | pick(faulty[turn], new_seeds[:faulty_seeds])
+        alarms.append(fails(old, new, len(sweep)))
+    return mean(alarms)
 
 
 def pick(scores: ScoresBySeed, seeds: list[int]) -> dict[int, RunScore]:
+    """Return the scores of these seeds alone."""
     return {seed: scores[seed] for seed in seeds}
 
 
 def main(folders: list[Path]) -> None:
-    groups = group_runs(run for run in find(folders, reference=not folders).runs if not run.in_race)
+    """Print a row of error rates for each sweep in the folders, or in the reference."""
+    found = find(folders, reference=not folders)
+    groups = group_runs(run for run in found.runs if not run.in_race)
+    with_enough_seeds = [group for group in groups if len(group.runs) >= 2 * SEEDS]
     print("Groups", "Preset", "Seeds to draw from", "Unchanged", *FAULTS, "Unchanged, cut short", sep=" | ")
-    for sweep in families([group for group in groups if len(group.runs) >= 2 * SEEDS], "norm"):
-        shares = [false_alarms(sweep), *(caught(sweep, *fault) for fault in FAULTS.values())]
-        shares.append(false_alarms(sweep, lambda run: with_log(run, run.metrics.loc[:EARLY_STEP])))
+    for sweep in families(with_enough_seeds, "norm"):
+        shares = [false_alarms(sweep)]
+        for fault, faulty_seeds in FAULTS.values():
+            shares.append(caught(sweep, fault, faulty_seeds))
+        shares.append(false_alarms(sweep, score_cut_short))
         labels = ", ".join(group.label for group in sweep)
-        print(labels, sweep[0].settings.preset_name, len(sweep[0].runs), *map("{:.1%}".format, shares), sep=" | ")
+        percentages = [f"{share:.1%}" for share in shares]
+        print(labels, sweep[0].settings.preset_name, len(sweep[0].runs), *percentages, sep=" | ")
 
 
 if __name__ == "__main__":
