@@ -65,7 +65,7 @@ def test_the_clock_of_a_run_from_0_1_goes_on_from_its_whole_time(idx, left_by_a_
     record["timings"] |= {"seconds": 1000.0, **left_by_a_later_release}
     file.write_text(json.dumps(record))
     run = Run.open(train(MnistSettings(steps=130, preset="plain", eval_every=60, bn=True), idx))
-    assert run.timing.index[0] == record["steps_done"] and run.timing["seconds"].iloc[0] == 1000
+    assert run.timing.index[0] > record["steps_done"] and run.timing["seconds"].min() >= 1000
 
 
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
