@@ -1,5 +1,6 @@
 """The convolutions as stages: in fp32, in bf16 on vectors, or in bf16 on matrix tiles."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -15,12 +16,18 @@ from bnrepro.models.simd.tiles import TILE
 
 
 def _by_tap(weight: np.ndarray) -> np.ndarray:
-    """A channels-last weight as [output, tap, input], in the same memory."""
-    return np.reshape(weight.transpose(0, 2, 3, 1), (len(weight), -1, weight.shape[1]), copy=False)
+    """View a channels-last weight as [output, tap, input], in the same memory."""
+    outputs, inputs = weight.shape[:2]
+    return np.reshape(weight.transpose(0, 2, 3, 1), (outputs, -1, inputs), copy=False)
 
 
 def _whole_tiles(count: int) -> int:
-    return -(-count // TILE) * TILE
+    """Round up to a multiple of a tile's side."""
+    return math.ceil(count / TILE) * TILE
+
+
+def _bits(array: np.ndarray) -> np.ndarray:
+    return array.view(np.uint32)
 
 
 class Packer:
@@ -31,23 +38,29 @@ class Packer:
 
     def __init__(self) -> None:
         self.room: dict[tuple[object, ...], np.ndarray] = {}
-        self.holds: dict[tuple[object, ...], np.ndarray] = {}
+        self.holds: dict[tuple[object, ...], np.ndarray] = {}  # the map that was last packed into each room
 
     def forget(self) -> None:
-        """The maps are about to get new values."""
+        """Have every map packed anew. Call it before the maps get new values."""
         self.holds.clear()
 
     def by_channel(self, x: np.ndarray) -> np.ndarray:
+        """Return the map packed as [position, pair of channels, example]."""
         return self._packed(packing.pack_channels, x, x.shape[1] // 2, BATCH)
 
     def by_example(self, x: np.ndarray, role: str = "gradient") -> np.ndarray:
-        """The role keeps two maps of one shape apart."""
+        """Return the map packed as [position, channel, pair of examples].
+
+        The role keeps two maps of one shape apart.
+        """
         return self._packed(packing.pack_examples, x, x.shape[1], BATCH // 2, role)
 
     def transposed(self, x: np.ndarray) -> np.ndarray:
+        """Return the map packed as [position, pair of examples, channel], for the matrix tiles."""
         return self._packed(tiled.pack_examples_transposed, x, BATCH // 2, x.shape[1])
 
     def _packed(self, pack: Callable[..., None], x: np.ndarray, rows: int, columns: int, role: str = "") -> np.ndarray:
+        """Return the room for maps of this shape and role, after packing x into it unless it is there already."""
         key = pack, x.shape, role
         if key not in self.room:
             whole = aligned_zeros(len(x), _whole_tiles(rows) + 1, _whole_tiles(columns))
@@ -59,12 +72,14 @@ class Packer:
 
 
 class Convolution(Stage):
-    """Without the bias, which the `Nonlinearity` after it adds."""
+    """A convolution in fp32. It leaves the bias to the `Nonlinearity` after it."""
 
     def __init__(self, x: Map, weight: Tensor, stride: int) -> None:
         self.windows = windows(x.side, weight.shape[-1], stride)
-        self.x, self.y = x, Map.zeros(self.windows.output_side, len(weight))
-        self.weight, self.d_weight = _by_tap(array_of(weight)), _by_tap(gradient_of(weight))
+        self.x = x
+        self.y = Map.zeros(self.windows.output_side, len(weight))
+        self.weight = _by_tap(array_of(weight))
+        self.d_weight = _by_tap(gradient_of(weight))
 
     def forward(self, training: bool) -> None:
         convolution.convolve(self.y.values, self.x.values, self.weight, *self.windows.by_output, False, None)
@@ -77,17 +92,19 @@ class Convolution(Stage):
 
 
 class Bf16Convolution(Convolution):
-    """The same with factors rounded to bf16, two to a lane. Sums, and everything that is stored, stay fp32."""
+    """A convolution whose factors are rounded to bf16, two to a lane. Sums, and all that is stored, stay fp32."""
 
     def __init__(self, x: Map, weight: Tensor, stride: int, packer: Packer) -> None:
         super().__init__(x, weight, stride)
         self.packer = packer
         outputs, taps, inputs = self.weight.shape
+        # The weights, packed in pairs of inputs for the forward pass, and in pairs of outputs for the backward pass.
         # The spare rows are for tiles that overhang.
         self.weight_by_input = aligned_zeros(outputs + 2 * TILE, taps, inputs // 2)[:outputs]
         self.weight_by_output = aligned_zeros(outputs // 2 + 2 * TILE, taps, inputs)[: outputs // 2]
-        self.neighbours = [each.view(np.uint32).reshape(-1) for each in (self.weight_by_input, self.weight)]
-        self.rows = [each.view(np.uint32).reshape(len(each), -1) for each in (self.weight_by_output, self.weight)]
+        # The arguments of the two kernels that pack them.
+        self.neighbours = _bits(self.weight_by_input).reshape(-1), _bits(self.weight).reshape(-1)
+        self.rows = _bits(self.weight_by_output).reshape(outputs // 2, -1), _bits(self.weight).reshape(outputs, -1)
 
     def forward(self, training: bool) -> None:
         packing.pack_neighbours(*self.neighbours)
@@ -95,25 +112,27 @@ class Bf16Convolution(Convolution):
         convolution.convolve(self.y.values, x, self.weight_by_input, *self.windows.by_output, False, True)
 
     def backward(self) -> None:
-        g, x = self.packer.by_example(self.y.gradient), self.packer.by_example(self.x.values, "input")
-        convolution.weight_gradient(self.d_weight, g, x, *self.windows.by_tap, True)
+        d_y = self.packer.by_example(self.y.gradient)
+        x = self.packer.by_example(self.x.values, "input")
+        convolution.weight_gradient(self.d_weight, d_y, x, *self.windows.by_tap, True)
         packing.pack_rows(*self.rows)
-        g = self.packer.by_channel(self.y.gradient)
+        d_y = self.packer.by_channel(self.y.gradient)
         convolution.convolve(
-            self.x.gradient, g, self.weight_by_output.T, *self.windows.by_input, self.accumulates, True
+            self.x.gradient, d_y, self.weight_by_output.T, *self.windows.by_input, self.accumulates, True
         )
 
 
 class TiledConvolution(Bf16Convolution):
-    """The same products on matrix tiles, which want the weights transposed in memory for the backward pass."""
+    """A bf16 convolution on matrix tiles, which want the weights transposed in memory for the backward pass."""
 
     def __init__(self, x: Map, weight: Tensor, stride: int, packer: Packer) -> None:
         super().__init__(x, weight, stride, packer)
         outputs, taps, inputs = self.weight.shape
         self.sums = aligned_zeros(tiled.BLOCK, tiled.BLOCK)
-        turned = aligned_zeros(taps * inputs + 2 * TILE, _whole_tiles(outputs // 2))
-        self.turning = turned, self.weight_by_output.reshape(outputs // 2, -1), outputs // 2, taps * inputs
-        self.turned = turned[: taps * inputs].reshape(taps, inputs, -1).swapaxes(0, 1)
+        transposed_weight = aligned_zeros(taps * inputs + 2 * TILE, _whole_tiles(outputs // 2))
+        # `turning` holds the arguments of `transposing.transpose`. `turned` is its result, as [input, tap, pair].
+        self.turning = transposed_weight, self.weight_by_output.reshape(outputs // 2, -1), outputs // 2, taps * inputs
+        self.turned = transposed_weight[: taps * inputs].reshape(taps, inputs, -1).swapaxes(0, 1)
 
     def forward(self, training: bool) -> None:
         packing.pack_neighbours(*self.neighbours)
@@ -121,21 +140,23 @@ class TiledConvolution(Bf16Convolution):
         tiled.convolve(self.y.values, x, self.weight_by_input, *self.windows.by_output, False, self.sums)
 
     def backward(self) -> None:
-        g, x = self.packer.by_example(self.y.gradient), self.packer.transposed(self.x.values)
-        tiled.weight_gradient(self.d_weight, g, x, *self.windows.by_tap, self.sums)
+        d_y, x = self.packer.by_example(self.y.gradient), self.packer.transposed(self.x.values)
+        tiled.weight_gradient(self.d_weight, d_y, x, *self.windows.by_tap, self.sums)
         packing.pack_rows(*self.rows)
         transposing.transpose(*self.turning)
-        g = self.packer.by_channel(self.y.gradient)
-        tiled.convolve(self.x.gradient, g, self.turned, *self.windows.by_input, self.accumulates, self.sums)
+        d_y = self.packer.by_channel(self.y.gradient)
+        tiled.convolve(self.x.gradient, d_y, self.turned, *self.windows.by_input, self.accumulates, self.sums)
 
 
-def _viewed_as(weight: Tensor, *shape: int) -> list[np.ndarray]:
-    """The weight and its gradient, in the same memory."""
-    return [np.reshape(each, shape, copy=False) for each in (array_of(weight), gradient_of(weight))]
+def _viewed_as(weight: Tensor, *shape: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weight and its gradient in that shape, in the same memory."""
+    values = np.reshape(array_of(weight), shape, copy=False)
+    gradient = np.reshape(gradient_of(weight), shape, copy=False)
+    return values, gradient
 
 
 class FirstConvolution(Stage):
-    """The separable one, as a dense one whose weight is the product of the two.
+    """The stem's separable convolution, run as a dense one whose weight is the product of its two weights.
 
     Three input channels make too short an inner loop. So the image is padded at its sides, and a whole row of
     the window, 7 pixels of 3 colours that lie together in memory, is one tap with 21 channels.
@@ -144,10 +165,15 @@ class FirstConvolution(Stage):
     def __init__(self, side: int, layer: SeparableConv) -> None:
         self.depthwise, self.d_depthwise = _viewed_as(layer.depthwise.weight, 3, -1, 7, 7)
         self.pointwise, self.d_pointwise = _viewed_as(layer.pointwise.weight, -1, 3, self.depthwise.shape[1])
-        pitch = side + 6 + side % 2
+        pitch = side + 6 + side % 2  # pixels in a row with its padding, made even for the stride of 2
         padded = aligned_zeros(side + 1, pitch, 3, BATCH)  # the last row is for tiles that overhang
-        self.image, self.pixels = padded[:side, 3 : 3 + side], padded.reshape(1, -1, BATCH)
-        self.rows = as_strided(padded, (side * pitch // 2, 21, BATCH), (2 * padded.strides[1], *padded.strides[2:]))
+        # Three views of that memory: without the padding, as one long position, and as the windows' overlapping rows.
+        self.image = padded[:side, 3 : 3 + side]
+        self.pixels = padded.reshape(1, -1, BATCH)
+        _, pixel_stride, colour_stride, example_stride = padded.strides
+        self.rows = as_strided(
+            padded, shape=(side * pitch // 2, 21, BATCH), strides=(2 * pixel_stride, colour_stride, example_stride)
+        )
         self.windows = row_windows(side, size=7, stride=2, pitch=pitch)
         self.y = Map.zeros(self.windows.output_side, layer.pointwise.out_channels)
 
@@ -163,14 +189,19 @@ class FirstConvolution(Stage):
         np.einsum("oihw,oim->imhw", d_dense, self.pointwise, out=self.d_depthwise)
 
     def _convolve(self, weight: np.ndarray) -> None:
+        """Set y's values, given the dense weight as [output, row of the window, 21]."""
         convolution.convolve(self.y.values, self.rows, weight, *self.windows.by_output, False, None)
 
     def _weight_gradient(self, d_weight: np.ndarray) -> None:
+        """Set the dense weight's gradient, which is [output, row of the window, 24]."""
         convolution.weight_gradient(d_weight, self.y.gradient, self.rows, *self.windows.by_tap, None)
 
 
 class Bf16FirstConvolution(FirstConvolution):
-    """The image is packed whole, and the windows are overlapping views of it, six colours apart."""
+    """The first convolution in bf16.
+
+    The image is packed whole, and the windows' rows are overlapping views of it, two pixels or six colours apart.
+    """
 
     PAIRS = 11  # of inputs to a tap. The weights are zero past their 21
 
@@ -182,22 +213,27 @@ class Bf16FirstConvolution(FirstConvolution):
         self.packed_weight = aligned_zeros(self.y.channels + tiled.BLOCK, 7, self.PAIRS)
 
     def _factors(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the windows' rows and the weight, both packed in pairs of inputs."""
         self.padded_weight[: len(weight), :, :21] = weight
-        packing.pack_neighbours(*(each.view(np.uint32).ravel() for each in (self.packed_weight, self.padded_weight)))
+        packing.pack_neighbours(_bits(self.packed_weight).ravel(), _bits(self.padded_weight).ravel())
         pairs = self.packer.by_channel(self.pixels)[0]
         rows = as_strided(pairs, (len(self.rows), self.PAIRS, BATCH), (3 * pairs.strides[0], *pairs.strides))
         return rows, self.packed_weight[: len(weight)]
 
     def _convolve(self, weight: np.ndarray) -> None:
-        convolution.convolve(self.y.values, *self._factors(weight), *self.windows.by_output, False, True)
+        rows, packed_weight = self._factors(weight)
+        convolution.convolve(self.y.values, rows, packed_weight, *self.windows.by_output, False, True)
 
     def _weight_gradient(self, d_weight: np.ndarray) -> None:
         colours = self.packer.by_example(self.pixels, "input")[0]
         rows = as_strided(colours, (len(self.rows), 21, BATCH // 2), (6 * colours.strides[0], *colours.strides))
-        convolution.weight_gradient(d_weight, self.packer.by_example(self.y.gradient), rows, *self.windows.by_tap, True)
+        d_y = self.packer.by_example(self.y.gradient)
+        convolution.weight_gradient(d_weight, d_y, rows, *self.windows.by_tap, True)
 
 
 class TiledFirstConvolution(Bf16FirstConvolution):
+    """The first convolution in bf16 on matrix tiles. A tap's pairs of inputs are padded to fill a tile."""
+
     PAIRS = TILE
 
     def __init__(self, side: int, layer: SeparableConv, packer: Packer) -> None:
@@ -208,6 +244,10 @@ class TiledFirstConvolution(Bf16FirstConvolution):
         tiled.convolve(self.y.values, *self._factors(weight), *self.windows.by_output, False, self.sums)
 
     def _weight_gradient(self, d_weight: np.ndarray) -> None:
-        turned = self.packer.transposed(self.pixels)[0]
-        rows = as_strided(turned, (len(self.rows), TILE, 21), (6 * turned.strides[1], *turned.strides))
+        transposed_pixels = self.packer.transposed(self.pixels)[0]
+        rows = as_strided(
+            transposed_pixels,
+            (len(self.rows), TILE, 21),
+            (6 * transposed_pixels.strides[1], *transposed_pixels.strides),
+        )
         tiled.weight_gradient(d_weight, self.packer.by_example(self.y.gradient), rows, *self.windows.by_tap, self.sums)

@@ -28,22 +28,30 @@ from bnrepro.models.simd.tiles import enable_tiles
 
 
 class FusedInceptionEngine:
+    """Computes a network's gradients and predictions with the kernels. It trains on batches of 32."""
+
     def __init__(self, network: Inception, image_size: int, precision: str = "fp32") -> None:
         self.packer = Packer()
-        self.convolution: Callable[[Map, Tensor, int], Stage] = Convolution
-        first: Callable[[int, SeparableConv], FirstConvolution] = FirstConvolution
-        if precision == "bf16":
-            on_tiles = enable_tiles()
-            self.convolution = partial(TiledConvolution if on_tiles else Bf16Convolution, packer=self.packer)
-            first = partial(TiledFirstConvolution if on_tiles else Bf16FirstConvolution, packer=self.packer)
+        self.make_convolution: Callable[[Map, Tensor, int], Stage]
+        make_first_convolution: Callable[[int, SeparableConv], FirstConvolution]
+        if precision != "bf16":
+            self.make_convolution = Convolution
+            make_first_convolution = FirstConvolution
+        elif enable_tiles():
+            self.make_convolution = partial(TiledConvolution, packer=self.packer)
+            make_first_convolution = partial(TiledFirstConvolution, packer=self.packer)
+        else:
+            self.make_convolution = partial(Bf16Convolution, packer=self.packer)
+            make_first_convolution = partial(Bf16FirstConvolution, packer=self.packer)
+
         self.head = network.head
         self.side_tower = network.side_tower
         (_, stem), *modules = network.body.named_children()
-        separable, *layers = stem.children()
+        separable, *rest_of_stem = stem.children()
         assert isinstance(separable, SeparableConv)
-        self.first = first(image_size, separable)
+        self.first = make_first_convolution(image_size, separable)
         self.stages: list[Stage] = [self.first]
-        self.output = self._add(layers, self.first.y, separable.pointwise.bias)
+        self.output = self._add(rest_of_stem, self.first.y, separable.pointwise.bias)
         for name, module in modules:
             self.output = self._add([module], self.output)
             if name == TOWER_READS:
@@ -66,6 +74,7 @@ class FusedInceptionEngine:
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
+        """Return the logits for any number of images. BN uses its stored statistics."""
         self.head.eval()
         logits = []
         for part in images.split(BATCH):
@@ -82,7 +91,10 @@ class FusedInceptionEngine:
     def _add(
         self, layers: Iterable[nn.Module], x: Map, before_nonlinearity: nn.BatchNorm2d | Tensor | None = None
     ) -> Map:
-        """Append the stages for a sequence of layers that reads x, and return the map that it writes."""
+        """Append the stages for a sequence of layers that reads x, and return the map that it writes.
+
+        A BN or a bias has no stage of its own. It waits in `before_nonlinearity` for the nonlinearity that follows.
+        """
         for layer in layers:
             stage: Stage
             match layer:
@@ -93,7 +105,8 @@ class FusedInceptionEngine:
                     before_nonlinearity = layer
                     continue
                 case nn.Conv2d():
-                    stage, before_nonlinearity = self.convolution(x, layer.weight, layer.stride[0]), layer.bias
+                    stage = self.make_convolution(x, layer.weight, layer.stride[0])
+                    before_nonlinearity = layer.bias
                 case nn.ReLU() | nn.Sigmoid() if before_nonlinearity is not None:
                     stage = Nonlinearity(x, before_nonlinearity, relu=isinstance(layer, nn.ReLU))
                 case nn.MaxPool2d() | nn.AvgPool2d():
@@ -107,17 +120,20 @@ class FusedInceptionEngine:
         return x
 
     def _add_branches(self, module: Branches, x: Map) -> Map:
+        """Append the stages of an Inception module that reads x, and return its concatenated output."""
         branches = []
         for layers in module.branches():
             first = len(self.stages)
             self._add(layers, x)
             branches.append(self.stages[first:])
+        # The backward pass reaches the last branch first. That one sets x's gradient, and the others add to it.
         for stages in branches[:-1]:
             stages[0].accumulates = True
 
         # Concatenate by having each branch write straight into its channels of the output.
         ends = [stages[-1] for stages in branches]
-        output, channel = Map.zeros(ends[0].y.side, sum(end.y.channels for end in ends)), 0
+        output = Map.zeros(ends[0].y.side, sum(end.y.channels for end in ends))
+        channel = 0
         for end in ends:
             end.y = output.part(channel, end.y.channels)
             if isinstance(end, Nonlinearity):
@@ -127,7 +143,7 @@ class FusedInceptionEngine:
 
 
 def _as_tensor(features: Map) -> Tensor:
-    """The map's values as [example, channel, row, column], in the same memory."""
+    """Return the map's values as [example, channel, row, column], in the same memory."""
     return torch.from_numpy(features.values).permute(2, 1, 0).unflatten(2, (features.side, features.side))
 
 

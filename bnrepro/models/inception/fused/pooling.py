@@ -9,6 +9,7 @@ from bnrepro.models.simd.vector import LANES, add_into, broadcast, fma, if_less,
 
 @kernel
 def max_pool(y: ndarray, x: ndarray, starts: ndarray, pairs: ndarray) -> None:
+    """Set y[p] to the largest x[q] in p's window. `starts` and `pairs` are the windows by output."""
     for p in range(y.shape[0]):
         for c in range(y.shape[1]):
             for lane in range(0, BATCH, LANES):
@@ -21,11 +22,12 @@ def max_pool(y: ndarray, x: ndarray, starts: ndarray, pairs: ndarray) -> None:
 
 @kernel
 def max_pool_backward(d_x: ndarray, d_y: ndarray, x: ndarray, y: ndarray, starts: ndarray, pairs: ndarray) -> None:
-    """Add each gradient to the first position that holds its window's maximum."""
+    """Add each d_y[p] to d_x, at the first position that holds the maximum of p's window."""
     for p in range(y.shape[0]):
         for c in range(y.shape[1]):
             for lane in range(0, BATCH, LANES):
-                best, unclaimed = load(y, (p, c, lane)), load(d_y, (p, c, lane))
+                best = load(y, (p, c, lane))
+                unclaimed = load(d_y, (p, c, lane))
                 for pair in range(starts[p], starts[p + 1]):
                     at = (pairs[pair, 0], c, lane)
                     value = load(x, at)
@@ -35,18 +37,20 @@ def max_pool_backward(d_x: ndarray, d_y: ndarray, x: ndarray, y: ndarray, starts
 
 @kernel
 def average_pool(y: ndarray, x: ndarray, starts: ndarray, pairs: ndarray) -> None:
+    """Set y[p] to the mean of the x[q] in p's window, without its padding."""
     for p in range(y.shape[0]):
         share = float32(1 / (starts[p + 1] - starts[p]))
         for c in range(y.shape[1]):
             for lane in range(0, BATCH, LANES):
-                window = broadcast(0.0)
+                window_sum = broadcast(0.0)
                 for pair in range(starts[p], starts[p + 1]):
-                    window = window + load(x, (pairs[pair, 0], c, lane))
-                store(y, (p, c, lane), window * share)
+                    window_sum = window_sum + load(x, (pairs[pair, 0], c, lane))
+                store(y, (p, c, lane), window_sum * share)
 
 
 @kernel
 def average_pool_backward(d_x: ndarray, d_y: ndarray, starts: ndarray, pairs: ndarray) -> None:
+    """Add an equal share of each d_y[p] to d_x, at every position in p's window."""
     for p in range(d_y.shape[0]):
         share = float32(1 / (starts[p + 1] - starts[p]))
         for pair in range(starts[p], starts[p + 1]):
@@ -57,7 +61,10 @@ def average_pool_backward(d_x: ndarray, d_y: ndarray, starts: ndarray, pairs: nd
 
 @kernel
 def response_norm(y: ndarray, inverse_root: ndarray, x: ndarray, reach: int, weight: float) -> None:
-    """y = x * s^-0.75, where s = 1 + weight * the sum of x^2 within `reach` channels. Keeps s^-0.5."""
+    """Set y to x * s^-0.75, where s = 1 + weight * the sum of x^2 within `reach` channels.
+
+    The map `inverse_root` gets s^-0.5, for the backward pass.
+    """
     channels = x.shape[1]
     for p in range(x.shape[0]):
         for c in range(channels):
@@ -74,7 +81,10 @@ def response_norm(y: ndarray, inverse_root: ndarray, x: ndarray, reach: int, wei
 def response_norm_backward(
     d_x: ndarray, d_y: ndarray, x: ndarray, inverse_root: ndarray, reach: int, weight: float
 ) -> None:
-    """Overwrites d_y, which holds each channel's pull on its neighbours in between."""
+    """Set d_x to the gradient through `response_norm`.
+
+    It overwrites d_y, which holds each channel's pull on its neighbours in between.
+    """
     channels = x.shape[1]
     for p in range(x.shape[0]):
         for c in range(channels):

@@ -14,38 +14,61 @@ class Nonlinearity(Stage):
     """g(BN(x)) given a BN layer, or g(x + b) given a bias."""
 
     def __init__(self, x: Map, before: nn.BatchNorm2d | Tensor, relu: bool) -> None:
+        self.x = x
         # The backward kernels work in place, so x and y share one gradient.
-        self.x, self.y = x, Map(x.side, zero_map(x.side, x.channels), x.gradient)
+        self.y = Map(x.side, zero_map(x.side, x.channels), x.gradient)
         self.relu = relu
-        self.moments, self.sums = aligned_zeros(3, x.channels), aligned_zeros(2, x.channels, LANES)
+        self.moments = aligned_zeros(3, x.channels)
         self.moments[nonlinearity.INVERSE_STD] = 1
-        self.bn = before if isinstance(before, nn.BatchNorm2d) else None
-        gamma, shift = (torch.ones(x.channels), before) if isinstance(before, Tensor) else before.parameters()
-        self.gamma, self.d_gamma = array_of(gamma), gradient_of(gamma)
-        self.shift, self.d_shift = array_of(shift), gradient_of(shift)
-        if self.bn:
-            self.running = array_of(self.bn.running_mean), array_of(self.bn.running_var)
+        self.sums = aligned_zeros(2, x.channels, LANES)
+
+        self.bn: nn.BatchNorm2d | None = None
+        if isinstance(before, Tensor):  # a bias is a BN whose mean stays 0, and whose deviation and gamma stay 1
+            gamma = torch.ones(x.channels)
+            shift = before
+        else:
+            self.bn = before
+            gamma = before.weight
+            shift = before.bias
+            self.running_mean = array_of(before.running_mean)
+            self.running_var = array_of(before.running_var)
+        self.gamma = array_of(gamma)
+        self.d_gamma = gradient_of(gamma)
+        self.shift = array_of(shift)
+        self.d_shift = gradient_of(shift)
 
     def forward(self, training: bool) -> None:
         if self.bn and training:
             nonlinearity.take_batch_statistics(
-                self.x.values, self.moments, self.sums, *self.running, self.bn.momentum, self.bn.eps
+                self.x.values,
+                self.moments,
+                self.sums,
+                self.running_mean,
+                self.running_var,
+                self.bn.momentum,
+                self.bn.eps,
             )
         elif self.bn:
-            nonlinearity.take_stored_statistics(self.moments, *self.running, self.bn.eps)
+            nonlinearity.take_stored_statistics(self.moments, self.running_mean, self.running_var, self.bn.eps)
         nonlinearity.activate(self.y.values, self.x.values, self.moments, self.gamma, self.shift, self.relu)
 
     def backward(self) -> None:
-        g, z = self.y.gradient, self.x.values
-        nonlinearity.sum_gradients(self.d_gamma, self.d_shift, g, z, self.moments, self.shift, self.sums, self.relu)
+        gradient = self.y.gradient
+        z = self.x.values
+        nonlinearity.sum_gradients(
+            self.d_gamma, self.d_shift, gradient, z, self.moments, self.shift, self.sums, self.relu
+        )
         if self.bn:
-            nonlinearity.through_statistics(g, z, self.moments, self.d_gamma, self.d_shift)
+            nonlinearity.through_statistics(gradient, z, self.moments, self.d_gamma, self.d_shift)
 
 
 class Pool(Stage):
+    """A max pool or an average pool."""
+
     def __init__(self, x: Map, layer: nn.MaxPool2d | nn.AvgPool2d) -> None:
         pooled = windows(x.side, layer.kernel_size, layer.stride)
-        self.x, self.y = x, Map.zeros(pooled.output_side, x.channels)
+        self.x = x
+        self.y = Map.zeros(pooled.output_side, x.channels)
         self.windows = pooled.by_output
         self.takes_maximum = isinstance(layer, nn.MaxPool2d)
 
@@ -64,14 +87,20 @@ class Pool(Stage):
 
 
 class ResponseNorm(Stage):
+    """Local response normalization."""
+
     def __init__(self, x: Map, layer: LocalResponseNorm) -> None:
-        self.x, self.y = x, Map.zeros(x.side, x.channels)
+        self.x = x
+        self.y = Map.zeros(x.side, x.channels)
         self.inverse_root = zero_map(x.side, x.channels)
-        self.window = layer.SIZE // 2, layer.alpha / layer.SIZE
+        self.reach = layer.SIZE // 2
+        self.weight = layer.alpha / layer.SIZE
 
     def forward(self, training: bool) -> None:
-        pooling.response_norm(self.y.values, self.inverse_root, self.x.values, *self.window)
+        pooling.response_norm(self.y.values, self.inverse_root, self.x.values, self.reach, self.weight)
 
     def backward(self) -> None:
         x = self.x
-        pooling.response_norm_backward(x.gradient, self.y.gradient, x.values, self.inverse_root, *self.window)
+        pooling.response_norm_backward(
+            x.gradient, self.y.gradient, x.values, self.inverse_root, self.reach, self.weight
+        )

@@ -2,6 +2,9 @@
 
 Channel counts need not fill whole tiles. The packed maps are zero past their channels, so whatever a tile
 reads past the end of a row of weights adds nothing, and sums past the last output are not kept.
+
+Tiles 4 and 5 hold the left factor, for the block's upper and lower rows. Tiles 6 and 7 hold the right factor, for its
+left and right columns. `sums` is scratch space of [BLOCK, BLOCK], through which a block reaches memory.
 """
 
 from numba import uint64
@@ -26,6 +29,7 @@ def _zero_sums() -> None:
 
 @inline
 def _store_sums(sums: ndarray) -> None:
+    """Store tiles 0 to 3 as the four quarters of `sums`."""
     store_tile(0, sums, (0, 0), 0)
     store_tile(1, sums, (0, TILE), 0)
     store_tile(2, sums, (TILE, 0), 0)
@@ -36,7 +40,10 @@ def _store_sums(sums: ndarray) -> None:
 def convolve(
     y: ndarray, x: ndarray, weight: ndarray, starts: ndarray, pairs: ndarray, accumulate: bool, sums: ndarray
 ) -> None:
-    """As `convolution.convolve`, with x and the weights packed in pairs of inputs."""
+    """Do what `convolution.convolve` does, with x and the weights packed in pairs of input channels.
+
+    A block is 32 output channels by the 32 examples, at one position.
+    """
     configure()
     outputs = y.shape[1]
     for p in range(y.shape[0]):
@@ -65,7 +72,11 @@ def convolve(
 def weight_gradient(
     d_weight: ndarray, d_y: ndarray, x: ndarray, starts: ndarray, pairs: ndarray, sums: ndarray
 ) -> None:
-    """Sets d_weight. Both maps are packed in pairs of examples, and x is [position, pair, channel]."""
+    """Do what `convolution.weight_gradient` does, with both maps packed in pairs of examples.
+
+    d_y is [position, channel, pair], and x is [position, pair, channel]. A block is 32 output channels by 32 input
+    channels, at one tap. A tap without pairs is set to zero.
+    """
     configure()
     outputs, taps, inputs = d_weight.shape
     for o in range(0, outputs, BLOCK):
@@ -96,14 +107,14 @@ def weight_gradient(
 
 @kernel
 def pack_examples_transposed(out: ndarray, x: ndarray) -> None:
-    """`pack_examples`, but into [position, pair, channel]. Past the last channel, that one is repeated."""
-    last = x.shape[1] - 1
+    """Pack as `pack_examples` does, but into out[position, pair, channel]. The last channel repeats to fill a tile."""
+    last_channel = x.shape[1] - 1
     for p in range(x.shape[0]):
-        for first in range(0, x.shape[1], TILE):
+        for first_channel in range(0, x.shape[1], TILE):
             block = registers(TILE)
             for row in range(TILE):
-                c = min(first + row, last)
+                c = min(first_channel + row, last_channel)
                 block[row] = pack_bf16(load(x, (p, c, 0)), load(x, (p, c, TILE)))
             transpose_registers(block)
             for row in range(TILE):
-                store(out, (p, row, first), block[row])
+                store(out, (p, row, first_channel), block[row])
