@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 
 class ModuleRow(NamedTuple):
+    """One Inception module: the channels of its four branches, its kind of pool and its stride."""
+
     name: str
     one: int  # 1x1
     three_reduce: int
@@ -46,13 +48,18 @@ TOWER_LOSS_WEIGHT = 0.4  # the main classifier's is 1
 
 
 class TowerPool(NamedTuple):
+    """The shape of the side tower's average pool."""
+
     window: int
     stride: int
     output_side: int
 
 
 def tower_pool(image_size: int) -> TowerPool:
-    """The side tower's average pool: the paper's 5x5 of stride 3 at 224 pixels, and 2x2 of stride 2 at 64."""
+    """Return the side tower's average pool for images of this size.
+
+    It is the paper's 5x5 of stride 3 at 224 pixels, and 2x2 of stride 2 at 64.
+    """
     input_side = math.ceil(image_size / 16)
     output_side = min(4, math.ceil(input_side / 2))
     stride = input_side // output_side
@@ -61,5 +68,7 @@ def tower_pool(image_size: int) -> TowerPool:
 
 
 def scaled(channels: int, width: float) -> int:
-    """A channel count at a fraction of the paper's width, kept a multiple of four for the vector kernels."""
-    return 4 * max(1, round(channels * width / 4)) if channels else 0
+    """Return a channel count at a fraction of the paper's width, kept a multiple of four for the vector kernels."""
+    if not channels:
+        return 0
+    return 4 * max(1, round(channels * width / 4))

@@ -16,15 +16,20 @@ from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.trainer import MOST_SKIPPED_NAMED, DataRecord
 
 _MOST_DECODED_BYTES = 4 * 10**9
+_MOST_DECODING_WORKERS = 16
 
 
 def open_images(data: Path | None, settings: InceptionSettings, workers: int) -> tuple[ImageSet, DataRecord]:
-    """The checked images in `data`, a folder or a CSV of file names and labels, and their record. Raises BadInput."""
+    """Return the checked images in `data`, and their record. Raises BadInput.
+
+    `data` is a folder, or a CSV of file names and labels. Without it, the small preset fetches Imagenette.
+    """
     if data is None and settings.preset == "paper":
         raise BadInput("The paper preset needs --data, the folder that holds ImageNet's train/ and val/.")
     root = (data or fetch_imagenette()).resolve()
     listing = list_images(root)
-    count, most = len(listing.train) + len(listing.validation), most_images_in_memory(settings.image_size)
+    count = len(listing.train) + len(listing.validation)
+    most = most_images_in_memory(settings.image_size)
     if settings.preset == "small" and count > most:
         raise BadInput(
             f"The small preset keeps its images in memory and takes at most {most:,}, but {root} has {count:,}. "
@@ -46,14 +51,19 @@ def open_images(data: Path | None, settings: InceptionSettings, workers: int) ->
 
 
 def most_images_in_memory(image_size: int) -> int:
+    """Return how many images the small preset takes, since it keeps them all decoded."""
     return _MOST_DECODED_BYTES // (3 * framing_side(image_size) ** 2)
 
 
 def batch_order(settings: InceptionSettings, images: ImageSet) -> BatchOrder:
+    """Return the order of the run's batches. Raises BadInput if the images do not fill one batch."""
     return BatchOrder(len(images.train), settings.global_batch, settings.seed, settings.thorough_shuffle)
 
 
 def decoding_workers(asked: int | None = None) -> int:
-    """As many threads as were asked for, or else this process's share of the cores."""
-    share = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    return min(share, 16) if asked is None else asked
+    """Return how many threads decode images: as many as were asked for, or else this process's share of the cores."""
+    if asked is not None:
+        return asked
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    share = max(1, usable_cores() // processes)
+    return min(share, _MOST_DECODING_WORKERS)

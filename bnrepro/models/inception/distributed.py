@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class DistributedProcessGroup(ProcessGroup):
+    """The processes that torch.distributed has joined."""
+
     def __init__(self) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
@@ -47,7 +49,7 @@ class DistributedProcessGroup(ProcessGroup):
         return shared.numpy()
 
     def require_same(self, backend: Backend) -> None:
-        """Every process refuses unless all compute on one kind of device, in one precision."""
+        """Raise BadInput in every process, unless all compute on one kind of device and in one precision."""
         choices: list[Any] = [None] * self.size
         dist.all_gather_object(choices, f"{backend.device.type} in {backend.precision}", group=self.group)
         for rank, choice in enumerate(choices):
@@ -60,7 +62,10 @@ class DistributedProcessGroup(ProcessGroup):
 
 @contextmanager
 def joined(backend: Backend) -> Iterator[ProcessGroup]:
-    """The processes meet through gloo, which they all have, and take NCCL only once they agree on CUDA."""
+    """Join the processes that torchrun started, and yield their group.
+
+    They meet through gloo, which they all have, and take NCCL only once they agree on CUDA.
+    """
     is_ours = not dist.is_initialized()  # or else the caller's own script has joined them
     if backend.device.type == "cuda":
         torch.cuda.set_device(backend.device)

@@ -20,11 +20,16 @@ Batch = tuple[Tensor, Tensor]
 
 
 class Feed:
+    """Gives one process its batches of images and labels, on its device."""
+
     def __init__(
         self, settings: InceptionSettings, images: ImageSet, device: torch.device, workers: int, rank: int = 0
     ) -> None:
-        self.settings, self.images = settings, images
-        self.device, self.workers, self.rank = device, workers, rank
+        self.settings = settings
+        self.images = images
+        self.device = device
+        self.workers = workers
+        self.rank = rank
         self.order = batch_order(settings, images)
         self.in_memory = settings.preset == "small"
         if self.in_memory:
@@ -32,14 +37,12 @@ class Feed:
             self.train_squares, self.validation_squares = images.squares(side, workers)
 
     def training(self, first_step: int) -> Generator[Batch, None, None]:
-        """The batches from this step on. Each depends only on the seed, its step and the process's rank."""
-        settings, size = self.settings, self.settings.image_size
-        places = (
-            (step, slot, index)
-            for step in itertools.count(first_step)
-            for slot, index in enumerate(self._members(step))
-        )
-        with closing(in_parallel(self._random_crop, places, self.workers, 3 * settings.batch_size)) as streamed:
+        """Yield the batches from this step on. Each depends only on the seed, its step and the process's rank."""
+        settings = self.settings
+        size = settings.image_size
+        # The stream is lazy, so it decodes nothing if the images are in memory.
+        streamed = in_parallel(self._random_crop, self._places(first_step), self.workers, 3 * settings.batch_size)
+        with closing(streamed):
             for step in itertools.count(first_step):
                 members = self._members(step)
                 random = generator(Purpose.AUGMENT, settings.seed, step, self.rank)
@@ -48,26 +51,36 @@ class Feed:
                 else:
                     pixels = np.stack([next(streamed) for _ in members])
                 distortion = augment.draw_distortion(pixels, settings.distortion, settings.pixel_unit, random)
-                labels, *on_device = augment.uploaded([self.images.train.labels[members], *distortion], self.device)
-                yield augment.distorted(on_device, settings.pixel_unit), labels
+                arrays = [self.images.train.labels[members], *distortion]
+                labels, *uploaded_distortion = augment.uploaded(arrays, self.device)
+                yield augment.distorted(uploaded_distortion, settings.pixel_unit), labels
 
     def validation(self) -> Iterator[Batch]:
-        """The central crops of this process's share. The shares make up each image exactly once."""
-        split, size = self.images.validation, self.settings.image_size
-        batch = max(32, self.settings.batch_size)
+        """Yield the central crops of this process's share. The shares make up each image exactly once."""
+        split = self.images.validation
+        size = self.settings.image_size
+        batch_size = max(32, self.settings.batch_size)
         share = np.arange(self.rank, len(split), self.settings.processes)
         streamed = stream_crops(split.select(share), size, 1, self.workers)
-        for start in range(0, len(share), batch):
-            members = share[start : start + batch]
+        for start in range(0, len(share), batch_size):
+            members = share[start : start + batch_size]
             if self.in_memory:
                 pixels = crops.centre(self.validation_squares[members], size)
             else:
                 pixels = np.concatenate([next(streamed) for _ in members])
-            labels, on_device = augment.uploaded([split.labels[members], pixels], self.device)
-            yield augment.normalized(on_device, self.settings.pixel_unit), labels
+            labels, uploaded_pixels = augment.uploaded([split.labels[members], pixels], self.device)
+            yield augment.normalized(uploaded_pixels, self.settings.pixel_unit), labels
 
     def _members(self, step: int) -> np.ndarray:
-        return self.order.batches(step, 1).reshape(self.settings.processes, -1)[self.rank]
+        """Return the indices of this process's images in the step's global batch."""
+        global_batch = self.order.batches(step, 1)
+        return global_batch.reshape(self.settings.processes, -1)[self.rank]
+
+    def _places(self, first_step: int) -> Iterator[tuple[int, int, int]]:
+        """Yield the step, the slot in the batch and the index of every image to train on, without end."""
+        for step in itertools.count(first_step):
+            for slot, index in enumerate(self._members(step)):
+                yield step, slot, index
 
     def _random_crop(self, place: tuple[int, int, int]) -> np.ndarray:
         step, slot, index = place
@@ -76,7 +89,7 @@ class Feed:
 
 
 def stream_crops(split: Split, size: int, count: int, workers: int) -> Iterator[np.ndarray]:
-    """Each image's `count` evaluation crops."""
+    """Yield each image's `count` evaluation crops, as [crop, row, column, colour]."""
 
     def cut(index: int) -> np.ndarray:
         largest_side = 2 * size if count == 144 else crops.framing_side(size)

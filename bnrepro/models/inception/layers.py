@@ -8,7 +8,10 @@ from bnrepro.models.inception.architecture import DEPTH_MULTIPLIER
 
 
 def layout_for(device: torch.device) -> torch.memory_format:
-    """Channels-last is quicker, but on MPS it breaks BN's and pooling's backward (pytorch#175189 and #175190)."""
+    """Return the memory format for maps and weights on this device.
+
+    Channels-last is quicker, but on MPS it breaks BN's and pooling's backward (pytorch#175189 and #175190).
+    """
     return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
@@ -22,10 +25,11 @@ class AveragePool(nn.AvgPool2d):
         super().__init__(3, stride)
 
     def forward(self, x: Tensor) -> Tensor:
-        inside = super().forward(
-            F.pad(x.new_ones(1, 1, *x.shape[2:], dtype=torch.promote_types(x.dtype, torch.float32)), (1, 1, 1, 1))
-        )
-        return (super().forward(F.pad(x, (1, 1, 1, 1))) / inside).to(x.dtype)
+        padding = (1, 1, 1, 1)
+        ones = x.new_ones(1, 1, *x.shape[2:], dtype=torch.promote_types(x.dtype, torch.float32))
+        share_inside = super().forward(F.pad(ones, padding))
+        mean_with_zeros = super().forward(F.pad(x, padding))
+        return (mean_with_zeros / share_inside).to(x.dtype)
 
 
 class SeparableConv(nn.Module):
@@ -42,6 +46,7 @@ class SeparableConv(nn.Module):
         self.pointwise = nn.Conv2d(hidden, outputs, 1, bias=bias)
 
     def dense_weight(self) -> Tensor:
+        """Return the weight of the one 7x7 convolution that does what the two do."""
         depthwise = self.depthwise.weight.reshape(-1, DEPTH_MULTIPLIER, 7, 7)
         pointwise = self.pointwise.weight.reshape(-1, len(depthwise), DEPTH_MULTIPLIER)
         dense = torch.einsum("oim,imhw->oihw", pointwise, depthwise)
@@ -66,11 +71,12 @@ class LocalResponseNorm(nn.Module):
         super().__init__()
         self.alpha = alpha
         distance = (torch.arange(channels)[:, None] - torch.arange(channels)).abs()
-        band = (distance <= self.SIZE // 2) * (alpha / self.SIZE)
+        band = torch.where(distance <= self.SIZE // 2, alpha / self.SIZE, 0.0)
         self.register_buffer("band", band[:, :, None, None], persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        inverse_root = torch.rsqrt(1 + F.conv2d(x * x, self.band).to(self.band.dtype))
+        weighted_squares = F.conv2d(x * x, self.band).to(self.band.dtype)
+        inverse_root = torch.rsqrt(1 + weighted_squares)
         return (x * (inverse_root * inverse_root.sqrt())).to(x.dtype)
 
 
@@ -83,13 +89,14 @@ class Branches(nn.Module):
             self.add_module(name, branch)
 
     def branches(self) -> list[nn.Sequential]:
+        """Return the branches, in the order of their channels in the output."""
         return [branch for branch in self.children() if isinstance(branch, nn.Sequential)]
 
     def forward(self, x: Tensor) -> Tensor:
         branches = [list(branch) for branch in self.branches()]
         # The 1x1 convolutions that open the branches share their input, so they run as one.
         openers = [layers[0] for layers in branches if isinstance(layers[0], nn.Conv2d)]
-        opened = iter([layer(x) for layer in openers] if _has_hooks(*openers) else _convolve_together(x, openers))
+        opened = iter(_convolve_together(x, openers))
         outputs = []
         for first, *rest in branches:
             y = next(opened) if isinstance(first, nn.Conv2d) else first(x)
@@ -100,17 +107,23 @@ class Branches(nn.Module):
 
 
 def _has_hooks(*layers: nn.Module) -> bool:
-    """Layers that run as one bypass their hooks, so those that have any must run on their own."""
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    on_all_modules = (getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
-    return any(on_all_modules) or any(getattr(layer, kind) for layer in layers for kind in kinds)
+    """Return whether any hook watches these layers. They must then run on their own, or they would bypass it."""
+    for kind in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
+        on_all_modules = getattr(nn.modules.module, f"_global{kind}")
+        if on_all_modules or any(getattr(layer, kind) for layer in layers):
+            return True
+    return False
 
 
 def _convolve_together(x: Tensor, convolutions: list[nn.Conv2d]) -> list[Tensor]:
+    """Return each 1x1 convolution's output. They run as one wide convolution, unless they have hooks."""
+    if _has_hooks(*convolutions):
+        return [layer(x) for layer in convolutions]
     sizes = [layer.out_channels for layer in convolutions]
     weight = torch.cat([layer.weight for layer in convolutions])
     bias = None
     if any(layer.bias is not None for layer in convolutions):
-        bias = torch.cat([weight.new_zeros(c.out_channels) if c.bias is None else c.bias for c in convolutions])
+        biases = [weight.new_zeros(layer.out_channels) if layer.bias is None else layer.bias for layer in convolutions]
+        bias = torch.cat(biases)
     parts = F.conv2d(x, weight, bias).split(sizes, dim=1)
     return [part.clone(memory_format=layout_for(x.device)) for part in parts]

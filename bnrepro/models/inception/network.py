@@ -62,7 +62,7 @@ class TrainingLoss(nn.Module):
 
 @borrowed_generators()
 def build_network(settings: InceptionSettings, classes: int) -> Inception:
-    """The network with its seed's initial weights, which are the same with and without BN, or the side tower."""
+    """Build the network with its seed's initial weights, which are the same with or without BN or the side tower."""
     torch.default_generator.manual_seed(torch_seed(Purpose.LAYERS, settings.seed))  # for a user's own layer
     stem, channels = _stem(settings)
     body: OrderedDict[str, nn.Module] = OrderedDict(stem=stem)
@@ -80,15 +80,17 @@ def build_network(settings: InceptionSettings, classes: int) -> Inception:
 
 
 def moved(network: Inception, device: torch.device) -> Inception:
+    """Move the network to the device, in the layout that suits it, and return it."""
     return network.to(device, memory_format=layout_for(device))  # type: ignore[call-overload]
 
 
 def count_parameters(network: nn.Module) -> int:
+    """Return how many numbers the network learns."""
     return sum(parameter.numel() for parameter in network.parameters())
 
 
 def weighted_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Conv2d | nn.Linear]]:
-    """The convolutions and the linear layers, but none that a user's normalization has inside it."""
+    """Yield the convolutions and linear layers with their names, but none inside a user's normalization."""
     for name, layer in module.named_children():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             yield prefix + name, layer
@@ -97,7 +99,7 @@ def weighted_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _nonlinearity(settings: InceptionSettings, channels: int, last_hidden: bool = False) -> list[nn.Module]:
-    """g(x), or g(BN(x)) as in section 3.2."""
+    """Return the layers of g(x), or of g(BN(x)) as in section 3.2."""
     g = nn.ReLU(inplace=not is_other_norm(settings.norm)) if settings.activation == "relu" else nn.Sigmoid()
     if settings.norm == "none":
         return [g]
@@ -110,54 +112,63 @@ def _nonlinearity(settings: InceptionSettings, channels: int, last_hidden: bool 
 def _convolution(
     settings: InceptionSettings, inputs: int, outputs: int, size: int, stride: int = 1, last_hidden: bool = False
 ) -> list[nn.Module]:
+    """Return a convolution, followed by its normalization and its nonlinearity."""
     layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=not settings.bn)
     return [layer, *_nonlinearity(settings, outputs, last_hidden)]
 
 
 def _stem(settings: InceptionSettings) -> tuple[nn.Sequential, int]:
-    first, second, third = (scaled(channels, settings.width) for channels in STEM_CHANNELS)
-    stem = nn.Sequential(
-        SeparableConv(3, first, bias=not settings.bn),
-        *_nonlinearity(settings, first),
-        nn.MaxPool2d(3, stride=2, padding=1),
-        *([LocalResponseNorm(first, settings.lrn_alpha)] if settings.lrn else []),
-        *_convolution(settings, first, second, 1),
-        *_convolution(settings, second, third, 3),
-        *([LocalResponseNorm(third, settings.lrn_alpha)] if settings.lrn else []),
-        nn.MaxPool2d(3, stride=2, padding=1),
-    )
-    return stem, third
+    """Return the layers below the first Inception module, and the channels of their output."""
+    first, second, third = [scaled(channels, settings.width) for channels in STEM_CHANNELS]
+    layers: list[nn.Module] = [SeparableConv(3, first, bias=not settings.bn)]
+    layers += _nonlinearity(settings, first)
+    layers.append(nn.MaxPool2d(3, stride=2, padding=1))
+    if settings.lrn:
+        layers.append(LocalResponseNorm(first, settings.lrn_alpha))
+    layers += _convolution(settings, first, second, size=1)
+    layers += _convolution(settings, second, third, size=3)
+    if settings.lrn:
+        layers.append(LocalResponseNorm(third, settings.lrn_alpha))
+    layers.append(nn.MaxPool2d(3, stride=2, padding=1))
+    return nn.Sequential(*layers), third
 
 
 def _module(settings: InceptionSettings, row: ModuleRow, inputs: int) -> tuple[Branches, int]:
-    one, three_reduce, three, double_reduce, double, projection = (
-        scaled(channels, settings.width)
-        for channels in (row.one, row.three_reduce, row.three, row.double_reduce, row.double, row.projection)
+    """Return the Inception module of a row in Figure 5, and the channels of its output."""
+    one = scaled(row.one, settings.width)
+    three_reduce = scaled(row.three_reduce, settings.width)
+    three = scaled(row.three, settings.width)
+    double_reduce = scaled(row.double_reduce, settings.width)
+    double = scaled(row.double, settings.width)
+    projection = scaled(row.projection, settings.width)
+    is_last = row is MODULES[-1]
+
+    branches = {}
+    if one:
+        branches["one"] = nn.Sequential(*_convolution(settings, inputs, one, size=1, last_hidden=is_last))
+    branches["three"] = nn.Sequential(
+        *_convolution(settings, inputs, three_reduce, size=1),
+        *_convolution(settings, three_reduce, three, size=3, stride=row.stride, last_hidden=is_last),
     )
-    last = row is MODULES[-1]
-    branches = {
-        "one": _convolution(settings, inputs, one, 1, last_hidden=last) if one else [],
-        "three": [
-            *_convolution(settings, inputs, three_reduce, 1),
-            *_convolution(settings, three_reduce, three, 3, row.stride, last),
-        ],
-        "two_threes": [
-            *_convolution(settings, inputs, double_reduce, 1),
-            *_convolution(settings, double_reduce, double, 3),
-            *_convolution(settings, double, double, 3, row.stride, last),
-        ],
-        "pool": _convolution(settings, inputs, projection, 1, last_hidden=last) if projection else [],
-    }
+    branches["two_threes"] = nn.Sequential(
+        *_convolution(settings, inputs, double_reduce, size=1),
+        *_convolution(settings, double_reduce, double, size=3),
+        *_convolution(settings, double, double, size=3, stride=row.stride, last_hidden=is_last),
+    )
+
+    pool_layers = _convolution(settings, inputs, projection, size=1, last_hidden=is_last) if projection else []
     if row.pool == "max":
-        branches["pool"].insert(0, nn.MaxPool2d(3, row.stride, padding=1))
+        pool_layers.insert(0, nn.MaxPool2d(3, row.stride, padding=1))
     else:
         # An average commutes with a 1x1 convolution, and has fewer channels to cover after it.
-        branches["pool"].insert(1, AveragePool(row.stride))
-    module = Branches(**{name: nn.Sequential(*layers) for name, layers in branches.items() if layers})
-    return module, one + three + double + (projection or inputs)
+        pool_layers.insert(1, AveragePool(row.stride))
+    branches["pool"] = nn.Sequential(*pool_layers)
+    pool_channels = projection if projection else inputs
+    return Branches(**branches), one + three + double + pool_channels
 
 
 def _side_tower(settings: InceptionSettings, inputs: int, classes: int) -> nn.Sequential:
+    """Return the auxiliary classifier, for a map with `inputs` channels."""
     pool = tower_pool(settings.image_size)
     filters = scaled(TOWER_FILTERS, settings.width)
     units = scaled(TOWER_UNITS, settings.width)
@@ -175,13 +186,16 @@ def _side_tower(settings: InceptionSettings, inputs: int, classes: int) -> nn.Se
 
 @torch.no_grad()
 def _initialize(network: nn.Module, settings: InceptionSettings) -> None:
+    """Draw the weights from the seed, zero the biases, and give BN's beta its initial value."""
     generator = torch.Generator().manual_seed(settings.seed)
     for name, layer in weighted_layers(network):
         # Xavier is as Caffe defines it and its GoogLeNet uses it, 1 / fan-in. He et al. (2015) double that to
         # make up for a ReLU, and none follows the depthwise convolution.
         doubled = settings.init == "he" and not name.endswith("depthwise")
-        variance = (2 if doubled else 1) / layer.weight[0].numel()
-        bound = math.sqrt(3 * variance) * (settings.init_gain if isinstance(layer, nn.Conv2d) else 1)
+        fan_in = layer.weight[0].numel()
+        variance = (2 if doubled else 1) / fan_in
+        gain = settings.init_gain if isinstance(layer, nn.Conv2d) else 1
+        bound = math.sqrt(3 * variance) * gain
         layer.weight.uniform_(-bound, bound, generator=generator)
         if layer.bias is not None:
             layer.bias.zero_()

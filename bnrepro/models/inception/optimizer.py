@@ -57,7 +57,7 @@ class DelayedSgd:
         self.sgd.step()
 
     def tensors(self) -> dict[str, Tensor]:
-        """What a checkpoint must hold, by name. These are not copies."""
+        """Return what a checkpoint must hold, by name. These are not copies."""
         named = {}
         for name, parameter in self.network.named_parameters():
             named[f"momentum.{name}"] = self.momentum[parameter]
@@ -84,7 +84,8 @@ class DelayedSgd:
         in_flight = torch.zeros(self.staleness, size)
         start = 0
         for parameter in parameters:
-            shape, strides = parameter.shape, parameter.stride()
+            shape = parameter.shape
+            strides = parameter.stride()
             parameter.data = values.as_strided(shape, strides, start).copy_(parameter.data)
             parameter.grad = gradients.as_strided(shape, strides, start)
             self.momentum[parameter] = momentum.as_strided(shape, strides, start)

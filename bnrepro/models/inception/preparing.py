@@ -18,20 +18,26 @@ from bnrepro.models.trainer import DataRecord, ProcessGroup, Training
 if TYPE_CHECKING:
     from bnrepro.runs.execution import Execution
 
+_CLASSES_OF_PRESET = {"paper": 1000, "small": 10}
 _BYTES_A_GRADIENT = 4
 _COPIES_WHILE_SAVING = 4  # of the gradients in flight, while a checkpoint is written or read
 
 
 def launched_processes() -> int:
-    """How many processes torchrun has started on this command."""
+    """Return how many processes torchrun has started on this command."""
     return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
 
 
 def check(settings: InceptionSettings, data: Path | None, opened: dict[Any, Any]) -> DataRecord:
-    if (key := (data, settings.preset, settings.image_size, settings.holdout)) not in opened:
+    """Return the record of the run's data, or raise BadInput if the run cannot start.
+
+    `opened` keeps the images from call to call, so that a sweep opens each data set once.
+    """
+    key = (data, settings.preset, settings.image_size, settings.holdout)
+    if key not in opened:
         opened[key] = open_images(data, settings, decoding_workers())
     images, record = opened[key]
-    batch_order(settings, images)
+    batch_order(settings, images)  # which refuses a batch larger than the data
     _check_norm(settings)
     _check_memory(settings, record.classes)
     return record
@@ -71,7 +77,7 @@ def _check_memory(settings: InceptionSettings, classes: int) -> None:
 
 @contextmanager
 def prepared(settings: InceptionSettings, data: Path | None, execution: "Execution") -> Iterator[Training]:
-    """Under torchrun, every process calls this."""
+    """Check the run, join its processes, and yield it ready to start. Under torchrun, every process calls this."""
     if settings.processes != launched_processes():
         raise BadInput(
             f"The settings are for {settings.processes} processes, but {launched_processes()} were started. "
@@ -84,22 +90,24 @@ def prepared(settings: InceptionSettings, data: Path | None, execution: "Executi
         from bnrepro.models.inception.distributed import joined
         from bnrepro.models.inception.trainer import InceptionTrainer
 
-        backend, processes = choose_backend(execution, settings), ProcessGroup()
+        backend = choose_backend(execution, settings)
+        processes = ProcessGroup()
         if settings.processes > 1:
             processes = held.enter_context(joined(backend))
             processes.as_leader(lambda: open_images(data, settings, workers)[1])  # the rest then find it cached
         images, record = open_images(data, settings, workers)
-        if record.fingerprint != processes.as_leader(lambda: record.fingerprint):
+        leaders_fingerprint = processes.as_leader(lambda: record.fingerprint)
+        if record.fingerprint != leaders_fingerprint:
             raise BadInput(f"{record.path} holds other images here than on the first machine. Copy them again.")
-        batch_order(settings, images)
+        batch_order(settings, images)  # which refuses a batch larger than the data
         _check_memory(settings, record.classes)
         yield Training(record, lambda: InceptionTrainer(settings, images, backend, processes), processes)
 
 
 def network_size(settings: InceptionSettings, data: Path | None = None) -> tuple[int, int]:
-    """The number of classes and of parameters. Without data, the classes are ImageNet's or Imagenette's."""
+    """Return the numbers of classes and of parameters. Without data, the classes are ImageNet's or Imagenette's."""
     from bnrepro.models.inception.network import build_network, count_parameters
 
     _check_norm(settings)
-    classes = len(list_images(data).classes) if data else {"paper": 1000, "small": 10}[settings.preset]
+    classes = len(list_images(data).classes) if data else _CLASSES_OF_PRESET[settings.preset]
     return classes, count_parameters(build_network(settings, classes))

@@ -67,20 +67,25 @@ _LENGTHS: dict[str, dict[str | None, tuple[int, int]]] = {
 
 
 def defaults_of(variant: str, preset: str) -> dict[str, Any]:
-    steps, eval_every = _LENGTHS[preset].get(variant, _LENGTHS[preset][None])
+    """Return the settings that a variant has at a preset."""
+    lengths = _LENGTHS[preset]
+    steps, eval_every = lengths.get(variant, lengths[None])
     lr = round(PRESETS[preset]["lr"] * RATE_MULTIPLES.get(variant, 1), 6)
     return VARIANTS[variant] | PRESETS[preset] | {"lr": lr, "steps": steps, "eval_every": eval_every}
 
 
 def default_lrn_alpha(norm: str, pixel_unit: float) -> float:
-    """The alpha with which LRN acts as Caffe's does. LRN sums squares, and a normalization undoes the pixels' scale."""
+    """Return the alpha with which LRN acts as Caffe's does.
+
+    LRN sums squares, so alpha follows the square of the pixels' unit. A normalization undoes the pixels' scale.
+    """
     if norm != "none":
         return CAFFE_LRN_ALPHA
     return float(f"{CAFFE_LRN_ALPHA * pixel_unit**2:.12g}")
 
 
 class InceptionSettings(NormalizedSettings):
-    """A setting that is not given takes the value of the variant or the preset."""
+    """The settings of an Inception run. One that is not given takes the value of the variant or the preset."""
 
     command: ClassVar[str] = "imagenet-variant"
     numerics_version: ClassVar[int] = 1
@@ -142,7 +147,9 @@ class InceptionSettings(NormalizedSettings):
     @model_validator(mode="before")
     @classmethod
     def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
-        variant, preset = str(given.get("variant", "")), str(given.get("preset", "small"))
+        """Add the defaults of the variant and the preset to the given settings."""
+        variant = str(given.get("variant", ""))
+        preset = str(given.get("preset", "small"))
         if variant not in VARIANTS:
             raise ValueError(f"There is no variant '{variant}'. {suggest(variant, VARIANTS).rstrip('.')}")
         if preset not in PRESETS:
@@ -180,15 +187,18 @@ class InceptionSettings(NormalizedSettings):
         return f"{self.variant}_{self.preset}"
 
     def base_command(self) -> str:
-        return f"{self.command} {self.variant}" + (" --preset paper" if self.preset == "paper" else "")
+        if self.preset == "paper":
+            return f"{self.command} {self.variant} --preset paper"
+        return f"{self.command} {self.variant}"
 
     @property
     def global_batch(self) -> int:
+        """The examples in a step, over all processes."""
         return self.batch_size * self.processes
 
     @property
     def step_size(self) -> float:
-        """In the paper's steps of 32 examples, so that more GPUs never look faster."""
+        """How many of the paper's steps of 32 examples one step counts as, so that more GPUs never look faster."""
         return self.global_batch / PAPER_BATCH
 
     @property
@@ -204,16 +214,17 @@ class InceptionSettings(NormalizedSettings):
         return self.preset
 
     def describe_data(self, name: str, classes: int) -> str:
-        """With the scale, since a scaled-down run must never pass for ImageNet."""
+        """Describe the data and the network's scale, since a scaled-down run must never pass for ImageNet."""
         note = " (Imagenette re-encoded at 128 pixels)" if name == "imagenette-128" else ""
         return f"{name}{note}, {self.preset} preset: width {self.width:g}, {self.image_size} pixels, {classes} classes"
 
     def learning_rate(self, step: int, training_images: int) -> float:
-        """The rate after `step` updates. A preset's follows the examples seen, whatever the batch."""
+        """Return the rate after `step` updates. A preset's schedule follows the examples seen, whatever the batch."""
         lr = self.lr * (step + 1) / self.warmup if step < self.warmup else self.lr
         if self.decay_steps:
             return lr * 0.1 ** (step / self.decay_steps)
-        examples = step * self.global_batch * (6 if self.fast_decay else 1)
+        decay_speed = 6 if self.fast_decay else 1
+        examples = step * self.global_batch * decay_speed
         if self.preset == "paper":
             return lr * 0.96 ** (examples // (8 * training_images))  # GoogLeNet's schedule
         return lr * 0.1 ** (examples / (30_000 * PAPER_BATCH))

@@ -13,6 +13,8 @@ from bnrepro.models.trainer import ProcessGroup
 
 
 class TorchInceptionEngine:
+    """Computes a network's gradients and predictions with autograd. Several processes average their gradients."""
+
     def __init__(self, network: Inception, backend: Backend, processes: ProcessGroup | None = None) -> None:
         self.network = network
         self.backend = backend
@@ -33,6 +35,7 @@ class TorchInceptionEngine:
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
+        """Return the logits in fp32, with the network in inference mode."""
         with self.backend.autocast():
             return self.network.eval()(_laid_out(images)).float()
 

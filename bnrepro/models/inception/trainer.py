@@ -29,6 +29,8 @@ NETWORK_PREFIX = "network."
 
 
 class InceptionTrainer:
+    """The `Trainer` of an Inception run, in one of its processes. It holds the backend's settings until closed."""
+
     def __init__(
         self, settings: InceptionSettings, images: ImageSet, backend: Backend, processes: ProcessGroup
     ) -> None:
@@ -38,7 +40,9 @@ class InceptionTrainer:
             log.info("%s", backend.note)
         self.held = ExitStack()
         self.held.enter_context(backend.applied())
-        self.settings, self.processes, self.training_images = settings, processes, len(images.train)
+        self.settings = settings
+        self.processes = processes
+        self.training_images = len(images.train)
         self.execution = backend.describe()
         self.stride = 1 if settings.preset == "paper" and backend.device.type == "cpu" else 10
         self.feed = Feed(settings, images, backend.device, backend.workers, processes.rank)
@@ -57,37 +61,51 @@ class InceptionTrainer:
             self.engine = TorchInceptionEngine(self.network, backend, processes)
 
     def advance(self, step: int, count: int) -> np.ndarray:
-        self.batches = self.batches or self.feed.training(step)
+        if self.batches is None:
+            self.batches = self.feed.training(step)
         losses = []
-        for now in range(step, step + count):
+        for current_step in range(step, step + count):
             if self.settings.dropout or self.settings.norm not in NORM_TITLES:  # a user's layer may draw too
-                seed = torch_seed(Purpose.DROPOUT, self.settings.seed, now, self.processes.rank)
+                seed = torch_seed(Purpose.DROPOUT, self.settings.seed, current_step, self.processes.rank)
                 seed_generators(seed, self.feed.device)
-            losses.append(self.engine.set_gradients(*next(self.batches)))
-            self.optimizer.step(now, self.settings.learning_rate(now, self.training_images))
-        return self.processes.total(torch.stack(losses).cpu().numpy()) / self.processes.size
+            images, labels = next(self.batches)
+            losses.append(self.engine.set_gradients(images, labels))
+            self.optimizer.step(current_step, self.settings.learning_rate(current_step, self.training_images))
+        own_losses = torch.stack(losses).cpu().numpy()
+        return self.processes.total(own_losses) / self.processes.size
 
     def measure(self, step: int) -> Measurement:
         if self.processes.size > 1:  # each process has moving averages of its own, and the first's are saved
             for buffer in self.network.buffers():
                 torch.distributed.broadcast(buffer, src=0, group=self.processes.gradient_group)
-        sums = np.zeros(4)
-        for images, labels in self.feed.validation():
-            logits = self.engine.predict(images)
-            ranks = rank_of_label(logits, labels)
-            loss = F.cross_entropy(logits, labels, reduction="sum")
-            sums += len(labels), int((ranks < 1).sum()), int((ranks < 5).sum()), float(loss)
-        count, top1, top5, total_loss = self.processes.total(sums).tolist()
-        finite = all(buffer.isfinite().all() for buffer in self.network.buffers())
+        count, top1, top5, total_loss = self.processes.total(self._validation_sums()).tolist()
+        statistics_are_finite = all(buffer.isfinite().all() for buffer in self.network.buffers())
+        loss = total_loss / count if statistics_are_finite else math.nan
         columns = {
             "top5": top5 / count,
             "lr": self.settings.learning_rate(step, self.training_images),
             "examples": step * self.settings.global_batch,
             "evaluated": int(count),
         }
-        return Measurement(top1 / count, total_loss / count if finite else math.nan, columns)
+        return Measurement(top1 / count, loss, columns)
+
+    def _validation_sums(self) -> np.ndarray:
+        """Return the number of this process's validation images, its top-1 and top-5 hits, and its summed loss."""
+        count = 0
+        top1 = 0
+        top5 = 0
+        total_loss = 0.0
+        for images, labels in self.feed.validation():
+            logits = self.engine.predict(images)
+            ranks = rank_of_label(logits, labels)
+            count += len(labels)
+            top1 += int((ranks < 1).sum())
+            top5 += int((ranks < 5).sum())
+            total_loss += float(F.cross_entropy(logits, labels, reduction="sum"))
+        return np.array([count, top1, top5, total_loss])
 
     def _tensors(self) -> dict[str, Tensor]:
+        """Return the tensors of a checkpoint, by name. These are not copies."""
         return self.network.state_dict(prefix=NETWORK_PREFIX) | self.optimizer.tensors()
 
     def state(self) -> State:
@@ -105,6 +123,6 @@ class InceptionTrainer:
 
 
 def rank_of_label(scores: Tensor, labels: Tensor) -> Tensor:
-    """The label's place among the classes, from 0. Of equal scores the first class leads, as with argmax."""
+    """Return each label's place among its example's scores, from 0. In a tie the first class leads, as in argmax."""
     order = scores.argsort(dim=1, descending=True, stable=True)
     return (order == labels[:, None]).int().argmax(dim=1)
