@@ -14,23 +14,29 @@ _SPLIT = rf"[xy]?({'|'.join(TRAINING_NAMES + VALIDATION_NAMES)})(?:[xy]|set|data
 
 
 def decoded(name: str) -> str:
-    """A file's name as text that can be printed and drawn, though its bytes may not be UTF-8."""
+    """Return a file's name as text that can be printed and drawn, though its bytes may not be UTF-8."""
     return os.fsencode(name).decode(errors="replace")
 
 
 def data_name(path: Path) -> str:
-    """What figures call the data in a folder or file. A file called train.csv or labels.csv goes by its folder."""
+    """Return what figures call the data in a folder or file. A train.csv or labels.csv goes by its folder."""
     if not path.is_file():
         return decoded(path.name)
-    return decoded(path.parent.name if path.stem.lower() in (*TRAINING_NAMES, "labels") else path.stem)
+    if path.stem.lower() in (*TRAINING_NAMES, "labels"):
+        return decoded(path.parent.name)
+    return decoded(path.stem)
 
 
 def composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)  # macOS spells accents in two characters
+    """Return the name with each accented letter as one character. macOS spells them in two."""
+    return unicodedata.normalize("NFC", name)
 
 
 def split_named_in(name: str) -> str | None:
-    """'train' for trainLabels or seg_training, one of VALIDATION_NAMES for mnist_test, and None for latest."""
+    """Return the split that a word of the name stands for, if any.
+
+    That is 'train' for trainLabels or seg_training, one of VALIDATION_NAMES for mnist_test, and None for latest.
+    """
     for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name):
         if match := re.fullmatch(_SPLIT, word.lower()):
             return "train" if match[1] in TRAINING_NAMES else match[1]
@@ -38,20 +44,31 @@ def split_named_in(name: str) -> str | None:
 
 
 def names_only_a_split(name: str) -> bool:
-    """True for test, test1 and Test_Images, but not for test_tube."""
-    return bool(re.fullmatch(_SPLIT, re.sub(r"[\W\d_]", "", name.lower())))
+    """Return whether the name says a split and nothing else, as test1 and Test_Images do, and test_tube does not."""
+    letters = re.sub(r"[\W\d_]", "", name.lower())
+    return bool(re.fullmatch(_SPLIT, letters))
+
+
+def is_test_split(split: str | None) -> bool:
+    """Return whether it is test or testing, whose labels a competition may keep to itself."""
+    return split is not None and "test" in split
 
 
 def evaluated_split(splits: Collection[str | None]) -> str | None:
+    """Return the one among these splits to evaluate on, or None if there is none."""
     return next((name for name in VALIDATION_NAMES if name in splits), None)
 
 
 def find_column(header: Sequence[str], titles: Sequence[str]) -> int | None:
-    """The place of the first of `titles` that the header has, whatever its letter case, spaces and underscores."""
+    """Return the place of the first of `titles` that the header has, whatever its case, spaces and underscores."""
     plain = [re.sub(r"[\W_]", "", title).lower() for title in header]
-    return next((plain.index(title) for title in titles if title in plain), None)
+    for title in titles:
+        if title in plain:
+            return plain.index(title)
+    return None
 
 
 def natural_order(name: str) -> list[str | int]:
-    """A key that sorts pixel2 before pixel10."""
-    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", name))]
+    """Return a key that sorts pixel2 before pixel10."""
+    parts = re.split(r"([0-9]+)", name)  # text and numbers alternate
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]

@@ -12,7 +12,7 @@ _LUMA = np.array([0.299, 0.587, 0.114])
 
 
 def uploaded(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
-    """The arrays as tensors on the device. They travel as one block, and the host does not wait for it."""
+    """Return the arrays as tensors on the device. They travel as one block, and the host does not wait for it."""
     tensors = [torch.from_numpy(np.require(array, requirements=["C", "W"])) for array in arrays]
     if device.type == "cpu":
         return tensors
@@ -23,20 +23,24 @@ def uploaded(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]
         block = block.pin_memory()
     # MPS has no pinned memory, and could read the block after it has been freed.
     block = block.to(device, non_blocking=device.type != "mps")
-    for place, part in zip(order, block.split([tensors[place].nbytes for place in order]), strict=True):
+    parts = block.split([tensors[place].nbytes for place in order])
+    for place, part in zip(order, parts, strict=True):
         tensors[place] = part.view(tensors[place].dtype).view(tensors[place].shape)
     return tensors
 
 
 def normalized(pixels: Tensor, unit: float) -> Tensor:
-    """From [image, row, column, colour] to torch's order of dimensions, which leaves it channels-last."""
+    """Centre and scale pixels of [image, row, column, colour], and return them as torch's channels-last images."""
     return pixels.float().sub_(_MIDDLE).div_(unit).permute(0, 3, 1, 2)
 
 
 def shifted(squares: np.ndarray, indices: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
-    """A random square of that size from each of the chosen images."""
+    """Cut a random square of that size from each of the chosen images."""
     corners = random.integers(0, squares.shape[1] - size + 1, (len(indices), 2))
-    return np.stack([squares[i, y : y + size, x : x + size] for i, (y, x) in zip(indices, corners, strict=True)])
+    crops = []
+    for index, (top, left) in zip(indices, corners, strict=True):
+        crops.append(squares[index, top : top + size, left : left + size])
+    return np.stack(crops)
 
 
 class Distortion(NamedTuple):
@@ -50,7 +54,10 @@ class Distortion(NamedTuple):
 
 
 def draw_distortion(pixels: np.ndarray, strength: float, unit: float, random: np.random.Generator) -> Distortion:
-    """Mirror half the images, and change brightness by up to 32/255, and saturation and contrast by up to half."""
+    """Mirror half the images, and draw each one's change of colour.
+
+    At a strength of 1, brightness changes by up to 32/255, and saturation and contrast by up to half.
+    """
     count = len(pixels)
     mirrored = random.random(count) < 0.5
     brightness, saturation, contrast = strength * random.uniform(-1, 1, (3, count, 1, 1))
@@ -63,7 +70,13 @@ def draw_distortion(pixels: np.ndarray, strength: float, unit: float, random: np
     mixing = contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA) / unit
     pull_to_grey = (1 - contrast) / unit
     shift = (32 * brightness - _MIDDLE) / unit
-    return Distortion(planes, *(array.astype(np.float32) for array in (_LUMA, mixing, pull_to_grey, shift)))
+    return Distortion(
+        planes=planes,
+        luma=_LUMA.astype(np.float32),
+        mixing=mixing.astype(np.float32),
+        pull_to_grey=pull_to_grey.astype(np.float32),
+        shift=shift.astype(np.float32),
+    )
 
 
 def distorted(distortion: Sequence[Tensor], unit: float) -> Tensor:

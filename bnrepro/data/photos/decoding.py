@@ -25,10 +25,11 @@ _DEEP_MODES = ("I;16", "I;16L", "I;16B", "I;16N", "I", "F")
 
 
 class BadImage(Exception):
-    pass
+    """A file's content is no image that can be used. The message says why."""
 
 
 def read_file(path: Path) -> bytes:
+    """Return the file's bytes. Raises RunFailed, since a failed read says nothing about the image."""
     try:
         return path.read_bytes()
     except OSError as error:
@@ -38,19 +39,24 @@ def read_file(path: Path) -> bytes:
 
 
 def prepare_pillow() -> None:
-    """Pillow's warnings name no file, so they are silenced. `inspect_image` finds the cases that matter."""
+    """Silence Pillow's warnings, and lift its limit on a PNG's metadata.
+
+    The warnings name no file, and `inspect_image` finds the cases that matter.
+    """
     warnings.filterwarnings("ignore", module=r"PIL\.")
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # or a large colour profile condemns its image
 
 
 @cache
 def _formats() -> list[str]:
+    """Return the formats for Pillow to try, with JPEG first."""
     Image.init()
-    return sorted((name for name in Image.ID if name not in _NOT_DECODED_BY_PILLOW), key=lambda name: name != "JPEG")
+    formats = [name for name in Image.ID if name not in _NOT_DECODED_BY_PILLOW]
+    return sorted(formats, key=lambda name: name != "JPEG")
 
 
 def opens_as_image(path: Path) -> bool:
-    """Whether Pillow knows the file by its header. Raises OSError if the file cannot be opened."""
+    """Return whether Pillow knows the file by its header. Raises OSError if the file cannot be opened."""
     with path.open("rb") as file:
         try:
             Image.open(file, formats=_formats())
@@ -66,15 +72,25 @@ def decode(content: bytes, at_least: int | None = None) -> Image.Image:
 
 
 def inspect_image(path: Path) -> tuple[bytes, str] | BadImage:
-    """Its digest and Pillow's name for how its pixels are stored, or its fault. It is decoded as cheaply as can be."""
+    """Return the image's digest and its mode, which is Pillow's name for how pixels are stored, or else its fault.
+
+    It is decoded as cheaply as can be.
+    """
     content = read_file(path)
     try:
         with _opened(content) as image:
             mode = image.mode
-            rescaled = mode in _DEEP_MODES and (mode, *_black_and_white(image)) != ("I;16", 0, 65535)
+            is_rescaled = False
+            if mode in _DEEP_MODES:
+                is_rescaled = _black_and_white(image) != (0, 65535) or mode != "I;16"
             _upright_rgb(image, at_least=1)
             # Decoding changes these pixels, so the file alone does not say what is trained on.
-            change = b"rescaled" if rescaled else b"on a ground" if _is_see_through(image) else b""
+            if is_rescaled:
+                change = b"rescaled"
+            elif _is_see_through(image):
+                change = b"on a ground"
+            else:
+                change = b""
     except BadImage as fault:
         return BadImage(str(fault) if content else "empty")
     return hashlib.sha256(content + change).digest(), mode
@@ -82,6 +98,7 @@ def inspect_image(path: Path) -> tuple[bytes, str] | BadImage:
 
 @contextmanager
 def _opened(content: bytes) -> Iterator[Image.Image]:
+    """Open the image, and turn any error that arises while it is in use into BadImage."""
     try:
         yield Image.open(io.BytesIO(content), formats=_formats())
     except MemoryError:  # which says nothing about the image
@@ -91,6 +108,7 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
 
 
 def _upright_rgb(image: Image.Image, at_least: int | None) -> Image.Image:
+    """Load the pixels, turn them as the EXIF data says, and convert them to 8-bit RGB without transparency."""
     if at_least:
         image.draft(None, (at_least, at_least))
     image.load()
@@ -98,23 +116,33 @@ def _upright_rgb(image: Image.Image, at_least: int | None) -> Image.Image:
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode in _DEEP_MODES:  # converting would clip all but the darkest to white
         black, white = _black_and_white(image)
-        image = Image.fromarray(((np.asarray(image, np.int32) - black) * 255 // (white - black)).astype(np.uint8))
-    return _on_a_ground(image.convert("RGBA")) if _is_see_through(image) else image.convert("RGB")
+        grey = (np.asarray(image, np.int32) - black) * 255 // (white - black)
+        image = Image.fromarray(grey.astype(np.uint8))
+    if _is_see_through(image):
+        return _on_a_ground(image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _is_see_through(image: Image.Image) -> bool:
-    return image.has_transparency_data and bool(np.asarray(image.convert("RGBA"))[..., 3].min() < 255)
+    if not image.has_transparency_data:
+        return False
+    alpha = np.asarray(image.convert("RGBA"))[..., 3]
+    return bool(alpha.min() < 255)
 
 
 def _on_a_ground(image: Image.Image) -> Image.Image:
-    """On white, as a viewer shows it. Only light ink, which would vanish there, goes on black."""
-    on_white, on_black = (Image.alpha_composite(Image.new("RGBA", image.size, c), image) for c in ("white", "black"))
-    shows_on_white = np.asarray(on_white.convert("L")).min() < 128 or np.asarray(on_black.convert("L")).max() < 128
-    return (on_white if shows_on_white else on_black).convert("RGB")
+    """Lay an RGBA image on white, as a viewer shows it. Only light ink, which would vanish there, goes on black."""
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    has_dark_ink = np.asarray(on_white.convert("L")).min() < 128
+    if has_dark_ink:
+        return on_white.convert("RGB")
+    on_black = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
+    has_light_ink = np.asarray(on_black.convert("L")).max() >= 128
+    return on_black.convert("RGB") if has_light_ink else on_white.convert("RGB")
 
 
 def _black_and_white(image: Image.Image) -> tuple[int, int]:
-    """Their values in a grey image of more than 8 bits."""
+    """Return the values of black and of white in a grey image of more than 8 bits. Raises ValueError if unknown."""
     if isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode.startswith("I;16"):
         largest = 2 ** image.tag_v2[TiffImagePlugin.BITSPERSAMPLE][0] - 1
         white_is_zero = image.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
@@ -125,7 +153,7 @@ def _black_and_white(image: Image.Image) -> tuple[int, int]:
 
 
 def load_image(path: Path, at_least: int | None = None) -> Image.Image:
-    """For an image that was sound when its folder was checked."""
+    """Decode an image that was sound when its folder was checked. Raises RunFailed if it no longer is."""
     try:
         return decode(read_file(path), at_least)
     except BadImage as error:
@@ -135,7 +163,7 @@ def load_image(path: Path, at_least: int | None = None) -> Image.Image:
 def in_parallel(
     function: Callable[[T], R], items: Iterable[T], workers: int, ahead: int = 64
 ) -> Generator[R, None, None]:
-    """`map` on threads, a bounded way ahead of the reader. Pillow releases the GIL while it works."""
+    """Do `map` on threads, a bounded way ahead of the reader. Pillow releases the GIL while it works."""
     if not workers:
         yield from map(function, items)
         return

@@ -14,24 +14,28 @@ from bnrepro.text import first_few
 
 log = logging.getLogger(__name__)
 
-MOST_SKIPPED = 0.01
+MOST_SKIPPED = 0.01  # the share of the images that may be unusable
 # A file with one of these suffixes is meant as an image, so it is a fault if it does not decode.
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _CAMERA_SUFFIXES = (".heic", ".heif", ".avif", ".jxl")
 _NOTES_SUFFIXES = (".txt", ".json", ".xml", ".md", ".yaml", ".db", ".ini", ".zip", ".tar", ".tgz", ".gz")
 _OTHER_TABLES = re.compile(r".*\.(xlsx?|ods|jsonl|parquet)|.*(label|annotation).*\.(txt|json)")
+_HIDDEN = re.compile(r"(?i)\.|__MACOSX$|.*submission.*\.csv$")
 _DEEPEST = 32
 
 
 def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
-    """Without hidden files, and without Kaggle's sample submission, whose labels are made up."""
+    """List a folder by name, without hidden files and Kaggle's sample submission, whose labels are made up."""
     with os.scandir(folder) as entries:
-        visible = [each for each in entries if not re.match(r"(?i)\.|__MACOSX$|.*submission.*\.csv$", each.name)]
+        visible = [entry for entry in entries if not _HIDDEN.match(entry.name)]
     return sorted(visible, key=lambda entry: composed(entry.name))
 
 
 class FolderContents:
-    """One walk over a data set. Raises OSError, and BadInput if too many photographs cannot be opened."""
+    """The images, tables and other files that one walk over a data set finds.
+
+    Raises OSError, and BadInput if too many photographs cannot be opened.
+    """
 
     def __init__(self, top: Path) -> None:
         self.top = top
@@ -41,12 +45,17 @@ class FolderContents:
         self._notes: list[str] = []
         self._empty: list[str] = []
         self.images = list(self._walk(top, ""))  # as paths relative to the top, in a fixed order
-        # A JSON file of a few bytes for each image is too short to label them.
-        self.tables = [t for t in self.tables if t.suffix != ".json" or t.stat().st_size > 8 * len(self.images)]
+        self.tables = [table for table in self.tables if not self._is_too_short_for_labels(table)]
         self._report()
 
+    def _is_too_short_for_labels(self, table: Path) -> bool:
+        """Return whether it is a JSON file of only a few bytes for each image."""
+        return table.suffix == ".json" and table.stat().st_size <= 8 * len(self.images)
+
     def _walk(self, folder: Path, prefix: str) -> Iterator[str]:
-        if not (entries := visible_entries(folder)):
+        """Yield the paths of the images below the folder, and note the other files. Runs' folders are passed over."""
+        entries = visible_entries(folder)
+        if not entries:
             self._empty.append(str(folder))
         for entry in entries:
             name = entry.name.lower()
@@ -68,6 +77,7 @@ class FolderContents:
                 self.unreadable.append(Path(entry))
 
     def _report(self) -> None:
+        """Say which files and folders are passed over. Raises BadInput if too many of them are photographs."""
         lost = [str(path) for path in self.unreadable if path.suffix.lower() in _CAMERA_SUFFIXES]
         if len(lost) > MOST_SKIPPED * (len(self.images) + len(lost)):
             raise BadInput(f"Pillow cannot open these photographs: {first_few(lost)}. Convert them to JPEG or PNG.")
@@ -76,4 +86,6 @@ class FolderContents:
         if self._empty:
             log.warning("These folders are empty, so are neither classes nor splits: %s.", first_few(self._empty))
         if self.unreadable:
-            log.warning("Skipping files that Pillow cannot open: %s.", first_few(list(map(str, self.unreadable))))
+            log.warning(
+                "Skipping files that Pillow cannot open: %s.", first_few([str(path) for path in self.unreadable])
+            )

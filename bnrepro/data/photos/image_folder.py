@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bnrepro.data.names import evaluated_split, natural_order
+from bnrepro.data.names import evaluated_split, is_test_split, natural_order
 from bnrepro.data.photos import label_csv
 from bnrepro.data.photos.class_folders import Classes, classes_by_folder, shared_folders
 from bnrepro.data.photos.decoding import prepare_pillow
@@ -26,7 +26,10 @@ _KAGGLE_IMAGES = Path("ILSVRC/Data/CLS-LOC")
 
 @dataclass(frozen=True)
 class Split:
-    """Arrays instead of lists of objects, which for ImageNet would be several times the size."""
+    """The files and labels of one split's images.
+
+    They are arrays, because lists of objects would be several times the size for ImageNet.
+    """
 
     folder: Path
     files: np.ndarray  # relative to the folder, as bytes
@@ -36,17 +39,22 @@ class Split:
         return len(self.labels)
 
     def path(self, index: int) -> Path:
+        """Return the path of one image."""
         return self.folder / os.fsdecode(self.files[index])
 
     def paths(self) -> Iterator[Path]:
+        """Yield the paths of all the images, in order."""
         return map(self.path, range(len(self)))
 
     def select(self, indices: np.ndarray) -> "Split":
+        """Return a split of these images alone, in this order."""
         return Split(self.folder, self.files[indices], self.labels[indices])
 
 
 @dataclass(frozen=True)
 class Listing:
+    """A data set's classes and the files of its two splits, before the images are checked."""
+
     classes: list[str]
     train: Split
     validation: Split
@@ -55,90 +63,132 @@ class Listing:
 
 
 def list_images(root: Path) -> Listing:
-    """The images in a folder, or in a CSV of file names and labels. Raises BadInput if their classes are uncertain."""
+    """List the images in a folder, or in a CSV of file names and labels.
+
+    Without a validation split, a tenth is set aside. Raises BadInput if the images' classes are uncertain.
+    """
     prepare_pillow()
+    is_table = root.is_file()
     try:
-        survey = _survey(label_csv.folder_of_table(root) if root.is_file() else root)
+        contents = _folder_contents(label_csv.folder_of_table(root) if is_table else root)
     except OSError as error:
         raise BadInput(f"Cannot read {error.filename}: {error.strerror}. Check --data.") from None
-    train, validation = _by_table(survey, root) if root.is_file() else _by_folders_and_tables(survey)
-    refuse_masks(survey.top, [*train, *validation])
-    classes = sorted(known := Counter(train.values()))
+    if is_table:
+        train, validation = _classes_by_table(contents, root)
+    else:
+        train, validation = _classes_by_folders_and_tables(contents)
+    refuse_masks(contents.top, [*train, *validation])
+    classes = _checked_classes(root, contents, train, validation)
+
+    if validation:
+        train_split = _split(contents.top, contents.images, train, classes)
+        validation_split = _split(contents.top, contents.images, validation, classes)
+    else:
+        # By number, as in the file that they may have been exported from, so that both give the same tenth.
+        whole = _split(contents.top, sorted(contents.images, key=natural_order), train, classes)
+        kept, aside = set_aside_a_tenth(whole.labels, root)
+        train_split = whole.select(kept)
+        validation_split = whole.select(aside)
+    for split in (train_split, validation_split):
+        contents.stamp.update(os.fsencode(split.folder.resolve()) + split.files.tobytes() + split.labels.tobytes())
+    stamp = contents.stamp.hexdigest()[:24]
+    return Listing(classes, train_split, validation_split, stamp, tuple(contents.unreadable))
+
+
+def _checked_classes(root: Path, contents: FolderContents, train: Classes, validation: Classes) -> list[str]:
+    """Return the classes' names in order, and warn of what looks odd. Raises BadInput if they cannot be trained on."""
+    class_sizes = Counter(train.values())
+    classes = sorted(class_sizes)
     if len(classes) < 2:
         raise BadInput(
             f"{root} needs images of at least two classes, but has {first_few(classes) or 'none'}. Point --data "
             "at a folder of class folders, at one with train/<class>/, or at a CSV of file names and labels."
         )
-    if unknown := [image for image, name in validation.items() if name not in known]:
-        raise BadInput(
-            f"{survey.top / unknown[0]} is for validation and has the class '{validation[unknown[0]]}', which "
-            "training lacks. Rename the class, remove it, or add training images for it."
-        )
+    for image, name in validation.items():
+        if name not in class_sizes:
+            raise BadInput(
+                f"{contents.top / image} is for validation and has the class '{name}', which "
+                "training lacks. Rename the class, remove it, or add training images for it."
+            )
     log.info("%s has %s classes: %s.", root, f"{len(classes):,}", first_few(classes))
-    if lone := [repr(name) for name, count in known.items() if count == 1]:
+    lone = [repr(name) for name, size in class_sizes.items() if size == 1]
+    if lone:
         log.warning("These classes have just one training image: %s. Is a label mistyped?", first_few(lone))
-    if unused := [image for image in survey.images if image not in train and image not in validation]:
+    unused = [image for image in contents.images if image not in train and image not in validation]
+    if unused:
         log.warning("Ignoring %s images with no label, or in another split: %s.", f"{len(unused):,}", first_few(unused))
-
-    if validation:
-        splits = [_split(survey.top, survey.images, each, classes) for each in (train, validation)]
-    else:
-        # By number, as in the file that they may have been exported from, so that both give the same tenth.
-        whole = _split(survey.top, sorted(survey.images, key=natural_order), train, classes)
-        splits = [whole.select(indices) for indices in set_aside_a_tenth(whole.labels, root)]
-    for split in splits:
-        survey.stamp.update(os.fsencode(split.folder.resolve()) + split.files.tobytes() + split.labels.tobytes())
-    return Listing(classes, splits[0], splits[1], survey.stamp.hexdigest()[:24], tuple(survey.unreadable))
+    return classes
 
 
-def _survey(root: Path) -> FolderContents:
-    survey = FolderContents(root / _KAGGLE_IMAGES if (root / _KAGGLE_IMAGES).is_dir() else root)
-    for folder in [survey.top, *survey.top.resolve().parents[: len(_KAGGLE_IMAGES.parts)]]:
+def _folder_contents(root: Path) -> FolderContents:
+    """Walk the folder. In Kaggle's ImageNet, only its images are walked, and its labels lie some folders above."""
+    top = root / _KAGGLE_IMAGES if (root / _KAGGLE_IMAGES).is_dir() else root
+    contents = FolderContents(top)
+    folders_above = top.resolve().parents[: len(_KAGGLE_IMAGES.parts)]
+    for folder in [top, *folders_above]:
         if (folder / label_csv.KAGGLE_LABELS).is_file():
-            survey.tables = [folder / label_csv.KAGGLE_LABELS]
-    return survey
+            contents.tables = [folder / label_csv.KAGGLE_LABELS]
+    return contents
 
 
-def _by_table(survey: FolderContents, table: Path) -> tuple[Classes, Classes]:
-    listed = label_csv.labels_by_split([table], survey, set())
+def _classes_by_table(contents: FolderContents, table: Path) -> tuple[Classes, Classes]:
+    """Return the classes of the training images and of the validation images, as this one table lists them."""
+    listed = label_csv.labels_by_split([table], contents, class_folders=set())
     return listed.get("train", {}), listed.get(evaluated_split(listed), {})
 
 
-def _by_folders_and_tables(survey: FolderContents) -> tuple[Classes, Classes]:
-    """Two splits of class folders come first. Otherwise tables label what they list, and folders label the rest."""
+def _classes_by_folders_and_tables(contents: FolderContents) -> tuple[Classes, Classes]:
+    """Return the classes of the training images and of the validation images.
+
+    Two splits of class folders come first. Otherwise tables label what they list, and folders label the rest.
+    """
+    fault_of_folders = None
     try:
-        (train, validation), doubt = classes_by_folder(survey.top, survey.images), None
+        train, validation = classes_by_folder(contents.top, contents.images)
     except BadInput as error:  # it is no fault if a table gives the labels
-        train, validation, doubt = {}, {}, error
+        fault_of_folders = error
+        train, validation = {}, {}
     if validation and all(train.values()) and all(validation.values()):
-        label_csv.check_agreement(survey, train | validation)
+        label_csv.check_agreement(contents, train | validation)
         return train, validation
 
-    listed = label_csv.labels_by_split(survey.tables, survey, class_folders := set(train.values()) - {""})
+    class_folders = set(train.values()) - {""}
+    listed = label_csv.labels_by_split(contents.tables, contents, class_folders)
     if "train" in listed:
-        if len(class_folders) > 1 and 2 * sum(map(len, listed.values())) <= len(train):
-            raise BadInput(f"The tables in {survey.top} leave out most images. Give one as --data, or move them away.")
+        listed_count = sum(len(images) for images in listed.values())
+        if len(class_folders) > 1 and 2 * listed_count <= len(train):
+            raise BadInput(
+                f"The tables in {contents.top} leave out most images. Give one as --data, or move them away."
+            )
         train = listed["train"]
-    elif doubt:
-        raise doubt
-    if evaluated := evaluated_split(listed):
-        is_the_same_split = "train" not in listed and not validation.keys().isdisjoint(listed[evaluated])
-        validation = validation | listed[evaluated] if is_the_same_split else listed[evaluated]
-    elif not any(validation.values()) and all(
-        "test" in (label_csv.split_of_folders(image) or "") for image in validation
-    ):
-        validation = {}  # competitions keep the labels of test/ to themselves
+    elif fault_of_folders:
+        raise fault_of_folders
+
+    validation = _validation_classes(validation, listed)
     validation = {image: name for image, name in validation.items() if image not in train}
-    if loose := [image for image, name in (train | validation).items() if not name]:
-        raise BadInput(f"{survey.top / loose[0]} has no label. Put it in its class's folder, or list it in a CSV.")
+    for image, name in (train | validation).items():
+        if not name:
+            raise BadInput(f"{contents.top / image} has no label. Put it in its class's folder, or list it in a CSV.")
     return train, validation
 
 
+def _validation_classes(by_folders: Classes, listed: dict[str | None, Classes]) -> Classes:
+    """Return the classes of the images to evaluate on, from what the folders say and what the tables list."""
+    evaluated = evaluated_split(listed)
+    if evaluated:
+        by_tables = listed[evaluated]
+        is_the_same_split = "train" not in listed and not by_folders.keys().isdisjoint(by_tables)
+        return by_folders | by_tables if is_the_same_split else by_tables
+    if not any(by_folders.values()) and all(is_test_split(label_csv.split_of_folders(image)) for image in by_folders):
+        return {}  # competitions keep the labels of test/ to themselves
+    return by_folders
+
+
 def _split(top: Path, images: list[str], classes_of_images: Classes, classes: list[str]) -> Split:
-    """Class by class, and within each in the order given."""
+    """Make a split of the images that `classes_of_images` has: class by class, and within each in the order given."""
     images = [image for image in images if image in classes_of_images]
-    numbers = {name: number for number, name in enumerate(classes)}
-    labels = np.array([numbers[classes_of_images[image]] for image in images])
+    label_of_class = {name: number for number, name in enumerate(classes)}
+    labels = np.array([label_of_class[classes_of_images[image]] for image in images])
     shared = shared_folders(images)
     files = np.array([os.fsencode(image.removeprefix(shared)) for image in images])
     return Split(top / shared, files, labels).select(np.argsort(labels, kind="stable"))

@@ -21,20 +21,27 @@ _LAST_WORD = re.compile(r"[ _.-]+[a-z]+$")
 
 
 class _Look(NamedTuple):
+    """What tells a mask from a picture."""
+
     size: tuple[int, int]
     colours: int
     black_or_white: float  # the share of such pixels, which survives JPEG where the count of colours does not
 
+    @property
+    def is_flat(self) -> bool:
+        return self.colours <= _MOST_COLOURS or self.black_or_white > 0.97
+
     def could_be_mask_of(self, picture: "_Look") -> bool:
-        is_flat = self.colours <= _MOST_COLOURS or self.black_or_white > 0.97
         picture_is_rich = picture.colours > max(_MOST_COLOURS, 4 * min(self.colours, _MOST_COLOURS))
-        return self.size == picture.size and is_flat and picture_is_rich and picture.black_or_white < 0.7
+        return self.size == picture.size and self.is_flat and picture_is_rich and picture.black_or_white < 0.7
 
 
 def refuse_masks(top: Path, images: Sequence[str]) -> None:
-    """Raises BadInput if a good part of these images, whose paths are relative to `top`, are masks of the others."""
+    """Raise BadInput if a good part of these images, whose paths are relative to `top`, are masks of the others."""
     sample = random.Random(0).sample(images, min(_SAMPLED, len(images)))
-    wanted = {name for image in sample for name in _short_names(image)}
+    wanted: set[str] = set()
+    for image in sample:
+        wanted |= _short_names(image)
     by_short_name: dict[str, list[str]] = defaultdict(list)
     for image in images:
         for name in _short_names(image) & wanted:
@@ -42,7 +49,10 @@ def refuse_masks(top: Path, images: Sequence[str]) -> None:
 
     pairs = []
     for image in sample:
-        namesakes = {other for name in _short_names(image) for other in by_short_name[name]} - {image}
+        namesakes: set[str] = set()
+        for name in _short_names(image):
+            namesakes.update(by_short_name[name])
+        namesakes.discard(image)
         if picture := _picture_masked_by(top, image, namesakes):
             pairs.append((image, picture))
     if len(pairs) >= max(_LEAST_MASKS, len(sample) // 10):
@@ -54,14 +64,18 @@ def refuse_masks(top: Path, images: Sequence[str]) -> None:
 
 
 def _short_names(image: str) -> set[str]:
-    """The file's name without its suffix, and also without its first or its last word, such as `mask` or `gt`."""
-    stem = image.rpartition("/")[2].rsplit(".", 1)[0].lower()
+    """Return the file's name without its suffix, and also without its first or last word, such as `mask` or `gt`."""
+    file_name = image.rpartition("/")[2]
+    stem = file_name.rsplit(".", 1)[0].lower()
     return {stem, _FIRST_WORD.sub("", stem), _LAST_WORD.sub("", stem)}
 
 
 def _picture_masked_by(top: Path, image: str, namesakes: set[str]) -> str | None:
-    look = _look_at(top / image) if namesakes else None
-    if look is None or (look.colours > _MOST_COLOURS and look.black_or_white <= 0.97):
+    """Return a namesake of which the image could be the mask, or None."""
+    if not namesakes:
+        return None
+    look = _look_at(top / image)
+    if look is None or not look.is_flat:
         return None
     outer_folder = image.partition("/")[0]
     nearest_first = sorted(namesakes, key=lambda other: (other.partition("/")[0] != outer_folder, other))
@@ -73,12 +87,14 @@ def _picture_masked_by(top: Path, image: str, namesakes: set[str]) -> str | None
 
 
 def _look_at(path: Path) -> _Look | None:
-    """None for a damaged image, which the check of every image will name."""
+    """Measure an image. Return None for a damaged one, which the check of every image will name."""
     try:
         image = decode(read_file(path))
     except BadImage:
         return None
     most_counted = 4 * _MOST_COLOURS + 1
     counts = image.getcolors(most_counted)
+    colours = len(counts) if counts else most_counted
     grey = np.asarray(image.convert("L"))
-    return _Look(image.size, len(counts) if counts else most_counted, float(np.mean((grey < 32) | (grey > 223))))
+    black_or_white = float(np.mean((grey < 32) | (grey > 223)))
+    return _Look(image.size, colours, black_or_white)
