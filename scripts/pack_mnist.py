@@ -17,9 +17,11 @@ OFFICIAL_MD5 = {
 
 
 def pack(folder: Path) -> None:
+    """Write the bundled file from the IDX files in the folder. Exit unless they are the official ones."""
     for name, md5 in OFFICIAL_MD5.items():
-        if not (folder / name).is_file() or hashlib.md5((folder / name).read_bytes()).hexdigest() != md5:
-            sys.exit(f"{folder / name} must be the official file, unpacked, with the MD5 {md5}.")
+        path = folder / name
+        if not path.is_file() or hashlib.md5(path.read_bytes()).hexdigest() != md5:
+            sys.exit(f"{path} must be the official file, unpacked, with the MD5 {md5}.")
     digits = load_digits(folder)
     np.savez_compressed(
         BUNDLED,

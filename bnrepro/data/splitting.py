@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def set_aside_a_tenth(labels: np.ndarray, source: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The indices to train on and those to evaluate on, for data without a split of its own.
+    """Return the indices to train on and those to evaluate on, for data without a split of its own.
 
     Only an image's place within its class counts, so a file and class folders of the same images split alike.
     """
@@ -35,37 +35,54 @@ def set_aside_a_tenth(labels: np.ndarray, source: Path) -> tuple[np.ndarray, np.
 
 
 def evenly_by_class(labels: np.ndarray, count: int) -> np.ndarray:
-    """The same images for every seed. The classes give one each in turn, and each keeps one to train on."""
+    """Return the indices of `count` images to hold out. Raises BadInput if that is too many.
+
+    The classes give one each in turn, and each keeps one to train on.
+    """
     shuffled = generator(Purpose.HOLDOUT, 0).permutation(len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    turn = np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class])
-    sizes = np.unique(labels, return_counts=True)[1]
-    if count > (most := len(sizes) * (sizes.min() - 1)):
+    sorted_labels = labels[by_class]
+    class_starts = np.searchsorted(sorted_labels, sorted_labels)
+    place_in_class = np.arange(len(labels)) - class_starts
+    _, sizes = np.unique(labels, return_counts=True)
+    most = len(sizes) * (sizes.min() - 1)
+    if count > most:
         raise BadInput(
             f"--holdout {count} is too large. It takes evenly from the {len(sizes):,} classes, and the smallest "
             f"has {sizes.min():,} training images, so at most {most:,} leaves each something to train on."
         )
-    return np.sort(by_class[np.argsort(turn, kind="stable")[:count]])
+    in_turns = by_class[np.argsort(place_in_class, kind="stable")]
+    return np.sort(in_turns[:count])
 
 
 def is_lopsided(labels: np.ndarray, part: slice) -> bool:
-    """Whether the labels come class by class, or that part has far other shares of the classes than chance allows."""
+    """Return whether that part's shares of the classes are far beyond chance, or the labels come class by class."""
     shares = np.bincount(labels) / len(labels)
-    expected = shares * len(labels[part])
-    far_off = np.abs(np.bincount(labels[part], minlength=len(shares)) - expected) > 5 * np.sqrt(expected + 1)
-    return bool(far_off.any() or np.mean(labels[1:] != labels[:-1]) < (1 - np.sum(shares**2)) / 2)
+    expected_counts = shares * len(labels[part])
+    counts = np.bincount(labels[part], minlength=len(shares))
+    far_off = np.abs(counts - expected_counts) > 5 * np.sqrt(expected_counts + 1)
+    if far_off.any():
+        return True
+    # How often a label differs from the one before it.
+    change_rate = np.mean(labels[1:] != labels[:-1])
+    change_rate_if_shuffled = 1 - np.sum(shares**2)
+    return bool(change_rate < change_rate_if_shuffled / 2)
 
 
 def interleaved(labels: np.ndarray) -> np.ndarray:
-    """An order, the same for every seed, in which any stretch has each class in its share of the whole."""
+    """Return an order of the images in which any stretch has each class in its share of the whole."""
     places = np.empty(len(labels))
     for label in np.unique(labels):
         size = int(np.sum(labels == label))
-        places[labels == label] = (generator(Purpose.HOLDOUT, 0, size).permutation(size) + 0.5) / size
+        ranks = generator(Purpose.HOLDOUT, 0, size).permutation(size)
+        places[labels == label] = (ranks + 0.5) / size  # evenly spaced between 0 and 1
     return np.argsort(places, kind="stable")
 
 
 def report_copies(train: Collection[Hashable], evaluated: Collection[Hashable], source: Path) -> None:
-    if copies := sum(map(set(train).__contains__, evaluated)):
+    """Warn if images to evaluate on are also trained on. Each item stands for one image's content."""
+    trained_on = set(train)
+    copies = sum(image in trained_on for image in evaluated)
+    if copies:
         share = f"{copies:,} of the {len(evaluated):,} images to evaluate on in {source}"
         log.warning("%s %s also trained on, which flatters the accuracy.", share, "is" if copies == 1 else "are")

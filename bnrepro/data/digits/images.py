@@ -20,6 +20,8 @@ _THRESHOLD = 127  # the paper says only that its input is binary
 
 @dataclass(frozen=True)
 class BinaryImages:
+    """One split's black-and-white images and their labels. Indexing it selects images."""
+
     bits: np.ndarray  # [image, byte], eight pixels to a byte
     labels: np.ndarray
     pixels: int
@@ -31,14 +33,18 @@ class BinaryImages:
         return BinaryImages(self.bits[which], self.labels[which], self.pixels)
 
     def contents(self) -> list[bytes]:
+        """Return each image as bytes, by which copies can be found."""
         return list(map(bytes, self.bits))
 
     def unpacked(self) -> np.ndarray:
+        """Return the images as [image, pixel], in zeros and ones."""
         return np.unpackbits(self.bits, axis=-1, count=self.pixels)
 
 
 @dataclass(frozen=True)
 class Digits:
+    """A data set of small binary images, in its two splits."""
+
     train: BinaryImages
     test: BinaryImages
     folder: Path | None = None  # or the file; None for the bundled MNIST
@@ -56,6 +62,7 @@ class Digits:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A digest of the images, their labels and their order, by which runs on the same data are known."""
         digest = hashlib.sha256(f"{len(self.train)} {len(self.test)} {self.train.pixels}".encode())
         for array in (self.train.bits, self.train.labels, self.test.bits, self.test.labels):
             digest.update(array.data)
@@ -63,31 +70,38 @@ class Digits:
 
     @property
     def name(self) -> str:
+        """What figures call the data."""
         if self.folder is None or self.fingerprint == MNIST_FINGERPRINT:
             return "MNIST"
         return data_name(self.folder.parent if self.folder.name == "raw" else self.folder)
 
     def ordered_for(self, train_size: int, holdout: int) -> "Digits":
-        """With the training images mixed, if their first `train_size` or last `holdout` would be no fair sample.
+        """Return the data, with its training images mixed if the first `train_size` or last `holdout` are lopsided.
 
         Another order has another fingerprint, so such runs never pass for runs on the order of the file.
         """
-        parts = [slice(train_size)] * bool(train_size) + [slice(-holdout, None)] * bool(holdout)
+        parts = []
+        if train_size:
+            parts.append(slice(train_size))
+        if holdout:
+            parts.append(slice(-holdout, None))
         if self.fingerprint != MNIST_FINGERPRINT and any(is_lopsided(self.train.labels, part) for part in parts):
             return replace(self, train=self.train[interleaved(self.train.labels)])
         return self
 
 
 def binarised(grey: np.ndarray) -> np.ndarray:
-    """Rows of grey levels from 0 to 255, as rows of bits."""
+    """Turn rows of grey levels from 0 to 255 into rows of packed bits."""
     return np.packbits(grey > _THRESHOLD, axis=-1)
 
 
 def are_grey_levels(values: np.ndarray) -> np.ndarray:
-    return (values >= 0) & (values <= 255)  # false for NaN
+    """Return for each value whether it lies from 0 to 255, which NaN does not."""
+    return (values >= 0) & (values <= 255)
 
 
 def check_pixel_count(pixels: int, source: object) -> None:
+    """Raise BadInput, naming the source, if its images have too many pixels."""
     if pixels > MOST_PIXELS:
         raise BadInput(
             f"{source} has {pixels:,} pixels an image, over the limit of {MOST_PIXELS:,}. "
@@ -98,7 +112,10 @@ def check_pixel_count(pixels: int, source: object) -> None:
 def labelled_images(
     bits: np.ndarray, labels: np.ndarray, pixels: int, images_in: object, labels_in: object
 ) -> BinaryImages:
-    """One split, checked. `images_in` and `labels_in` are where it came from, for the BadInput that it may raise."""
+    """Check one split's images and labels, and return them together. Raises BadInput.
+
+    `images_in` and `labels_in` say where they came from, for its message.
+    """
     if labels.size != len(labels) or not np.isin(labels, range(MOST_CLASSES)).all():
         raise BadInput(
             f"{labels_in} must hold one label an image, a whole number from 0 to {MOST_CLASSES - 1}. "
@@ -115,18 +132,23 @@ def labelled_images(
 
 
 def as_digits(source: Path, train: BinaryImages, test: BinaryImages | None) -> Digits:
-    """Without `test`, a tenth of `train` is set aside. Raises BadInput if the two do not belong together."""
+    """Join two splits into a data set. Raises BadInput if they do not belong together.
+
+    Without `test`, a tenth of `train` is set aside.
+    """
     if len(np.unique(train.labels)) < 2:
         raise BadInput(f"Every training image in {source} has the label {train.labels[0]}. Are those the labels?")
     if test is None:
         kept, aside = set_aside_a_tenth(train.labels, source)
-        train, test = train[kept], train[aside]
+        test = train[aside]
+        train = train[kept]
     if train.pixels != test.pixels:
         raise BadInput(
             f"The test images in {source} have {test.pixels} pixels, but the training images {train.pixels}. "
             "Take all the files from one data set."
         )
-    if (unseen := np.setdiff1d(test.labels, train.labels)).size:
+    unseen = np.setdiff1d(test.labels, train.labels)
+    if unseen.size:
         raise BadInput(
             f"The test labels in {source} have the class {unseen[0]}, which the training labels lack. "
             "Take all the files from one data set."
