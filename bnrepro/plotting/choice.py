@@ -24,7 +24,9 @@ from bnrepro.text import first_few
 log = logging.getLogger(__name__)
 
 MNIST_PAIR = ("no-bn", "bn")
-_PAPERS_FLOOR = 0.7
+_PAPERS_FLOOR = 0.7  # of the accuracy axis of Figure 1(a)
+# What a missing Inception variant must share with the runs beside it.
+_SCALE_SETTINGS = ("steps", "eval_every", "batch_size", "width", "image_size", "holdout", "staleness", "side_tower")
 _OPTIMIZERS = {"sgd": "SGD", "momentum": "SGD with momentum", "adagrad": "Adagrad", "adam": "Adam"}
 _PRESETS = {
     "paper": "the paper preset (a fit to the paper's Figure 1)",
@@ -34,15 +36,18 @@ _PRESETS = {
 
 
 class NothingToDraw(BadInput):
-    """Without commands, it gets those of the figure's needs."""
+    """The runs for a figure are missing. Without `commands`, `draw_from` adds those of the figure's needs."""
 
     def __init__(self, what: str, *commands: str) -> None:
         super().__init__(no_runs(what, *commands))
-        self.what, self.commands = what, commands
+        self.what = what
+        self.commands = commands
 
 
 @dataclass(frozen=True)
 class OneRun:
+    """A figure's or a claim's need for a single run with these settings."""
+
     settings: Settings
 
     @property
@@ -57,30 +62,59 @@ DEFAULT_PAIR = [OneRun(MnistSettings(bn=bn)) for bn in (False, True)]
 
 
 def logged(runs: Iterable[Run]) -> list[Group]:
-    """The groups of those runs that have logged something. One whose log has gaps is named, and left out."""
-    runs = list(runs)
+    """Group the runs that have logged something. One whose log has gaps is named, and left out."""
+    usable = []
     for run in runs:
+        if run.status == "damaged":
+            run.warn_once(f"Left out: {run.damage}")
+            continue
         if run.damage:
-            run.warn_once(("Left out: " if run.status == "damaged" else "") + run.damage)
-    return group_runs(run for run in runs if (len(run.metrics) or run.diverged) and run.status != "damaged")
+            run.warn_once(run.damage)
+        if len(run.metrics) or run.diverged:
+            usable.append(run)
+    return group_runs(usable)
+
+
+def runs_of(groups: Iterable[Group]) -> list[Run]:
+    """Return the runs of all these groups, in one list."""
+    runs: list[Run] = []
+    for group in groups:
+        runs += group.runs
+    return runs
 
 
 def logged_mnist(found: Found, having: Callable[[Run], object] = bool) -> list[Group]:
+    """Group the MNIST runs that have logged something, and for which `having` is true."""
     return logged(filter(having, found.of(MnistSettings.command)))
 
 
 def variants_to_draw(
     found: Found, needed: Sequence[str], optional: Sequence[str] = (), having: Callable[[Run], object] = bool
 ) -> dict[str, Group]:
+    """Choose a group of runs for each variant, and say how to train the needed ones that are missing.
+
+    Args:
+        found: The runs to choose from.
+        needed: The variants that a whole figure has.
+        optional: Those that are drawn only if they are there.
+        having: Only the runs for which this is true count.
+
+    Raises:
+        NothingToDraw: If no variant has a run.
+    """
     variants = [*needed, *optional]
     runs = [run for run in found.runs if run.settings.variant_name in variants and not run.in_race and having(run)]
-    chosen = group_of_each_variant(groups := logged(runs), variants)
-    beside = next(iter(chosen.values()), None)
+    groups = logged(runs)
+    chosen = group_of_each_variant(groups, variants)
+    first_drawn = next(iter(chosen.values()), None)
+
     drawn_defaults = {group.nearest_defaults[0] for group in chosen.values()}
-    if beside and (others := [group for group in groups if group.nearest_defaults[0] not in drawn_defaults]):
-        _name_the_others(others, beside)
+    others = [group for group in groups if group.nearest_defaults[0] not in drawn_defaults]
+    if first_drawn and others:
+        _say_how_to_draw_others(others, first_drawn)
+
     missing = [variant for variant in needed if variant not in chosen]
-    commands = [command_for(_like(variant, beside), found, beside) for variant in missing]
+    commands = [command_for(_matching_settings(variant, first_drawn), found, first_drawn) for variant in missing]
     if not chosen:
         raise NothingToDraw("runs for this figure", *commands)
     if missing:
@@ -90,11 +124,14 @@ def variants_to_draw(
 
 
 def name_left_out(groups: Sequence[Group], why: str) -> None:
+    """Warn that a figure leaves these groups out, if there are any."""
     if groups:
-        log.warning("Left out, %s: %s.", why, first_few(list(dict.fromkeys(group.label for group in groups))))
+        labels = list(dict.fromkeys(group.label for group in groups))
+        log.warning("Left out, %s: %s.", why, first_few(labels))
 
 
-def _name_the_others(left_out: Sequence[Group], drawn: Group) -> None:
+def _say_how_to_draw_others(left_out: Sequence[Group], drawn: Group) -> None:
+    """Name the --where that would draw the runs of another preset, or of another release's defaults."""
     presets = presets_of(left_out)
     if presets:
         values = {"preset": presets[0]}
@@ -106,7 +143,7 @@ def _name_the_others(left_out: Sequence[Group], drawn: Group) -> None:
 
 
 def family_to_draw(groups: Sequence[Group], *varied: str, rank: Callable[[Group], Any] = lambda _: 0) -> list[Group]:
-    """`choose` among the families of these groups, and say so if there are others.
+    """Choose one family of groups that differ only in the `varied` settings, and say so if there are others.
 
     A family with something to compare comes first, and then one whose groups have the lowest `rank`.
     """
@@ -119,53 +156,71 @@ def family_to_draw(groups: Sequence[Group], *varied: str, rank: Callable[[Group]
 
 
 def command_for(settings: Settings, found: Found, beside: Group | None = None) -> str:
-    """Trains on the data of the runs beside it, into a folder where the same search will find it."""
+    """Return the command that trains these settings.
+
+    It trains on the data of the runs `beside` it, into a folder where the same search will find it.
+    """
+    data_path = None
+    fingerprint = settings.default_fingerprint or ""
     data = beside.runs[0].record.data if beside else None
-    fingerprint = data.fingerprint if data else settings.default_fingerprint or ""
-    out = None if found.home == DEFAULT_RUNS else RunsDirectory(found.home).folder_for(settings, fingerprint)
-    return settings.command_line(relative(data.path) if data and data.path else None, out=out and relative(out))
+    if data:
+        fingerprint = data.fingerprint
+        if data.path:
+            data_path = relative(data.path)
+    out = None
+    if found.home != DEFAULT_RUNS:
+        out = relative(RunsDirectory(found.home).folder_for(settings, fingerprint))
+    return settings.command_line(data_path, out=out)
 
 
-def _like(variant: str, beside: Group | None) -> Settings:
+def _matching_settings(variant: str, beside: Group | None) -> Settings:
+    """Return the settings of a missing variant that can be compared with the runs `beside` it."""
     if variant in MNIST_PAIR:
         alike = beside.settings if beside else MnistSettings()
         assert isinstance(alike, MnistSettings)
-        return alike.replace(bn=True, batch_size=max(2, alike.batch_size)) if variant == "bn" else alike.without_norm()
+        if variant == "bn":
+            return alike.replace(bn=True, batch_size=max(2, alike.batch_size))
+        return alike.without_norm()
     values = {"variant": variant}
     if beside:
-        scale = ("steps", "eval_every", "batch_size", "width", "image_size", "holdout", "staleness", "side_tower")
         values["preset"] = beside.facts["preset"]
         if beside.former_release:
             values |= former_defaults(values, beside.former_release)
-        values |= {key: value for key, value in beside.changes.items() if key in scale}
+        values |= {key: value for key, value in beside.changes.items() if key in _SCALE_SETTINGS}
     return InceptionSettings(**values)
 
 
 def spread_out(layers: list[int], most: int) -> list[int]:
-    """As many as a figure has room for, from the first to the last."""
+    """Return at most so many of the layers, evenly spaced from the first to the last. Warn if any are left out."""
     if len(layers) <= most:
         return layers
-    drawn = [layers[round(n * (len(layers) - 1) / (most - 1))] for n in range(most)]
+    last = len(layers) - 1
+    drawn = [layers[round(panel * last / (most - 1))] for panel in range(most)]
     log.warning("Drawn: layers %s, of %s. --layer shows any other.", ", ".join(map(str, drawn)), len(layers))
     return drawn
 
 
 def accuracy_floor(groups: Sequence[Group]) -> float:
-    """The paper's axis, unless a run would be lost under it."""
-    lowest = min(run.metrics["accuracy"].max() for group in groups for run in group.runs) if groups else 1
+    """Return where an accuracy axis starts: where the paper's does, or at 0 if a run would be lost under that."""
+    best_accuracies = [run.metrics["accuracy"].max() for run in runs_of(groups)]
+    lowest = min(best_accuracies, default=1)
     return _PAPERS_FLOOR if lowest > _PAPERS_FLOOR + 0.05 else 0
 
 
 def describe_mnist(groups: Sequence[Group], varied: Sequence[str] = ()) -> str:
-    """The data and the settings: always those that the paper leaves open, and any other that was changed."""
+    """Return a caption's sentences on the data and the settings.
+
+    They name the settings that the paper leaves open and any other that was changed, but not the `varied` ones.
+    """
 
     def settings_of(group: Group) -> str:
         keys = dict.fromkeys(["steps", "batch_size", "lr", "init_std", *group.changes])
         return spell_all({key: group.facts[key] for key in keys if key not in ("data", "optimizer", *varied)})
 
     described = {group.title: settings_of(group) for group in groups}
+    presets = [_PRESETS[name] for name in presets_of(groups)]
     optimizers = dict.fromkeys(_OPTIMIZERS[group.facts["optimizer"]] for group in groups)
-    data = ", ".join([describe_data(groups), *(_PRESETS[name] for name in presets_of(groups)), *optimizers])
+    shared = ", ".join([describe_data(groups), *presets, *optimizers])
     if len(set(described.values())) == 1:
-        return f"{data}, {settings_of(groups[0])}."
-    return f"{data}. " + " ".join(f"{title}: {text}." for title, text in described.items())
+        return f"{shared}, {settings_of(groups[0])}."
+    return f"{shared}. " + " ".join(f"{title}: {text}." for title, text in described.items())

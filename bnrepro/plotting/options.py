@@ -10,11 +10,15 @@ from bnrepro.settings import Checked
 
 
 class UnitChoice(Checked):
+    """Which hidden layer and which unit to show."""
+
     layer: int | None = Field(default=None, ge=1, description="Only this hidden layer, counted from 1.")
     unit: int | None = Field(default=None, ge=0, description="This unit, from 0, instead of the median one.")
 
 
 class PlotOptions(UnitChoice):
+    """The flags of `bnrepro plot`. Each figure takes only some of them."""
+
     size: str | None = Field(default=None, description="Width and height in inches, such as 10x4.")
     font_scale: float = Field(default=1.0, ge=0.25, le=5, description="Multiplies the size of all text.")
     caption: bool = Field(default=True, description="Write the data and the settings under the figure.")
@@ -36,12 +40,15 @@ class PlotOptions(UnitChoice):
     @field_validator("ylim")
     @classmethod
     def _check_ylim(cls, text: str | None) -> str | None:
+        if not text:
+            return text
         with suppress(ValueError):
-            low, high = map(float, (text or "0,1").split(","))
+            low, high = map(float, text.split(","))
             if -math.inf < low < high < math.inf:
                 return text
         raise ValueError("should be two numbers, the lower first, such as 0.9,1")
 
     @property
     def given(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
         return self.model_dump(exclude_defaults=True)

@@ -11,7 +11,7 @@ from bnrepro.errors import BadInput
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.norms import NORM_TITLES
 from bnrepro.plotting import style
-from bnrepro.plotting.choice import DEFAULT_PAIR, NothingToDraw, describe_mnist, logged_mnist, name_left_out
+from bnrepro.plotting.choice import DEFAULT_PAIR, NothingToDraw, describe_mnist, logged_mnist, name_left_out, runs_of
 from bnrepro.plotting.curves import check_line_count, groups_with
 from bnrepro.plotting.drawing import Drawing, Drawn, figure
 from bnrepro.plotting.options import PlotOptions
@@ -30,6 +30,7 @@ _AXIS_TITLES = {
     "dropout": "Dropout",
     "depth": "Hidden layers",
 }
+_NETWORK_KEYS = ("norm", "variant")  # the settings whose values are different networks
 
 
 @figure(
@@ -39,128 +40,224 @@ _AXIS_TITLES = {
     DEFAULT_PAIR,
 )
 def sweep_figure(found: Found, options: PlotOptions) -> Drawn:
+    """Draw any runs against the setting that --x names, or else against the one that varies most."""
     groups, column = groups_with(found, options.column)
     x, by = _choose_axes(groups, options)
-    # A variant brings settings of its own, which vary with it.
-    implied = [key for key in groups[0].settings.model_dump() if not any(key in g.changes for g in groups)]
-    varied = [x, *([by] if by else []), *([k for k in implied if k != "preset"] if "variant" in (x, by) else [])]
-    varied += ["fingerprint"] if "data" in varied else []
+    varied = _varied_settings(groups, x, by)
     candidates = families([group for group in groups if x in group.facts], *varied)
-    several = [family for family in candidates if len({group.facts[x] for group in family}) > 1]
     if not candidates:
         raise BadInput(f"These runs have no setting '{dashed(x)}'. Choose another --x.")
-    if len(several or candidates) > 1:
-        raise ask_to_choose("this sweep", [family[0] for family in several or candidates], varied)
-    family = (several or candidates)[0]
+    with_several_points = [family for family in candidates if _count_values(family, x) > 1]
+    if with_several_points:
+        candidates = with_several_points
+    if len(candidates) > 1:
+        raise ask_to_choose("this sweep", [family[0] for family in candidates], varied)
+    family = candidates[0]
     name_left_out([group for group in groups if group not in family], "as they differ in other settings or data")
     return draw_against(family, x, by, column, options)
 
 
 def against(setting: str, name: str, sweep: Need) -> Drawing:
-    """The figure of a shipped MNIST sweep: accuracy against one setting, a line for each normalization."""
+    """Return the figure of a shipped MNIST sweep: accuracy against one setting, a line for each normalization."""
 
-    def draw_one(found: Found, options: PlotOptions) -> Drawn:
+    def draw(found: Found, options: PlotOptions) -> Drawn:
         groups = [group for group in logged_mnist(found) if not group.facts["holdout"]]
-        counted = [(len({group.facts[setting] for group in each}), each) for each in families(groups, "norm", setting)]
-        most = max((count for count, _ in counted), default=0)
-        if most < 2:
+        candidates = families(groups, "norm", setting)
+        most_values = max((_count_values(family, setting) for family in candidates), default=0)
+        if most_values < 2:
             raise NothingToDraw(f"runs at several values of {dashed(setting)}")
-        family = choose(
-            [each for count, each in counted if count == most], "this comparison", ("norm", setting), plain_preset_first
-        )
-        points = Counter(group.facts["norm"] for group in family)
-        lines = [group for group in family if points[group.facts["norm"]] > 1] or family
-        name_left_out([group for group in family if group not in lines], f"with only one {dashed(setting)}")
-        return draw_against(lines, setting, "norm", "accuracy", options)
+        fullest = [family for family in candidates if _count_values(family, setting) == most_values]
+        chosen = choose(fullest, "this comparison", ("norm", setting), plain_preset_first)
 
-    return Drawing(name, f"Final accuracy against --{dashed(setting)}.", draw_one, ("best",), [sweep])
+        points_by_norm = Counter(group.facts["norm"] for group in chosen)
+        drawn = [group for group in chosen if points_by_norm[group.facts["norm"]] > 1]
+        if not drawn:
+            drawn = chosen
+        name_left_out([group for group in chosen if group not in drawn], f"with only one {dashed(setting)}")
+        return draw_against(drawn, setting, "norm", "accuracy", options)
+
+    return Drawing(name, f"Final accuracy against --{dashed(setting)}.", draw, ("best",), [sweep])
+
+
+def _count_values(groups: Sequence[Group], setting: str) -> int:
+    return len({group.facts.get(setting) for group in groups})
 
 
 def _choose_axes(groups: Sequence[Group], options: PlotOptions) -> tuple[str, str | None]:
-    x, by = (known_key(key, WHERE_KEYS) if key else None for key in (options.x, options.by))
-    x, by = ("norm" if key == "bn" else key for key in (x, by))
+    """Return the setting along the x axis, and the one that gets a line for each value, if there is one."""
+    x = _setting_named(options.x)
+    by = _setting_named(options.by)
     if "seed" in (x, by):
         raise BadInput("Seeds make the band, so --x and --by take other settings.")
-    chosen_by_hand = {key for group in groups for key in (*group.changes, *group.settings.variant_keys)}
-    free = [key for key in differing_keys([g.facts for g in groups]) if key in chosen_by_hand - {x, by}]
-    free.sort(key=lambda key: (key in ("norm", "variant"), -len({group.facts.get(key) for group in groups})))
-    if not (x or free):
-        raise BadInput("These runs differ only by seed, so there is no setting to plot against. Try `plot curves`.")
-    x = x or free.pop(0)
-    return x, by or (free[-1] if free else None)
+
+    set_by_user: set[str] = set()
+    for group in groups:
+        set_by_user.update(group.changes, group.settings.variant_keys)
+    differing = differing_keys([group.facts for group in groups])
+    free = [key for key in differing if key in set_by_user and key not in (x, by)]
+    # The setting with the most values suits the axis best, and the kind of network suits the lines.
+    free.sort(key=lambda key: (key in _NETWORK_KEYS, -_count_values(groups, key)))
+    if not x:
+        if not free:
+            raise BadInput("These runs differ only by seed, so there is no setting to plot against. Try `plot curves`.")
+        x = free.pop(0)
+    if not by and free:
+        by = free[-1]
+    return x, by
 
 
-def _result(run: Run, column: str, best: bool) -> float | None:
-    values = run.metrics[column].dropna()
-    if run.diverged and not (best and len(values)):
-        return chance(run) if column == "accuracy" else None
-    if not len(values):
+def _setting_named(written: str | None) -> str | None:
+    """Return the setting that --x or --by means, or None if the flag was not given."""
+    if not written:
         return None
-    return float(values.iloc[-1] if not best else values.min() if "loss" in column else values.max())
+    key = known_key(written, WHERE_KEYS)
+    return "norm" if key == "bn" else key
+
+
+def _varied_settings(groups: Sequence[Group], x: str, by: str | None) -> list[str]:
+    """Return the settings in which the groups of one figure may differ: `x`, `by`, and what follows from those."""
+    varied = [x, by] if by else [x]
+    if "variant" in varied:  # a variant brings settings of its own, which vary with it
+        for key in groups[0].settings.model_dump():
+            set_by_user = any(key in group.changes for group in groups)
+            if not set_by_user and key != "preset":
+                varied.append(key)
+    if "data" in varied:
+        varied.append("fingerprint")
+    return varied
 
 
 def draw_against(groups: list[Group], x: str, by: str | None, column: str, options: PlotOptions) -> Drawn:
-    values = list(dict.fromkeys(group.facts[x] for group in groups))
-    numeric = not isinstance(values[0], bool | str)
-    values = sorted(values) if numeric else values
-    places = {value: value if numeric else place for place, value in enumerate(values)}
-    lines: dict[Any, list[Group]] = {}
-    for group in sorted(groups, key=lambda group: places[group.facts[x]]):
-        lines.setdefault(group.facts.get(by) if by else None, []).append(group)
-    check_line_count(len(lines))
+    """Draw each group's last or best value of `column` against the setting `x`, with a line for each value of `by`."""
+    x_axis = _SettingAxis(x, groups)
+    groups_by_line = _split_into_lines(groups, x_axis, by)
+    y_title = f"Best {column}" if options.best else f"Final {column}"
+    if x in _NETWORK_KEYS:  # a line then runs through several networks, so it has the colour of none
+        lines = [style.nth_line(number) for number in range(len(groups_by_line))]
+    else:
+        lines = style.lines_for([members[0] for members in groups_by_line])
 
     chart = style.new_figure(options, 8, 4.6)
     axes = chart.subplots()
-    named = by in ("norm", "variant")
-    order = list(dict.fromkeys(group.facts.get(by) for group in groups)) if by and named else sorted(lines)
-    firsts = [lines[value][0] for value in order]
-    looks = style.lines_for(firsts) if x not in ("norm", "variant") else list(map(style.nth_line, range(len(order))))
-    x_names = [] if numeric else [spell(value) for value in values]
-    for value, line in zip(order, looks, strict=True):
-        members = lines[value]
-        label = members[0].title if not by or by in members[0].settings.variant_keys else spell_all({by: value})
-        label = NORM_TITLES.get(str(value), str(value)) if by in ("norm", "preset") else label
-        if not by and len({group.title for group in members}) > 1:  # the line runs through several networks
-            label = f"{'Best' if options.best else 'Final'} {column}"
-        by_place = {places[group.facts[x]]: group for group in members}
-        _draw_line(axes, by_place, column, options.best, line, label, x_names)
-
-    if numeric and values[0] > 0 and values[-1] / values[0] >= 10:
-        axes.set_xscale("log")
-        axes.minorticks_off()
-    ticked = values[:: 1 + len(values) // 13]
-    axes.set_xticks([places[value] for value in ticked], list(map(spell, ticked)), rotation=0 if numeric else 15)
-    axes.set(xlabel=_AXIS_TITLES.get(x, dashed(x)), ylabel=f"{'Best' if options.best else 'Final'} {column}")
+    for members, line in zip(groups_by_line, lines, strict=True):
+        label = _line_label(members, by, y_title)
+        _draw_line(axes, members, x_axis, column, options.best, line, label)
+    x_axis.draw(axes)
+    axes.set_ylabel(y_title)
     if by:
         chart.legend(loc="outside right upper")
-    runs = [run for group in groups for run in group.runs]
-    mnist = all(group.facts["command"] == MnistSettings.command for group in groups)
-    return style.add_caption(
-        chart,
-        options,
-        describe_mnist(groups, [x, by or x]) if mnist else f"{describe_data(groups)}.",
-        style.describe_seeds(groups),
-        "A cross marks a setting where a run diverged; its accuracy counts as chance." * any(r.diverged for r in runs),
-        "A triangle marks one with a run that is not finished." * any(not run.complete for run in runs),
-    )
+    return style.add_caption(chart, options, *_caption(groups, x, by))
+
+
+class _SettingAxis:
+    """An x axis for the values of one setting. Numbers stand at their own value, and words at 0, 1, 2 and so on."""
+
+    def __init__(self, setting: str, groups: Sequence[Group]) -> None:
+        self.setting = setting
+        self.values = list(dict.fromkeys(group.facts[setting] for group in groups))
+        self.is_numeric = not isinstance(self.values[0], bool | str)
+        if self.is_numeric:
+            self.values.sort()
+            self.places = {value: value for value in self.values}
+            self.words = []
+        else:
+            self.places = {value: place for place, value in enumerate(self.values)}
+            self.words = [spell(value) for value in self.values]
+
+    def place_of(self, group: Group) -> float:
+        return self.places[group.facts[self.setting]]
+
+    def draw(self, axes: style.Panel) -> None:
+        """Set the scale, the title and at most 13 ticks."""
+        if self.is_numeric and self.values[0] > 0 and self.values[-1] / self.values[0] >= 10:
+            axes.set_xscale("log")
+            axes.minorticks_off()
+        stride = 1 + len(self.values) // 13
+        ticked = self.values[::stride]
+        places = [self.places[value] for value in ticked]
+        labels = [spell(value) for value in ticked]
+        axes.set_xticks(places, labels, rotation=0 if self.is_numeric else 15)
+        axes.set_xlabel(_AXIS_TITLES.get(self.setting, dashed(self.setting)))
+
+
+def _split_into_lines(groups: Sequence[Group], x_axis: _SettingAxis, by: str | None) -> list[list[Group]]:
+    """Return each line's groups from left to right. The lines are in the order of the legend."""
+    left_to_right = sorted(groups, key=x_axis.place_of)
+    if not by:
+        return [left_to_right]
+    values = list(dict.fromkeys(group.facts.get(by) for group in groups))
+    check_line_count(len(values))
+    groups_by_value: dict[Any, list[Group]] = {value: [] for value in values}
+    for group in left_to_right:
+        groups_by_value[group.facts.get(by)].append(group)
+    if by in _NETWORK_KEYS:  # networks keep their usual order
+        return list(groups_by_value.values())
+    return [groups_by_value[value] for value in sorted(groups_by_value)]
+
+
+def _line_label(members: Sequence[Group], by: str | None, y_title: str) -> str:
+    first = members[0]
+    if not by:
+        several_networks = len({group.title for group in members}) > 1
+        return y_title if several_networks else first.title
+    value = first.facts.get(by)
+    if by in ("norm", "preset"):
+        return NORM_TITLES.get(str(value), str(value))
+    if by in first.settings.variant_keys:
+        return first.title
+    return spell_all({by: value})
 
 
 def _draw_line(
     axes: style.Panel,
-    groups: dict[Any, Group],
+    groups: Sequence[Group],
+    x_axis: _SettingAxis,
     column: str,
     best: bool,
     line: dict[str, Any],
     label: str,
-    x_names: list[str],
 ) -> None:
+    """Draw a point for each group with a band over its seeds. Mark those that have a run which did not finish."""
+    group_at = {x_axis.place_of(group): group for group in groups}
     results = {}
-    for place, group in groups.items():
-        counted = [run for run in group.runs if run.complete] or group.runs
-        if not (values := [value for run in counted if (value := _result(run, column, best)) is not None]):
+    for place, group in group_at.items():
+        values = _seed_results(group, column, best)
+        if not values:
             continue
         results[place] = pd.Series(values)
         if any(run.status != "finished" for run in group.runs):
             marker = "X" if any(run.diverged for run in group.runs) else ">"
             axes.plot(place, mean(values), marker, color=line["color"], markersize=10)
-    style.draw_band(axes, pd.DataFrame(results).T, line | {"marker": "o", "markersize": 4}, label, x_names)
+    style.draw_band(axes, pd.DataFrame(results).T, line | {"marker": "o", "markersize": 4}, label, x_axis.words)
+
+
+def _seed_results(group: Group, column: str, best: bool) -> list[float]:
+    """Return the results of a group's complete runs, or those of all its runs if none is complete."""
+    complete = [run for run in group.runs if run.complete]
+    results = [_result(run, column, best) for run in complete or group.runs]
+    return [result for result in results if result is not None]
+
+
+def _result(run: Run, column: str, best: bool) -> float | None:
+    """Return a run's last or best value of the column. The last accuracy of a diverged run counts as chance."""
+    values = run.metrics[column].dropna()
+    if best and len(values):
+        return float(values.min() if "loss" in column else values.max())
+    if run.diverged:
+        return chance(run) if column == "accuracy" else None
+    return float(values.iloc[-1]) if len(values) else None
+
+
+def _caption(groups: Sequence[Group], x: str, by: str | None) -> list[str]:
+    """Return the caption's sentences: on the data and the settings, the seeds, and any marks."""
+    if all(group.facts["command"] == MnistSettings.command for group in groups):
+        sentences = [describe_mnist(groups, varied=[x, by] if by else [x])]
+    else:
+        sentences = [f"{describe_data(groups)}."]
+    sentences.append(style.describe_seeds(groups))
+    runs = runs_of(groups)
+    if any(run.diverged for run in runs):
+        sentences.append("A cross marks a setting where a run diverged; its accuracy counts as chance.")
+    if not all(run.complete for run in runs):
+        sentences.append("A triangle marks one with a run that is not finished.")
+    return sentences

@@ -10,7 +10,15 @@ BETA_CONTROL = "bn-beta-1"
 FINALISTS = ENTRANTS | {BETA_CONTROL: "With BN, beta from 1"}
 
 
+def title_in_a_sentence(entrant: str) -> str:
+    """Return an entrant's title with a small first letter, such as "with BN"."""
+    title = ENTRANTS[entrant]
+    return title[0].lower() + title[1:]
+
+
 class RaceSettings(Checked):
+    """The flags of `bnrepro race` that decide what it trains."""
+
     target: float | None = Field(
         default=None,
         gt=0,
@@ -30,13 +38,17 @@ class RaceSettings(Checked):
 
     @property
     def most_trials(self) -> int:
+        """The limit on an entrant's trials, with those that widen a range."""
         return self.trials + self.trials // 2
 
     @property
     def trial_eval_every(self) -> int:
+        """The steps between a trial's evaluations."""
         return max(1, self.steps // 40)
 
     @property
     def review_step(self) -> int:
         """Where a hopeless trial stops: the last evaluation within a quarter of the budget."""
-        return self.trial_eval_every * max(1, self.steps // 4 // self.trial_eval_every)
+        quarter = self.steps // 4
+        evaluations = max(1, quarter // self.trial_eval_every)
+        return evaluations * self.trial_eval_every

@@ -10,13 +10,15 @@ from bnrepro.runs.record import JsonFile
 
 
 class RaceEntry(BaseModel):
+    """A trial or a final run, as race.json lists it."""
+
     entrant: str
     run: str  # its folder, inside the race's
     hopeless: bool = False
 
 
 class RaceRecord(JsonFile):
-    """The target and the winners are written before any final run starts."""
+    """The content of race.json. The target and the winners are written before any final run starts."""
 
     data: DataRecord
     settings: RaceSettings
