@@ -1,10 +1,10 @@
 # Each name is imported when it is first used.
 from . import batchnorm as batchnorm
 from .api.checking import check_layer as check_layer
-from .api.reading import load_runs as load_runs
 from .api.reading import plot as plot
 from .api.reading import verify as verify
 from .api.reading import write_report as write_report
+from .api.runs import load_runs as load_runs
 from .api.sweeps import reproduce as reproduce
 from .api.sweeps import run_experiment as run_experiment
 from .api.sweeps import run_race as run_race

@@ -9,12 +9,14 @@ RESUMES = "The same command, without any --force, resumes."
 
 
 class BnreproError(Exception):
-    """The message names the cause and the remedy, so it is shown without a traceback."""
+    """An expected failure. Its message names the cause and the remedy, so it is shown without a traceback."""
 
     exit_status = 1
 
 
 class BadInput(BnreproError):
+    """A flag, a setting or a file is wrong."""
+
     exit_status = 2
 
 
@@ -47,12 +49,14 @@ _OUT_OF_MEMORY = re.compile(
 
 @contextmanager
 def explaining_lack_of_memory() -> Iterator[None]:
+    """Turn any report of a lack of memory, within the block, into a RunFailed that says what to lower."""
     try:
         yield
     except (MemoryError, RuntimeError, ImportError) as error:
         if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
             raise
-        cause = str(error).partition("\n")[0] or "an allocation failed"
+        first_line = str(error).partition("\n")[0]
+        cause = first_line or "an allocation failed"
         raise RunFailed(
             f"Out of memory: {cause:.200}\n"
             "Lower --batch-size, --width, --image-size or --staleness, or allow more memory."

@@ -13,54 +13,80 @@ from filelock import FileLock, Timeout
 
 from bnrepro.signals import cleaned_up_at_a_stop
 
-_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUP_V2 = ""  # in place of a controller, since version 2 names none
 _BYTES_A_JOB = 1_200_000_000  # a small Inception's peak on Imagenette; MNIST needs less
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, which under Slurm, taskset or a container's quota are fewer than all."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
-    return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
+    """Count the cores that this process may use. Slurm, taskset or a container's quota may allow fewer than all."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    quotas = _cgroup_limits(_CGROUP_V2, "cpu.max") + _cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    for quota, period in quotas:
+        cores = min(cores, math.ceil(quota / period))
+    return cores
 
 
 def usable_memory() -> float:
-    """In bytes: the machine's, or a container's limit. It is infinite where the system does not say."""
-    memory = [limit for [limit] in (*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes"))]
+    """Return the machine's memory or a container's limit, in bytes. It is infinite where the system does not say."""
+    limits = _cgroup_limits(_CGROUP_V2, "memory.max") + _cgroup_limits("memory", "memory.limit_in_bytes")
+    sizes = [numbers[0] for numbers in limits]
     if hasattr(os, "sysconf"):
-        memory.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    return min(memory, default=math.inf)
+        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min(sizes, default=math.inf)
 
 
 def default_jobs() -> int:
-    """One a core, as far as the memory goes."""
-    return max(1, int(min(usable_cores(), usable_memory() / _BYTES_A_JOB)))
+    """Return how many runs to train at a time: one a core, as far as the memory goes."""
+    jobs_that_fit = usable_memory() / _BYTES_A_JOB
+    return max(1, int(min(usable_cores(), jobs_that_fit)))
 
 
-def _limits(controller: str, *files: str) -> Iterator[list[int]]:
-    """The numbers in these files, for our cgroup and each above it that sets them. Version 2 names no controller."""
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
+def _cgroup_limits(controller: str, *files: str) -> list[list[int]]:
+    """Return the numbers in these files, for each of our cgroups that sets a limit in them."""
+    limits = []
+    for folder in _cgroup_folders(controller):
+        with suppress(OSError, ValueError):  # no limit is no file, or "max", or -1
+            text = " ".join((folder / name).read_text() for name in files)
+            numbers = [int(word) for word in text.split()]
+            if min(numbers) > 0:
+                limits.append(numbers)
+    return limits
+
+
+def _cgroup_folders(controller: str) -> list[Path]:
+    """Return the folder of this process's cgroup, and those of the cgroups above it."""
+    if not _OWN_CGROUPS.exists():
+        return []
+    folders = []
+    for line in _OWN_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents) if controller in controllers.split(",") else ():
-            with suppress(OSError, ValueError):  # no limit is no file, or "max", or -1
-                texts = [(_CGROUPS / controller / group / name).read_text() for name in files]
-                if min(numbers := [int(word) for text in texts for word in text.split()]) > 0:
-                    yield numbers
+        if controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            folders += [_CGROUPS / controller / group for group in (own, *own.parents)]
+    return folders
 
 
 def cache_folder() -> Path:
+    """Return the folder for compiled kernels and downloads: $BNREPRO_CACHE, or else the user's cache folder."""
     return Path(os.environ.get("BNREPRO_CACHE") or platformdirs.user_cache_dir("bnrepro"))
 
 
 def processor_name() -> str:
+    """Return the processor's model, or its architecture where the system names none."""
     cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.processor() or platform.machine()
+    if cpuinfo.exists():
+        for line in cpuinfo.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
 
 
 def describe_hardware() -> dict[str, str | int]:
+    """Return what a run's record says about this computer."""
     return {
         "processor": processor_name(),
         "cores": usable_cores(),
@@ -69,7 +95,7 @@ def describe_hardware() -> dict[str, str | int]:
 
 
 def _core_locks() -> list[Path]:
-    """A lock file for each core. Runs on other hosts, or confined to other cores, have their own."""
+    """Return a lock file for each core. Runs on other hosts, or confined to other cores, have their own."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     place = hashlib.sha256(f"{platform.node()}{cores}".encode()).hexdigest()[:12]
     return [cache_folder() / "cores" / f"{place}-{core}.lock" for core in range(usable_cores())]
@@ -77,7 +103,10 @@ def _core_locks() -> list[Path]:
 
 @contextmanager
 def using_a_core() -> Iterator[None]:
-    """Count as a live run. With every core taken, or no cache folder, the run goes on uncounted."""
+    """Hold one core's lock within the block, so that `share_of_cores` counts this run.
+
+    With every core taken, or no cache folder, the run goes on uncounted.
+    """
     with ExitStack() as held:
         for core in _core_locks():
             with suppress(Timeout, OSError):
@@ -89,6 +118,7 @@ def using_a_core() -> Iterator[None]:
 
 
 def share_of_cores() -> int:
+    """Return how many cores each run gets, if the runs that are training now share them equally."""
     taken = 0
     for core in _core_locks():
         try:
@@ -98,4 +128,5 @@ def share_of_cores() -> int:
             taken += 1
         except OSError:
             break
-    return max(1, usable_cores() // max(taken, int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    torchrun_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, usable_cores() // max(taken, torchrun_processes))

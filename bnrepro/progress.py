@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Progress(NamedTuple):
+    """What a progress bar shows at one moment."""
+
     label: str
     done: int
     total: int
@@ -15,10 +17,13 @@ ProgressCallback = Callable[[Progress], None]
 
 
 def no_progress(progress: Progress) -> None:
-    pass
+    """Show nothing. This is the callback for work that nobody watches."""
 
 
 def duration(seconds: float) -> str:
+    """Return a rough time in words, such as "20 seconds", "5 minutes" or "1.5 hours"."""
     if seconds < 90:
         return f"{max(10, round(seconds, -1)):.0f} seconds"
-    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} minutes"
+    return f"{seconds / 3600:.1f} hours"

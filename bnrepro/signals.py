@@ -19,7 +19,7 @@ _cleanups: list[Callable[[], object]] = []
 
 @contextmanager
 def cleaned_up_at_a_stop(cleanup: Callable[[], object]) -> Iterator[None]:
-    """Stopping at once skips every `finally`. This one is called all the same, if a stop comes within the block."""
+    """Have `cleanup` called if a signal stops the process within the block. Such a stop skips every `finally`."""
     _cleanups.append(cleanup)
     try:
         yield
@@ -28,7 +28,10 @@ def cleaned_up_at_a_stop(cleanup: Callable[[], object]) -> Iterator[None]:
 
 
 def exit_at_once(signal_number: int, _frame: object = None) -> None:
-    """A signal handler. No work is lost, because outside training every file is written whole or not at all."""
+    """Call the cleanups and end the process. This is a signal handler.
+
+    No work is lost, because outside training every file is written whole or not at all.
+    """
     for cleanup in reversed(_cleanups):
         with suppress(Exception):
             cleanup()
@@ -36,7 +39,7 @@ def exit_at_once(signal_number: int, _frame: object = None) -> None:
 
 
 def stop_at_once_on_signals() -> None:
-    """For the command line. A signal that the caller has chosen to ignore stays ignored."""
+    """Make Ctrl-C and SIGTERM end the command with a message. A signal that its caller ignores stays ignored."""
 
     def say_so_and_exit(signal_number: int, _frame: object) -> None:
         name = signal.Signals(signal_number).name
@@ -51,20 +54,26 @@ def stop_at_once_on_signals() -> None:
 
 @dataclass
 class StopRequest:
+    """The first stop signal that has come, or 0 while there has been none."""
+
     signal_number: int = 0
 
     def receive(self, signal_number: int, _frame: object) -> None:
-        if signal_number == self.signal_number == signal.SIGINT:  # a second Ctrl-C does not wait
+        """Note the signal. A second Ctrl-C does not wait."""
+        if signal_number == signal.SIGINT and self.signal_number == signal.SIGINT:
             raise KeyboardInterrupt
-        self.signal_number = self.signal_number or signal_number
+        if not self.signal_number:
+            self.signal_number = signal_number
 
 
 @contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
-    """Within the block a signal is only noted, for the caller to look at. Raises Stopped at the end if one came."""
+    """Only note a signal within the block, for the caller to look at. Raise Stopped at its end if one came."""
     request = StopRequest()
-    numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    earlier_handlers = {number: signal.signal(number, request.receive) for number in numbers}
+    earlier_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+        for number in _STOP_SIGNALS:
+            earlier_handlers[number] = signal.signal(number, request.receive)
     try:
         yield request
     finally:

@@ -16,45 +16,65 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def as_path(path: PathLike | None) -> Path | None:
+    """Return the path with its ~ expanded, or None for None."""
     return None if path is None else Path(path).expanduser()
 
 
 def as_paths(folders: Folders) -> list[Path]:
-    several = [folders] if isinstance(folders, str | os.PathLike) else folders or []
-    return [Path(folder).expanduser() for folder in several]
+    """Return no folder, one or several as a list of paths."""
+    if isinstance(folders, str | os.PathLike):
+        folders = [folders]
+    return [Path(folder).expanduser() for folder in folders or []]
 
 
 def as_conditions(where: Where) -> list[str]:
-    if isinstance(where, Mapping):
-        listed = {
-            key: value if isinstance(value, list | tuple | range | set) else [value] for key, value in where.items()
-        }
-        return [f"{key}={spell(value)}" for key, values in listed.items() for value in values]
-    return [where] if isinstance(where, str) else list(where or [])
+    """Return `where` as the command line has it: a list of KEY=VALUE."""
+    if isinstance(where, str):
+        return [where]
+    if not isinstance(where, Mapping):
+        return list(where or [])
+    conditions = []
+    for key, wanted in where.items():
+        values = wanted if isinstance(wanted, list | tuple | range | set) else [wanted]
+        conditions += [f"{key}={spell(value)}" for value in values]
+    return conditions
 
 
 def keywords_from(*models: type[Checked], leave_out: Collection[str] = ()) -> Callable[[Function], Function]:
-    """Spell out a function's **keywords, for `help` and for a notebook's completion."""
+    """Return a decorator that shows the models' fields in a signature, in place of its **keywords.
+
+    That is for `help`, and for a notebook's completion.
+    """
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
-        own = {name: each for name, each in signature.parameters.items() if each.kind != each.VAR_KEYWORD}
-        listed = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=field.annotation)
-            for model in models
-            for name, field in model.user_fields().items()
-            if name not in (*own, *leave_out)
+        parameters = [
+            parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD
         ]
-        function.__signature__ = signature.replace(parameters=[*own.values(), *listed])  # type: ignore[attr-defined]
+        skipped = {parameter.name for parameter in parameters} | set(leave_out)
+        for model in models:
+            for name, field in model.user_fields().items():
+                if name not in skipped:
+                    parameters.append(_optional_keyword(name, field.annotation))
+        function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         return function
 
     return decorate
 
 
+def _optional_keyword(name: str, annotation: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
 def given(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Without those that are None. A loop over np.logspace gives NumPy's own numbers, which become Python's."""
-    return {key: v.item() if hasattr(v, "dtype") else v for key, v in keywords.items() if v is not None}
+    """Return the keywords that are not None. NumPy's numbers, as from a loop over np.logspace, become Python's."""
+    values = {}
+    for key, value in keywords.items():
+        if value is not None:
+            values[key] = value.item() if hasattr(value, "dtype") else value
+    return values
 
 
 def take_execution(values: dict[str, Any], keys: Collection[str] = tuple(Execution.model_fields)) -> Execution:
+    """Remove the keywords that say how to run, such as `device`, from `values`, and return them checked."""
     return Execution.parse({key: values.pop(key) for key in keys if key in values})

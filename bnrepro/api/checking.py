@@ -1,22 +1,27 @@
 """Check a user's normalization from Python."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bnrepro.errors import BadInput
-from bnrepro.models.norms.checks import LayerChecks, MakeLayer, run_checks
 from bnrepro.models.norms.own_layer import own_layer
 from bnrepro.terminal import progress_display
 
+if TYPE_CHECKING:
+    from bnrepro.models.norms.checks import LayerChecks, MakeLayer
+    from bnrepro.yours.contest import Contest
+
 
 def check_layer(
-    layer: MakeLayer | str,
+    layer: "MakeLayer | str",
     *,
     train: bool = False,
     out: str | Path | None = None,
     jobs: int | None = None,
     progress: bool = True,
-) -> LayerChecks:
+) -> "LayerChecks":
     """Check a normalization of your own for five common faults, and print a line for each.
 
     Args:
@@ -34,15 +39,42 @@ def check_layer(
     Raises:
         BadInput: If the layer cannot be imported or made.
     """
+    folder = Path(out).expanduser() if out else None
+    checks, contest = run_checks_and_contest(
+        layer, train=train, out=folder, jobs=jobs, progress=progress, show_checks=print
+    )
+    if contest:
+        print(contest.table.markdown(aligned=True))
+        print(contest.figure)
+    return checks
+
+
+def run_checks_and_contest(
+    layer: "MakeLayer | str",
+    *,
+    train: bool,
+    out: Path | None,
+    jobs: int | None,
+    progress: bool,
+    show_checks: Callable[["LayerChecks"], None],
+) -> tuple["LayerChecks", "Contest | None"]:
+    """Do the work of `check_layer` and of `bnrepro check-layer`, which each print it in their own way.
+
+    `show_checks` is called before the contest, which takes minutes. The contest is None if there was none.
+    """
     if train and not isinstance(layer, str):
         raise BadInput('The contest trains in other processes, so it needs the layer by name, as "mine:Name".')
-    print(checked := run_checks(own_layer(layer) if isinstance(layer, str) else layer))
-    if train:
-        from bnrepro.yours.contest import run_contest
+    make_layer = own_layer(layer) if isinstance(layer, str) else layer
+    from bnrepro.models.norms.checks import run_checks  # only now, so that a wrong name need not wait for torch
 
-        with progress_display(progress) as show:
-            contest = run_contest(str(layer), Path(out).expanduser() if out else None, jobs, show)
-        if contest:
-            print(contest.table.markdown(aligned=True), contest.figure, sep="\n")
-            return replace(checked, contest=[score._asdict() for score in contest.scores])
-    return checked
+    checks = run_checks(make_layer)
+    show_checks(checks)
+    if not train:
+        return checks, None
+    from bnrepro.yours.contest import run_contest
+
+    with progress_display(progress) as show:
+        contest = run_contest(str(layer), out, jobs, show)
+    if contest:
+        checks = replace(checks, contest=[score._asdict() for score in contest.scores])
+    return checks, contest

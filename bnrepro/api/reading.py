@@ -1,4 +1,4 @@
-"""Read run folders into DataFrames and figures."""
+"""Make figures, verdicts and the report from run folders."""
 
 import logging
 from collections.abc import Sequence
@@ -8,55 +8,37 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from bnrepro.api import Folders, PathLike, Where, as_conditions, as_path, as_paths, given, keywords_from
+from bnrepro.api.runs import find_runs
 from bnrepro.claims import catalogue
 from bnrepro.claims.verdicts import Judgement
 from bnrepro.errors import BadInput, BnreproError
 from bnrepro.files import relative
 from bnrepro.plotting.drawing import Drawn, as_figure, render, save, warn_of_unused
 from bnrepro.plotting.options import PlotOptions
-from bnrepro.runs.discovery import Found, find, no_runs
+from bnrepro.runs.discovery import Found, no_runs
 from bnrepro.settings import named
-
-log = logging.getLogger(__name__)
-
-_UNMET = {"does-not-hold": "does not hold", "inconclusive": "is inconclusive", "not-run": "has no runs"}
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+log = logging.getLogger(__name__)
 
-def load_runs(folders: Folders = None, *, where: Where = None, reference: bool = False) -> pd.DataFrame:
-    """Every run's metrics.csv as one tidy table.
+_UNMET_VERDICTS = {"does-not-hold": "does not hold", "inconclusive": "is inconclusive", "not-run": "has no runs"}
 
-    Args:
-        folders: One or several to search, or results/runs.
-        reference: Take the results that ship with bnrepro, in place of a folder.
-        where: Only the runs with these settings, as {"bn": True, "seed": [0, 1]} or ["bn=true"].
 
-    Returns:
-        A row for each logged step of each run: its name, folder and status, the logged columns, and its settings.
-        A setting that is also logged, as Inception's lr is, has the suffix _setting.
+class VerdictFrame(pd.DataFrame):
+    """The DataFrame that `verify` returns. It also holds the judgements that its rows were made from."""
 
-    Raises:
-        BadInput: If a folder or a setting does not exist, or a log cannot be read.
-    """
-    tables = []
-    for run in find_runs(folders, where, reference).runs:
-        if run.damage:
-            run.warn_once(run.damage)
-        logged = run.metrics.reset_index()
-        about = {"name": run.name, "folder": str(run.folder), "status": run.status}
-        settings = {
-            f"{key}_setting" if key in logged else key: value
-            for key, value in (run.facts | run.settings.listed()).items()
-        }
-        settings |= {"preset": run.settings.preset_name} if run.settings.preset_name else {}
-        constants = pd.DataFrame([about | settings] * len(logged), columns=[*about, *settings])
-        logged = logged.rename(columns={key: f"{key}_logged" for key in about})
-        tables.append(pd.concat([constants[list(about)], logged, constants[list(settings)]], axis=1))
-    return (
-        pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=["name", "folder", "status", "step"])
-    )
+    judgements: Sequence[Judgement] = ()
+
+
+class UnmetRequirement(BnreproError):
+    """A claim that had to hold does not. Its `judgements` are those of every claim that was judged."""
+
+    judgements: Sequence[Judgement] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args  # judgements hold lambdas, so they cannot go to another process
 
 
 @keywords_from(PlotOptions)
@@ -84,20 +66,33 @@ def plot(
     Raises:
         BadInput: If there is no such figure or no runs for it. The message says how to make them.
     """
-    pairs = {key: ",".join(map(str, pair)) for key, pair in options.items() if isinstance(pair, tuple | list)}
-    checked = PlotOptions.parse(given(options) | pairs)
-    return as_figure(find_and_draw(name, folders, where, reference, as_path(out), checked), checked)
+    values = given(options)
+    for key, value in options.items():
+        if isinstance(value, tuple | list):  # ylim=(0.9, 1) stands for --ylim 0.9,1
+            values[key] = ",".join(map(str, value))
+    checked = PlotOptions.parse(values)
+    drawn = find_and_draw(name, folders, where, reference, as_path(out), checked)
+    return as_figure(drawn, checked)
 
 
 def find_and_draw(
     name: str, folders: Folders, where: Where, reference: bool, out: Path | None, options: PlotOptions
 ) -> Drawn:
-    if options.paper and "paper" in named("figure", name, catalogue.FIGURES).takes:
-        warn_of_unused(["where"] if where else [], "--paper")
+    """Find the runs, draw the figure or the table, and save it if there is an `out`.
+
+    This is the work of `plot` and of `bnrepro plot`. The command does not call `plot`, because that would make a
+    picture of a table that is only to be saved as text.
+    """
+    papers_own = options.paper and "paper" in named("figure", name, catalogue.FIGURES).takes
+    if papers_own:
         found = Found()
-    elif not (found := find_runs(folders, where, reference)).runs and where:
-        conditions = " ".join(as_conditions(where))
-        raise BadInput(f"No run matches --where {conditions}. `bnrepro runs` lists the runs and their settings.")
+        if where:
+            warn_of_unused(["where"], "--paper")
+    else:
+        found = find_runs(folders, where, reference)
+        if where and not found.runs:
+            conditions = " ".join(as_conditions(where))
+            raise BadInput(f"No run matches --where {conditions}. `bnrepro runs` lists the runs and their settings.")
     drawn = catalogue.draw(name, found, options)
     if out:
         save(out, render(drawn, out.suffix.lower(), options))
@@ -111,7 +106,7 @@ def verify(
     require: str | Sequence[str] = (),
     where: Where = None,
     reference: bool = False,
-) -> pd.DataFrame:
+) -> VerdictFrame:
     """Judge the claims, as `bnrepro verify --json` does.
 
     Args:
@@ -122,36 +117,50 @@ def verify(
         where: Only the runs with these settings.
 
     Returns:
-        A row a claim, starting with its id, verdict and what was measured.
+        A DataFrame with a row for each claim, starting with its id, verdict and what was measured.
 
     Raises:
         BadInput: If a claim or a folder does not exist, or two copies of a run disagree.
         BnreproError: If a required claim is not shown to hold.
     """
-    shown, required = ([ids] if isinstance(ids, str) else ids for ids in (claims, require))
-    check_required(judgements := judge_claims(folders, shown, required, where, reference), required)
-    first = [
-        {"id": j.claim.id, "verdict": j.reading.verdict, "measured": j.reading.measured, "needs": j.reading.needed}
-        for j in judgements
-    ]
-    return pd.DataFrame([row | judgement.as_json() for row, judgement in zip(first, judgements, strict=True)])
-
-
-def judge_claims(
-    folders: Folders, shown: Sequence[str], required: Sequence[str], where: Where, reference: bool
-) -> list[Judgement]:
+    chosen = _as_list(claims)
+    required = _as_list(require)
     for name in required:
-        named("claim", name, catalogue.CLAIMS)
+        named("claim", name, catalogue.CLAIMS)  # refuses an unknown id, before any work
     found = find_runs(folders, where, reference)
     if not (found.runs or found.results):
         log.warning("%s", no_runs("runs", "bnrepro reproduce"))
-    return catalogue.verify(found, [*shown, *required] if shown else [])
+
+    judgements = catalogue.verify(found, chosen + required) if chosen else catalogue.verify(found)
+    _check_required(judgements, required)
+    verdicts = VerdictFrame([_verdict_row(judgement) for judgement in judgements])
+    verdicts.judgements = judgements
+    return verdicts
 
 
-def check_required(judgements: Sequence[Judgement], required: Sequence[str]) -> None:
-    verdicts = {each.claim.id: each.reading.verdict for each in judgements}
-    if unmet := [f"{name} {_UNMET[str(verdicts[name])]}" for name in required if verdicts[name] != "holds"]:
-        raise BnreproError(f"A required claim is not shown to hold: {', '.join(unmet)}.")
+def _as_list(ids: str | Sequence[str]) -> list[str]:
+    return [ids] if isinstance(ids, str) else list(ids or [])
+
+
+def _verdict_row(judgement: Judgement) -> dict[str, Any]:
+    reading = judgement.reading
+    first_columns = {
+        "id": judgement.claim.id,
+        "verdict": reading.verdict,
+        "measured": reading.measured,
+        "needs": reading.needed,
+    }
+    return first_columns | judgement.as_json()
+
+
+def _check_required(judgements: Sequence[Judgement], required: Sequence[str]) -> None:
+    """Raise UnmetRequirement unless every required claim holds."""
+    verdicts = {judgement.claim.id: str(judgement.reading.verdict) for judgement in judgements}
+    unmet = [f"{name} {_UNMET_VERDICTS[verdicts[name]]}" for name in required if verdicts[name] != "holds"]
+    if unmet:
+        error = UnmetRequirement(f"A required claim is not shown to hold: {', '.join(unmet)}.")
+        error.judgements = judgements
+        raise error
 
 
 def write_report(
@@ -165,11 +174,6 @@ def write_report(
     """Write the verdicts and figures as one HTML page, as `bnrepro report` does, and return its path."""
     from bnrepro.claims import report
 
-    nearby = [relative(folder) for folder in as_paths(folders)]  # the page is shared, so it names no home folder
-    return report.write_report(find_runs(nearby, where, reference), as_path(out), as_path(figures)).page
-
-
-def find_runs(folders: Folders, where: Where, reference: bool) -> Found:
-    found = find(as_paths(folders), as_conditions(where), reference)
-    found.warn_of_absent()
-    return found
+    relative_folders = [relative(folder) for folder in as_paths(folders)]  # a shared page must name no home folder
+    found = find_runs(relative_folders, where, reference)
+    return report.write_report(found, as_path(out), as_path(figures)).page

@@ -13,7 +13,7 @@ from bnrepro.race.protocol import RaceOutcome, race
 from bnrepro.runs.execution import Execution
 from bnrepro.runs.folder import DEFAULT_RUNS
 from bnrepro.settings import named
-from bnrepro.sweeps.grid import read_grid
+from bnrepro.sweeps.grid import Grid, read_grid
 from bnrepro.sweeps.launch import Launch
 from bnrepro.sweeps.sweep import SweepOutcome, preview, run_grid
 from bnrepro.terminal import progress_display
@@ -36,16 +36,23 @@ def run_sweep(
 
     The outcome has the `folder`, the number of `runs`, how many were `trained`, and why any are among the `failures`.
     """
-    if (path := Path(file).expanduser()).is_file():
-        grid = read_grid(path, as_path(data))
-    else:
-        grid = named("file or shipped sweep", str(file).removesuffix(".toml"), catalogue.SWEEPS).expanded(as_path(data))
-    launch, folder = Launch.of(launcher, jobs, shard, grid.slurm, dry_run), as_path(out) or DEFAULT_RUNS / grid.name
+    grid = _find_grid(file, as_path(data))
+    launch = Launch.of(launcher, jobs, shard, grid.slurm, dry_run)
+    folder = as_path(out) or DEFAULT_RUNS / grid.name
     if dry_run:
-        commands = preview(grid, folder, launch, force=force or None, tensorboard=tensorboard or None)
-        return SweepOutcome(folder, len(commands), 0, {}, None, commands)
+        commands = preview(grid, folder, launch, force, tensorboard)
+        return SweepOutcome(folder, runs=len(commands), trained=0, failures={}, summary=None, commands=commands)
     with progress_display(progress) as show:
         return run_grid(grid, folder, launch, show, force, tensorboard, summarise=not shard)
+
+
+def _find_grid(file: PathLike, data: Path | None) -> Grid:
+    """Return the grid of a TOML file, or else of the shipped sweep that has this name."""
+    path = Path(file).expanduser()
+    if path.is_file():
+        return read_grid(path, data)
+    shipped = named("file or shipped sweep", str(file).removesuffix(".toml"), catalogue.SWEEPS)
+    return shipped.expanded(data)
 
 
 @keywords_from(RaceSettings, Execution)
@@ -64,7 +71,8 @@ def run_race(
     """Run the tuned race, or resume it, as `bnrepro race` does. The outcome has its `folder`, and if it `finished`."""
     if slurm and launcher != "slurm":
         raise BadInput("--slurm needs --launcher slurm.")
-    execution = take_execution(values := given(settings))
+    values = given(settings)
+    execution = take_execution(values)
     checked = RaceSettings.parse(values)
     with progress_display(progress) as show:
         return race(checked, as_path(data), as_path(out), jobs, shard, launcher, slurm, execution, dry_run, show)

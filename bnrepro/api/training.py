@@ -1,6 +1,7 @@
 """Train one run, or evaluate it."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from bnrepro.api import Folders, PathLike, as_path, as_paths, given, keywords_from, take_execution
@@ -47,7 +48,9 @@ def train_mnist(
         BadInput: If a setting or the data is wrong, or the folder holds another run.
         RunFailed: If training could not go on. What was done is kept.
     """
-    return train_any(MnistSettings.command, settings, data, out, progress, force=force, tensorboard=tensorboard)
+    return train_any(
+        MnistSettings.command, data=data, out=out, force=force, tensorboard=tensorboard, progress=progress, **settings
+    )
 
 
 @keywords_from(LstmSettings)
@@ -61,7 +64,9 @@ def train_lstm(
     **settings: Any,
 ) -> Run:
     """Train an LSTM that reads a digit row by row, as `bnrepro train-lstm` does. The rest is as in `train_mnist`."""
-    return train_any(LstmSettings.command, settings, data, out, progress, force=force, tensorboard=tensorboard)
+    return train_any(
+        LstmSettings.command, data=data, out=out, force=force, tensorboard=tensorboard, progress=progress, **settings
+    )
 
 
 @keywords_from(InceptionSettings, Execution)
@@ -80,26 +85,49 @@ def train_inception(
 
     The rest is as in `train_mnist`. A dry run returns a dict of the settings, the classes and the parameter count.
     """
-    from bnrepro.models.inception.preparing import launched_processes, network_size
+    from bnrepro.models.inception.preparing import launched_processes
 
     values = given({"variant": variant, "processes": launched_processes(), **settings})
     if values.get("decay_steps") and "fast_decay" in values:
         log.warning("--decay-steps sets the whole schedule, so --fast-decay and --no-fast-decay have no effect.")
-    if not dry_run:
-        return train_any(InceptionSettings.command, values, data, out, progress, force=force, tensorboard=tensorboard)
-    take_execution(values)
-    checked = InceptionSettings.from_user(values)
-    return checked.listed() | dict(zip(("classes", "parameters"), network_size(checked, as_path(data)), strict=True))
+    if dry_run:
+        return _describe_inception(values, as_path(data))
+    return train_any(
+        InceptionSettings.command, data=data, out=out, force=force, tensorboard=tensorboard, progress=progress, **values
+    )
+
+
+def _describe_inception(values: dict[str, Any], data: Path | None) -> dict[str, Any]:
+    """Return what a dry run shows: the settings, and the numbers of classes and of parameters."""
+    from bnrepro.models.inception.preparing import network_size
+
+    take_execution(values)  # they are checked, though a dry run has no use for them
+    settings = InceptionSettings.from_user(values)
+    classes, parameters = network_size(settings, data)
+    return settings.listed() | {"classes": classes, "parameters": parameters}
 
 
 def train_any(
-    command: str, keywords: dict[str, Any], data: PathLike | None, out: PathLike | None, progress: bool, **options: Any
+    command: str,
+    /,
+    *,
+    data: PathLike | None = None,
+    out: PathLike | None = None,
+    force: bool = False,
+    tensorboard: bool = False,
+    progress: bool = True,
+    **keywords: Any,
 ) -> Run:
+    """Train a run of the kind that `command` names, such as "train-mnist". The rest is as in `train_mnist`."""
+    kind = KINDS[command]
     values = given(keywords)
-    execution = take_execution(values, KINDS[command].execution_keys)
-    settings = KINDS[command].settings.from_user(values)
+    execution = take_execution(values, kind.execution_keys)
+    settings = kind.settings.from_user(values)
     with progress_display(progress) as show:
-        return Run.open(train(settings, as_path(data), as_path(out), execution, progress=show, **options).absolute())
+        folder = train(
+            settings, as_path(data), as_path(out), execution, force=force, progress=show, tensorboard=tensorboard
+        )
+        return Run.open(folder.absolute())
 
 
 @keywords_from(MnistSettings, leave_out=("bn", "all_layers"))
@@ -120,7 +148,7 @@ def track_activations(
     if settings.get("norm") == "none":
         raise BadInput("One of the two networks has no normalization already. --norm names the other's.")
     checked = MnistSettings.from_user({"norm": "batch"} | given(settings))
-    if not 1 <= (1 if layer is None else layer) <= checked.depth:
+    if layer is not None and not 1 <= layer <= checked.depth:
         raise BadInput(f"layer is {layer}, but should be from 1 to the depth, {checked.depth}.")
     from bnrepro.claims.mnist.activations import train_pair
 
@@ -133,10 +161,11 @@ def track_activations(
 def evaluate(
     runs: Folders, *, data: PathLike | None = None, out: PathLike | None = None, progress: bool = True, **flags: Any
 ) -> dict[str, Any]:
-    """Top-1 and top-5 accuracy of an Inception run, or of several as an ensemble, as `bnrepro evaluate --json`."""
-    execution = take_execution(values := given(flags))
-    how = EvaluationSettings.parse(values)
+    """Return the top-1 and top-5 accuracy of an Inception run or an ensemble, as `bnrepro evaluate --json` does."""
+    values = given(flags)
+    execution = take_execution(values)
+    protocol = EvaluationSettings.parse(values)
     from bnrepro.figures import evaluate as evaluation
 
     with progress_display(progress) as show:
-        return evaluation.evaluate(as_paths(runs), how, as_path(data), as_path(out), execution, show)
+        return evaluation.evaluate(as_paths(runs), protocol, as_path(data), as_path(out), execution, show)

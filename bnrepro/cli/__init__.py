@@ -9,10 +9,9 @@ from typing import Annotated
 import typer
 
 import bnrepro
-from bnrepro.cli import plot, sweep, train, verify
-from bnrepro.cli.flags import Command
+from bnrepro.cli import checks, plot, runs, sweep, train, verify
+from bnrepro.cli.command import Command
 from bnrepro.errors import BadInput, BnreproError, Stopped, explaining_lack_of_memory
-from bnrepro.models.kinds import KINDS
 from bnrepro.terminal import MessageHandler, complain
 
 app = typer.Typer(
@@ -25,19 +24,30 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+# In the order of --help.
+_COMMANDS: dict[str, Callable[..., None]] = {
+    **train.training_commands(),
+    "plot": plot.plot,
+    "verify": verify.verify,
+    "report": verify.report,
+    "reproduce": verify.reproduce,
+    "runs": runs.runs,
+    "track-activations": train.track_activations,
+    "evaluate": train.evaluate,
+    "check-layer": checks.check_layer,
+    "sweep": sweep.sweep,
+    "race": sweep.race,
+    "experiment": sweep.experiment,
+    "compare": checks.compare,
+}
 
-def _add(command: Callable[..., None], name: str | None = None) -> None:
-    app.command(name, cls=Command, short_help=str(command.__doc__).partition(". ")[0].rstrip(".") + ".")(command)
+
+def _first_sentence(text: str) -> str:
+    return text.partition(". ")[0].rstrip(".") + "."
 
 
-for name, kind in KINDS.items():
-    _add(getattr(train, name.replace("-", "_"), None) or train.command_for(kind), name)
-for command in (plot.plot, verify.verify, verify.report, verify.reproduce, plot.runs):
-    _add(command)
-for command in (train.track_activations, train.evaluate, verify.check_layer):
-    _add(command)
-for command in (sweep.sweep, sweep.race, sweep.experiment, verify.compare):
-    _add(command)
+for name, command in _COMMANDS.items():
+    app.command(name, cls=Command, short_help=_first_sentence(str(command.__doc__)))(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -56,6 +66,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the command line. An expected failure becomes one message and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # for a folder's name that the encoding cannot hold
     logger = logging.getLogger("bnrepro")

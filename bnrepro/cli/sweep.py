@@ -12,7 +12,7 @@ from bnrepro.cli.flags import Folders, Jobs, Json, Quiet, TensorBoard, Where, fl
 from bnrepro.errors import RESUMES, RunFailed
 from bnrepro.race import RaceSettings
 from bnrepro.runs.execution import Execution
-from bnrepro.terminal import print_json, print_table
+from bnrepro.terminal.results import print_json, print_table
 from bnrepro.text import counted, printable
 
 log = logging.getLogger(__name__)
@@ -45,13 +45,24 @@ def sweep(
     if file is None:
         if jobs or shard or out or data or force or tensorboard or dry_run or launcher != "local":
             log.warning("No sweep is named, so the flags do not apply.")
-        _list_sweeps(as_json)
+        _print_shipped_sweeps(as_json)
         return
-    flags: dict[str, Any] = {"force": force, "tensorboard": tensorboard, "dry_run": dry_run, "progress": not quiet}
-    outcome = bnrepro.run_sweep(file, jobs=jobs, shard=shard, launcher=launcher, out=out, data=data, **flags)
+    outcome = bnrepro.run_sweep(
+        file,
+        jobs=jobs,
+        shard=shard,
+        launcher=launcher,
+        out=out,
+        data=data,
+        force=force,
+        tensorboard=tensorboard,
+        dry_run=dry_run,
+        progress=not quiet,
+    )
     failed = len(outcome.failures)
     if as_json:
-        print_json(vars(outcome) | {"failures": {str(folder): why for folder, why in outcome.failures.items()}})
+        failures = {str(folder): reason for folder, reason in outcome.failures.items()}
+        print_json(vars(outcome) | {"failures": failures})
     elif dry_run:
         print(*outcome.commands, sep="\n")
     else:
@@ -63,16 +74,19 @@ def sweep(
         raise RunFailed(f"{failed} of {counted(outcome.runs, 'run')} failed. {RESUMES}")
 
 
-def _list_sweeps(as_json: bool) -> None:
+def _print_shipped_sweeps(as_json: bool) -> None:
     from bnrepro.claims.catalogue import SWEEPS, by_heading
     from bnrepro.sweeps.grid import Sweep
 
     if as_json:
-        shipped = SWEEPS.values()
-        print_json([{"name": s.name, "runs": len(s.expanded().jobs), "purpose": s.purpose} for s in shipped])
+        listed = [
+            {"name": shipped.name, "runs": len(shipped.expanded().jobs), "purpose": shipped.purpose}
+            for shipped in SWEEPS.values()
+        ]
+        print_json(listed)
         return
     for heading, sweeps in by_heading(Sweep).items():
-        rows = [[each.name, str(len(each.expanded().jobs)), each.purpose] for each in sweeps]
+        rows = [[shipped.name, str(len(shipped.expanded().jobs)), shipped.purpose] for shipped in sweeps]
         print_table([heading, "Runs", "Purpose"], rows, right=(1,), whole=(0,))
         print()
 
@@ -97,16 +111,32 @@ def race(
     as_json: Json = False,
 ) -> None:
     """Tune Inception with and without BN alike, then race the winners. The same command resumes."""
-    pairs = (line.partition("=") for line in slurm or [])
-    table = {key.strip(): int(value) if value.isdecimal() else value for key, _, value in pairs}
-    flags = {"jobs": jobs, "shard": shard, "launcher": launcher, "slurm": table, **settings, **execution}
-    outcome = bnrepro.run_race(data=data, out=out, dry_run=dry_run, progress=not quiet, **flags)
+    outcome = bnrepro.run_race(
+        data=data,
+        out=out,
+        jobs=jobs,
+        shard=shard,
+        launcher=launcher,
+        slurm=_slurm_table(slurm or []),
+        dry_run=dry_run,
+        progress=not quiet,
+        **settings,
+        **execution,
+    )
     if as_json:
         print_json(outcome._asdict())
     elif outcome.finished:
-        print(
-            printable(f"{outcome.folder}: finished. To draw it: bnrepro plot race {shlex.quote(str(outcome.folder))}")
-        )
+        plot_command = f"bnrepro plot race {shlex.quote(str(outcome.folder))}"
+        print(printable(f"{outcome.folder}: finished. To draw it: {plot_command}"))
+
+
+def _slurm_table(lines: list[str]) -> dict[str, int | str]:
+    """Turn the KEY=VALUE of each --slurm into a table, like a sweep file's [slurm]."""
+    table: dict[str, int | str] = {}
+    for line in lines:
+        key, _, value = line.partition("=")
+        table[key.strip()] = int(value) if value.isdecimal() else value
+    return table
 
 
 def experiment(

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,36 +14,35 @@ from bnrepro.cli.flags import Force, Json, Quiet, TensorBoard, flags_from
 from bnrepro.files import relative
 from bnrepro.models.inception.settings import VARIANTS, EvaluationSettings, InceptionSettings
 from bnrepro.models.kinds import KINDS, Kind
+from bnrepro.models.lstm.settings import LstmSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.plotting.options import UnitChoice
 from bnrepro.runs.execution import Execution
 from bnrepro.runs.listing import list_runs
 from bnrepro.runs.run import Run
 from bnrepro.settings import dashed, spell, spell_flags
-from bnrepro.terminal import print_json, print_table, speaks
+from bnrepro.terminal import is_main_process
+from bnrepro.terminal.results import print_json, print_table
 from bnrepro.text import printable
 
-Given = dict[str, Any]
+Given = dict[str, Any]  # the flags that the user gave
 RunOut = Annotated[Path | None, typer.Option(metavar="RUN", help="The run's folder. Default: in results/runs.")]
 
 
-def _print_outcomes(runs: Sequence[Run], out: Path | None, as_json: bool) -> None:
-    runs = [replace(run, folder=run.folder if out and out.is_absolute() else relative(run.folder)) for run in runs]
-    if as_json and speaks():
-        listed = list_runs(runs)
-        print_json(listed if len(listed) > 1 else listed[0])
-    for run in runs if speaks() and not as_json else ():
-        record = run.record
-        accuracy = f", accuracy {record.accuracy:.2%}" if record.status == "finished" and record.accuracy else ""
-        print(printable(f"{run.folder}: {record.status} at step {record.steps_done:,}{accuracy}"))
+def training_commands() -> dict[str, Callable[..., None]]:
+    """Return a command for each kind of run, by name. Only Inception's is written by hand."""
+    commands: dict[str, Callable[..., None]] = {}
+    for name, kind in KINDS.items():
+        commands[name] = imagenet_variant if name == InceptionSettings.command else _command_for(kind)
+    return commands
 
 
 def _data_flag(command: str) -> Any:
     return typer.Option(metavar="PATH", help=KINDS[command].data_help)
 
 
-def command_for(kind: Kind) -> Callable[..., None]:
-    """The command of a kind of run that needs no more than its settings and its data."""
+def _command_for(kind: Kind) -> Callable[..., None]:
+    """Make the command of a kind of run that needs no more than its settings and its data."""
 
     @flags_from("settings", kind.settings)
     def command(
@@ -54,13 +54,41 @@ def command_for(kind: Kind) -> Callable[..., None]:
         quiet: Quiet = False,
         as_json: Json = False,
     ) -> None:
-        from bnrepro.api.training import train_any
-
-        run = train_any(kind.settings.command, settings, data, out, not quiet, force=force, tensorboard=tensorboard)
+        train = _training_function(kind.settings.command)
+        run = train(data=data, out=out, force=force, tensorboard=tensorboard, progress=not quiet, **settings)
         _print_outcomes([run], out, as_json)
 
     command.__doc__ = f"{kind.summary} The same command again resumes it."
     return command
+
+
+def _training_function(command: str) -> Callable[..., Run]:
+    """Return the public function of a training command. A new kind of run, which has none, gets the general one."""
+    if command == MnistSettings.command:
+        return bnrepro.train_mnist
+    if command == LstmSettings.command:
+        return bnrepro.train_lstm
+    from bnrepro.api.training import train_any
+
+    return partial(train_any, command)
+
+
+def _print_outcomes(runs: Sequence[Run], out: Path | None, as_json: bool) -> None:
+    """Print where each run is and how it ended. Its folder is relative, unless --out was absolute."""
+    if not is_main_process():
+        return
+    if not (out and out.is_absolute()):
+        runs = [replace(run, folder=relative(run.folder)) for run in runs]
+    if as_json:
+        listed = list_runs(runs)
+        print_json(listed if len(listed) > 1 else listed[0])
+        return
+    for run in runs:
+        record = run.record
+        line = f"{run.folder}: {record.status} at step {record.steps_done:,}"
+        if record.status == "finished" and record.accuracy:
+            line += f", accuracy {record.accuracy:.2%}"
+        print(printable(line))
 
 
 @flags_from("shown", UnitChoice)
@@ -76,21 +104,27 @@ def track_activations(
     as_json: Json = False,
 ) -> None:
     """Train both MNIST networks alike, log every hidden layer, and compare their drift."""
-    from bnrepro.runs.drift import drift_by_layer
-
     choice = UnitChoice.parse(shown)
     runs = bnrepro.track_activations(
         data=data, out=out, force=force, tensorboard=tensorboard, progress=not quiet, **settings, **shown
     )
     _print_outcomes(runs, out, as_json)
-    if as_json:
-        return
-    drifts, folders = drift_by_layer(runs, choice.layer, choice.unit), [relative(run.folder) for run in runs]
+    if not as_json:
+        _print_drift(runs, choice, spell_flags(shown))
+
+
+def _print_drift(runs: Sequence[Run], choice: UnitChoice, plot_flags: Sequence[str]) -> None:
+    """Print each layer's drift, and the command that draws it."""
+    from bnrepro.runs.drift import drift_by_layer
+
+    drifts = drift_by_layer(runs, choice.layer, choice.unit)
     rows = [[str(row.layer), row.network, f"{row.drift:.3f}", f"{row.relative:.3f}"] for row in drifts]
-    which = "The median over each layer's units" if choice.unit is None else f"Unit {choice.unit}"
+    units = "The median over each layer's units" if choice.unit is None else f"Unit {choice.unit}"
+    folders = [shlex.quote(str(relative(run.folder))) for run in runs]
+    plot_command = " ".join(["bnrepro plot activations", *folders, *plot_flags])
+    note = f"{units}. To draw it:\n  {plot_command}"
     print()
-    to_draw = " ".join(["bnrepro plot activations", *(shlex.quote(str(each)) for each in folders), *spell_flags(shown)])
-    print_table(["Layer", "Network", "Drift", "Relative drift"], rows, (2, 3), f"{which}. To draw it:\n  {to_draw}")
+    print_table(["Layer", "Network", "Drift", "Relative drift"], rows, right=(2, 3), note=note)
 
 
 @flags_from("execution", Execution)
@@ -108,8 +142,17 @@ def imagenet_variant(
     as_json: Json = False,
 ) -> None:
     """Train an Inception variant of Figures 2 and 3. The same command again resumes it."""
-    flags = {"force": force, "tensorboard": tensorboard, "dry_run": dry_run, **settings, **execution}
-    outcome = bnrepro.train_inception(name, data=data, out=out, progress=not quiet, **flags)
+    outcome = bnrepro.train_inception(
+        name,
+        data=data,
+        out=out,
+        force=force,
+        tensorboard=tensorboard,
+        dry_run=dry_run,
+        progress=not quiet,
+        **settings,
+        **execution,
+    )
     if not dry_run:
         _print_outcomes([outcome], out, as_json)
     elif as_json:
@@ -137,7 +180,14 @@ def evaluate(
     if as_json:
         print_json(result)
         return
-    cells = [result[key] for key in ("data", "preset", "stats")]
-    cells += [f"{result[key]:,}" for key in ("models", "crops", "images")]
-    cells += [f"{result[key]:.2%}" for key in ("top1", "top5")]
-    print_table(["Data", "Preset", "Statistics", "Models", "Crops", "Images", "Top-1", "Top-5"], [cells], range(3, 8))
+    cells = {
+        "Data": result["data"],
+        "Preset": result["preset"],
+        "Statistics": result["stats"],
+        "Models": f"{result['models']:,}",
+        "Crops": f"{result['crops']:,}",
+        "Images": f"{result['images']:,}",
+        "Top-1": f"{result['top1']:.2%}",
+        "Top-5": f"{result['top5']:.2%}",
+    }
+    print_table(list(cells), [list(cells.values())], right=range(3, len(cells)))

@@ -1,26 +1,20 @@
-"""The commands that give verdicts: on the paper, on a night's runs, and on a user's layer."""
+"""The commands that give verdicts on the paper's claims."""
 
-import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.text import Text
 
 import bnrepro
 from bnrepro.cli.flags import Folders, Jobs, Json, Quiet, Reference, Where
 from bnrepro.cli.plot import print_figures_table
-from bnrepro.errors import BnreproError, RunFailed
-from bnrepro.models.norms.own_layer import own_layer
-from bnrepro.terminal import print_json, print_table, progress_display
+from bnrepro.errors import RunFailed
+from bnrepro.terminal.results import print_json
 from bnrepro.text import counted, printable
 
 if TYPE_CHECKING:
-    from bnrepro.claims.verdicts import Judgement, Reading
-
-log = logging.getLogger(__name__)
-
-_COLOURS = {"holds": "bold blue", "does-not-hold": "bold red", "inconclusive": "yellow", "not-run": "dim"}
+    from bnrepro.claims.verdicts import Judgement
 
 
 def verify(
@@ -35,72 +29,28 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Answer whether the paper was right, with a verdict on each claim."""
-    from bnrepro.api.reading import check_required, judge_claims
-    from bnrepro.claims.answer import Answer
+    from bnrepro.api.reading import UnmetRequirement
 
-    judgements = judge_claims(folders, claim or [], require or [], where, reference)
+    try:
+        verdicts = bnrepro.verify(folders, claims=claim or [], require=require or [], where=where, reference=reference)
+    except UnmetRequirement as unmet:
+        _print_judgements(unmet.judgements, in_detail=bool(claim), as_json=as_json)
+        raise
+    _print_judgements(verdicts.judgements, in_detail=bool(claim), as_json=as_json)
+
+
+def _print_judgements(judgements: Sequence["Judgement"], in_detail: bool, as_json: bool) -> None:
+    from bnrepro.claims.answer import Answer
+    from bnrepro.cli.verdicts import print_in_detail, print_summary
+
     if as_json:
         print_json([judgement.as_json() for judgement in judgements])
-    elif claim:
+    elif in_detail:
         for judgement in judgements:
-            _print_in_detail(judgement)
+            print_in_detail(judgement)
     else:
         print(printable(Answer(judgements).text()), end="\n\n")
-        _print_summary(judgements)
-    check_required(judgements, require or [])
-
-
-def _row(name: str, verdict: str, reading: "Reading", basis: str) -> list[str | Text]:
-    colour = _COLOURS.get(reading.verdict or "", "")
-    return [name, Text(verdict, colour), reading.measured_without_unit, reading.needed, basis]
-
-
-def _print_summary(judgements: list["Judgement"]) -> None:
-    from bnrepro.claims.verdicts import HOLM_NOTE
-    from bnrepro.runs.evidence import DetailNote
-
-    data = list(dict.fromkeys(each.reading.data for each in judgements if each.reading.data))
-    rows, remarks = [], [f"[{number}] {name}" for number, name in enumerate(data, start=1)]
-    commands: dict[str, list[str]] = {}
-    for each in judgements:
-        name, reading = each.claim.id, each.reading
-        source = f"{reading.count} [{data.index(reading.data) + 1}]" if reading.data else reading.count
-        marked = name + ("" if each.claim.is_papers_result else " *")
-        rows.append(_row(marked, each.summary, reading, f"{source} {reading.settings}".strip()))
-        beside = [control for control in each.controls if control.test.short_name and control.sample]
-        rows += [_row(f"  {control.test.short_name}", control.marked_verdict, control, "") for control in beside]
-        if notes := [note for note in reading.notes if not isinstance(note, DetailNote)]:  # --claim has those
-            remarks.append(f"{name}: {' '.join(notes)}")
-        unlisted = [control for control in each.caveats if not control.test.short_name]
-        remarks += [f"{name}: A control does not hold. {c.test.measure}: {c.measured}." for c in unlisted]
-        if reading.verdict == "not-run":
-            commands.setdefault(" && ".join(reading.commands), []).append(name)
-    remarks += [f"To get the runs for {', '.join(names)}:\n  {command}" for command, names in commands.items()]
-    if any(each.reading.sample and each.claim.test.scale == "points" for each in judgements):
-        remarks.append("A value with a sign is in points of accuracy.")
-    if any(reading.fails_holm for each in judgements for reading in (each.reading, *each.controls)):
-        remarks.append(HOLM_NOTE)
-    if not all(each.claim.is_papers_result for each in judgements):
-        remarks.append("* Not a result of the paper.")
-    remarks.append("For a claim's measure and its controls, add --claim ID to `bnrepro verify`.")
-    print_table(["Claim", "Verdict", "Measured [95%]", "Needs", "On"], rows, note="\n".join(remarks), whole=(0, 2))
-
-
-def _print_in_detail(judgement: "Judgement") -> None:
-    claim = judgement.claim
-    print(f"{claim.id} ({claim.section}): {claim.says}")
-    if claim.paper:
-        print(f"The paper's, on ImageNet: {claim.paper}")
-    for reading in (judgement.reading, *judgement.controls):
-        print(f"\n  {'Measure' if reading is judgement.reading else 'Control'}: {reading.test.measure}")
-        needs = f", needs {reading.needed}" if reading.needed else ""
-        outcome = ": ".join(filter(None, [reading.verdict, reading.measured])) + needs
-        evidence = [reading.sample.ours, f"On {reading.basis}."] if reading.sample else []
-        holm = ["It would not survive Holm's correction."] if reading.fails_holm else []
-        to_run = [" && ".join(reading.commands)] if reading.verdict == "not-run" else []
-        for line in filter(None, [outcome, *evidence, *reading.notes, *holm, *to_run]):
-            print(f"    {printable(line)}")
-    print()
+        print_summary(judgements)
 
 
 def report(
@@ -132,82 +82,31 @@ def reproduce(
     as_json: Json = False,
 ) -> None:
     """Train what is missing, then write the figures, the verdicts and the report."""
-    made = bnrepro.reproduce(suite, jobs=jobs, data=data, out=out, dry_run=dry_run, progress=not quiet)
-    judged = [each for each in made.report.judgements if each.reading.verdict != "not-run"] if made.report else []
-    files = [made.report.page, *made.report.figures] if made.report else []
-    if as_json:
-        failures = {str(folder): why for folder, why in made.failures.items()}
-        about = {"missing": made.missing, "seconds": round(made.seconds), "failures": failures}
-        print_json(about | {"files": files, "verdicts": [each.as_json() for each in judged]})
-    elif dry_run:
-        print(*made.missing or ["Nothing is missing."], sep="\n")
-    else:
-        if made.report and suite in made.report.tables:
-            print_figures_table(made.report.tables[suite])
-        _print_summary(judged)
-        print("", *files, sep="\n")
-    if made.failures:
-        raise RunFailed(f"{counted(len(made.failures), 'run')} failed. The same command tries them again.")
+    from bnrepro.cli.verdicts import print_summary
 
+    outcome = bnrepro.reproduce(suite, jobs=jobs, data=data, out=out, dry_run=dry_run, progress=not quiet)
+    judged = []
+    files = []
+    if outcome.report:
+        judged = [judgement for judgement in outcome.report.judgements if judgement.reading.verdict != "not-run"]
+        files = [outcome.report.page, *outcome.report.figures]
 
-def compare(
-    old: Annotated[Path, typer.Argument(metavar="OLD", help="The earlier runs.")],
-    new: Annotated[Path, typer.Argument(metavar="NEW", help="The later ones.")],
-    tolerance: Annotated[float, typer.Option(metavar="POINTS", help="A fall in accuracy that always passes.")] = 1.0,
-    quiet: Quiet = False,
-    as_json: Json = False,
-) -> None:
-    """Exit 1 if a group of runs got worse, diverged or is gone. Prints a Markdown table."""
-    from bnrepro.plotting.comparison import comparison_table
-
-    changes = bnrepro.compare(old, new, tolerance)
-    if as_json:
-        print_json([vars(change) | {"failed": change.failed} for change in changes])
-    else:
-        print(printable(comparison_table(changes, tolerance).markdown(aligned=True)))
-    if failed := [f"{change.group}: {change.outcome}" for change in changes if change.failed]:
-        raise BnreproError(f"Worse than before. {'; '.join(failed)}.")
-
-
-def check_layer(
-    layer: Annotated[str, typer.Argument(metavar="LAYER", help="module:Name, or 'module:Name(alpha=2)'.")],
-    train: Annotated[
-        bool, typer.Option("--train/--no-train", help="Also run the contest, which takes minutes.")
-    ] = True,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="For the contest. Default: results/check-layer.")
-    ] = None,
-    jobs: Jobs = None,
-    quiet: Quiet = False,
-    as_json: Json = False,
-) -> None:
-    """Check a normalization of your own, and compare it with others on MNIST. Exit 1 if a check fails."""
-    make = own_layer(layer)
-    from bnrepro.models.norms.checks import run_checks
-
-    checked, contest = run_checks(make), None
-    if not as_json:
-        print_table(["Check", "Outcome", "Detail"], checked.checks, whole=(0, 1))
-        print(flush=True, end="\n" * train)
-    if train:
-        from bnrepro.yours.contest import run_contest
-
-        with progress_display(not quiet) as progress:
-            contest = run_contest(layer, out, jobs, progress)
     if as_json:
         print_json(
             {
-                "layer": layer,
-                "passed": bool(checked),
-                "failed": checked.failed,
-                "checks": [check._asdict() for check in checked.checks],
-                "contest": contest and [score._asdict() for score in contest.scores],
-                "figure": contest and str(contest.figure),
+                "missing": outcome.missing,
+                "seconds": round(outcome.seconds),
+                "failures": {str(folder): reason for folder, reason in outcome.failures.items()},
+                "files": files,
+                "verdicts": [judgement.as_json() for judgement in judged],
             }
         )
-    elif contest:
-        table = contest.table
-        print_table(table.titles, table.text_rows(), range(1, len(table.columns)), table.caption)
-        print(f"\n{contest.figure}")
-    if not checked:
-        raise BnreproError(f"{layer} fails these checks: {', '.join(checked.failed)}.")
+    elif dry_run:
+        print("\n".join(outcome.missing) if outcome.missing else "Nothing is missing.")
+    else:
+        if outcome.report and suite in outcome.report.tables:
+            print_figures_table(outcome.report.tables[suite])
+        print_summary(judged)
+        print("", *files, sep="\n")
+    if outcome.failures:
+        raise RunFailed(f"{counted(len(outcome.failures), 'run')} failed. The same command tries them again.")

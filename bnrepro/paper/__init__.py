@@ -13,10 +13,12 @@ CITATION = (
 )
 
 TARGET_ACCURACY = 0.722
-PAPERS_STEPS = 50_000
+PAPERS_STEPS = 50_000  # of Figure 1's training
 
 
 class Figure3Row(NamedTuple):
+    """A network's result in the paper's Figure 3. Its steps are None if it never reached the target."""
+
     steps_to_target: int | None
     best_accuracy: float
 
@@ -32,6 +34,8 @@ CONTROLS = {"inception-x5": "diverged", "inception-sigmoid": "stayed at chance"}
 
 
 class Figure4Row(NamedTuple):
+    """A result of BN-Inception in the paper's Figure 4. The errors are fractions."""
+
     crops: int
     models: int
     top1_error: float
@@ -58,20 +62,26 @@ VARIANT_TITLES = {
 
 
 def speed_up(variant: str) -> float | None:
-    baseline, steps = FIGURE_3["inception"].steps_to_target, FIGURE_3[variant].steps_to_target
-    return baseline / steps if baseline and steps else None
+    """Return how many times fewer steps than Inception a variant took to the target. None if it never got there."""
+    baseline_steps = FIGURE_3["inception"].steps_to_target
+    steps = FIGURE_3[variant].steps_to_target
+    return baseline_steps / steps if baseline_steps and steps else None
 
 
 def as_printed(fraction: float) -> str:
-    """A percentage with the paper's own digits, which vary from row to row."""
+    """Return a percentage with the paper's own digits, which vary from row to row."""
     return f"{100 * fraction:g}%"
 
 
 def papers_curve(figure: str, variant: str) -> "pd.DataFrame":
-    """From fig1a, fig1bc or fig2, indexed by step. Panels (b) and (c) are taken to span the whole of training."""
+    """Return a variant's curve from fig1a, fig1bc or fig2, indexed by step.
+
+    Panels (b) and (c) are taken to span the whole of training.
+    """
     import pandas as pd  # it is slow to import, and every command needs the titles above
 
     table = pd.read_csv(Path(__file__).with_name(f"{figure}.csv"))
     if "progress" in table:
         table["step"] = (table.pop("progress") * PAPERS_STEPS).round()
-    return table[table.pop("variant") == variant].set_index("step")
+    rows = table[table["variant"] == variant]
+    return rows.drop(columns="variant").set_index("step")

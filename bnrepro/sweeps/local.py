@@ -1,4 +1,11 @@
-"""Run tasks on this machine, in long-lived workers that pay for imports and data only once."""
+"""Run tasks on this machine, in long-lived workers that pay for imports and data only once.
+
+A worker is sent one task at a time through a pipe. It answers with pairs of a kind and a content:
+
+    "progress"             the steps that are left
+    "message", "warning"   a line that it logged
+    "ended"                why the task failed, or None
+"""
 
 import logging
 import multiprocessing
@@ -15,7 +22,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 
 from bnrepro.errors import RESUMES, BnreproError, Stopped
-from bnrepro.signals import deferred_signals, exit_at_once
+from bnrepro.signals import StopRequest, deferred_signals, exit_at_once
 from bnrepro.sweeps.plan import Tally, Task
 
 log = logging.getLogger(__name__)
@@ -25,13 +32,16 @@ _MOST_JOBS_ON_WINDOWS = 61  # there, a process can wait for only so many pipes a
 
 
 class _Worker:
+    """A process that trains one task after another, and our end of the pipe to it."""
+
     def __init__(self, gpu: int) -> None:
-        context, self.gpu = multiprocessing.get_context("spawn"), gpu
-        self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self.gpu = gpu
+        context = multiprocessing.get_context("spawn")
+        self.connection, workers_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(workers_end,), daemon=True)
         with _ctrl_c_held_back():
             self.process.start()
-        theirs.close()
+        workers_end.close()
 
     def give(self, task: Task) -> None:
         self.task = task
@@ -41,7 +51,7 @@ class _Worker:
 
 @contextmanager
 def _ctrl_c_held_back() -> Iterator[None]:
-    """A process started meanwhile inherits that, so Ctrl-C cannot break into its imports."""
+    """Block Ctrl-C within the block. A process started there inherits that, so nothing breaks into its imports."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
@@ -54,41 +64,68 @@ def _ctrl_c_held_back() -> Iterator[None]:
 
 
 def run_locally(tally: Tally, jobs: int, gpus: int = 0) -> None:
+    """Train the tally's pending tasks, `jobs` at a time, spread over so many GPUs."""
     if sys.platform == "win32" and jobs > _MOST_JOBS_ON_WINDOWS:
         jobs = _MOST_JOBS_ON_WINDOWS
         log.info("Windows allows at most %s jobs at a time.", jobs)
-    queue = deque(tally.pending)
-    busy: dict[Connection, _Worker] = {}
-    everyone: list[_Worker] = []
-
-    def employ(worker: _Worker | None = None) -> None:
-        if queue:
-            if worker is None:
-                in_use = [each.gpu for each in busy.values()]
-                everyone.append(worker := _Worker(min(range(max(1, gpus)), key=in_use.count)))
-            worker.give(queue.popleft())
-            busy[worker.connection] = worker
-
+    pool = _WorkerPool(tally, gpus)
     with deferred_signals() as stop:
         try:
             for _ in range(jobs):
-                employ()
-            while busy and not stop.signal_number:
-                for worker in [busy[each] for each in wait(list(busy), timeout=0.2)]:  # type: ignore[index]
-                    kind, content = _hear(worker)
-                    if kind == "progress":
-                        tally.advance(worker.task, int(content))
-                    elif kind in ("message", "warning"):
-                        log.log(logging.INFO if kind == "message" else logging.WARNING, "%s", content)
-                    elif kind in ("ended", "died") and not stop.signal_number:
-                        del busy[worker.connection]
-                        tally.end(worker.task, content)
-                        employ(worker if kind == "ended" else None)
+                pool.start_next_task()
+            while pool.busy and not stop.signal_number:
+                for worker in pool.workers_with_news():
+                    pool.hear(worker, stop)
         finally:
-            _dismiss(everyone)
+            _dismiss(pool.started)
 
 
-def _hear(worker: _Worker) -> tuple[str, str]:
+class _WorkerPool:
+    """The workers of one sweep, and the tasks that wait for one."""
+
+    def __init__(self, tally: Tally, gpus: int) -> None:
+        self.tally = tally
+        self.gpus = gpus
+        self.queue = deque(tally.pending)
+        self.started: list[_Worker] = []
+        self.busy: dict[Connection, _Worker] = {}
+
+    def start_next_task(self, worker: _Worker | None = None) -> None:
+        """Give the next task, if there is one, to this worker or else to a new one."""
+        if not self.queue:
+            return
+        if worker is None:
+            worker = _Worker(self._least_used_gpu())
+            self.started.append(worker)
+        worker.give(self.queue.popleft())
+        self.busy[worker.connection] = worker
+
+    def _least_used_gpu(self) -> int:
+        in_use = [worker.gpu for worker in self.busy.values()]
+        return min(range(self.gpus), key=in_use.count, default=0)
+
+    def workers_with_news(self) -> list[_Worker]:
+        """Wait a moment, and return the workers that have sent something or have died."""
+        ready = wait(list(self.busy), timeout=0.2)
+        return [self.busy[connection] for connection in ready]  # type: ignore[index]
+
+    def hear(self, worker: _Worker, stop: StopRequest) -> None:
+        """Act on the next thing that a worker says. A task that ends once we are asked to stop is no failure."""
+        kind, content = _receive(worker)
+        if kind == "progress":
+            self.tally.advance(worker.task, int(content))
+        elif kind == "message":
+            log.info("%s", content)
+        elif kind == "warning":
+            log.warning("%s", content)
+        elif kind in ("ended", "died") and not stop.signal_number:
+            del self.busy[worker.connection]
+            self.tally.end(worker.task, content)
+            self.start_next_task(worker if kind == "ended" else None)
+
+
+def _receive(worker: _Worker) -> tuple[str, str]:
+    """Return the kind and the content of what a worker has sent. The kind is "died" if its pipe has closed."""
     try:
         return worker.connection.recv()
     except (EOFError, OSError):
@@ -97,6 +134,7 @@ def _hear(worker: _Worker) -> tuple[str, str]:
 
 
 def _dismiss(workers: list[_Worker]) -> None:
+    """Ask the workers to save and stop, and kill any that takes too long."""
     for worker in workers:
         worker.process.terminate()
     deadline = time.monotonic() + _SECONDS_TO_SAVE
@@ -107,26 +145,31 @@ def _dismiss(workers: list[_Worker]) -> None:
 
 
 def _serve(connection: Connection) -> None:
+    """Train each task that comes through the pipe, until it closes. This is a worker's main function."""
+
     def tell(kind: str, content: object) -> None:
         with suppress(OSError):  # the sweep is gone, and _follow_parent is about to end this too
             connection.send((kind, content))
 
-    class Forward(logging.Handler):
+    class ForwardingHandler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             tell("message" if record.levelno < logging.WARNING else "warning", record.getMessage())
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep decides what Ctrl-C means
     signal.signal(signal.SIGTERM, exit_at_once)
     threading.Thread(target=_follow_parent, daemon=True).start()
-    logging.getLogger("bnrepro").addHandler(Forward())
+    logging.getLogger("bnrepro").addHandler(ForwardingHandler())
     logging.getLogger("bnrepro").setLevel(logging.INFO)
     with suppress(EOFError, OSError, Stopped, KeyboardInterrupt):
         while True:
-            task, failure = connection.recv(), None
+            task = connection.recv()
+            failure = None
             try:
                 task.train(lambda progress: tell("progress", progress.total - progress.done))
-            except Exception as error:
-                failure = str(error) if isinstance(error, BnreproError | OSError) else traceback.format_exc()
+            except (BnreproError, OSError) as error:
+                failure = str(error)
+            except Exception:
+                failure = traceback.format_exc()
             tell("ended", failure)
 
 

@@ -1,5 +1,6 @@
 import inspect
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -87,6 +88,42 @@ def test_every_command_is_a_function_that_takes_its_flags(name):
     if name in ONLY_READ:  # and so have no progress to show
         flags.remove("progress")
     assert flags - {"as_json"} <= inspect.signature(function).parameters.keys()
+
+
+class Called(Exception):
+    pass
+
+
+ARGUMENTS = {"imagenet-variant": ["bn-x5"], "compare": ["old", "new"]}
+ARGUMENTS |= {name: ["name"] for name in ("plot", "evaluate", "check-layer", "sweep", "experiment")}
+# What these functions return or print cannot serve the command, so both call one function.
+SHARED = {
+    "plot": "bnrepro.api.reading.find_and_draw",
+    "runs": "bnrepro.api.runs.find_runs",
+    "check-layer": "bnrepro.api.checking.run_checks_and_contest",
+}
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_every_command_leaves_its_work_to_its_function(name, monkeypatch):
+    def stand_in(*_, **__):
+        raise Called
+
+    function = FUNCTIONS.get(name, name.replace("-", "_"))
+    arguments = ARGUMENTS.get(name, [])
+    monkeypatch.setattr(SHARED.get(name, f"bnrepro.{function}"), stand_in)
+    with pytest.raises(Called):
+        invoke(name, *arguments)
+    with pytest.raises(Called):
+        getattr(bnrepro, function)(*arguments)
+
+
+def test_verdicts_and_an_unmet_requirement_can_be_pickled():
+    verdicts = bnrepro.verify(claims="mnist-higher")
+    assert pickle.loads(pickle.dumps(verdicts))["id"].tolist() == ["mnist-higher"]
+    with pytest.raises(bnrepro.BnreproError) as unmet:
+        bnrepro.verify(require="mnist-higher")
+    assert str(pickle.loads(pickle.dumps(unmet.value))) == str(unmet.value)
 
 
 def test_the_example_notebook_runs(monkeypatch):

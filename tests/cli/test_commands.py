@@ -10,13 +10,13 @@ import typer
 from rich.console import Console
 from typer.testing import CliRunner
 
-from bnrepro import terminal
 from bnrepro.claims.catalogue import CLAIMS, SWEEPS
 from bnrepro.claims.suites import Suite
 from bnrepro.cli import app
 from bnrepro.errors import BadInput, BnreproError
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.runs.discovery import Found
+from bnrepro.terminal import results
 from tests.helpers import REFERENCE, ROOT, TINY_FLAGS, bnrepro, invoke, write_run, write_sweep
 
 
@@ -97,6 +97,11 @@ def test_require_gates_on_the_verdict():
     assert refusal.value.exit_status == 1
 
 
+def test_an_unmet_requirement_still_prints_the_verdicts():
+    result = CliRunner().invoke(app, ["verify", "--require", "sigmoid", "--json"])
+    assert [claim["id"] for claim in json.loads(result.stdout)] == list(CLAIMS) and result.exception.exit_status == 1
+
+
 def test_the_summary_row_shows_a_control_that_fails():
     printed = invoke("verify", REFERENCE / "runs" / "bias-growth")
     assert re.search("bias-growth +holds, but a control fails", printed)
@@ -137,8 +142,8 @@ def test_figure_3_fits_a_narrow_terminal_without_breaking_a_number():
 
 @pytest.mark.parametrize("length", [50, 90])
 def test_a_narrow_terminal_breaks_no_name(length, monkeypatch, capsys):
-    monkeypatch.setattr(terminal, "_results", lambda: Console(force_terminal=True, width=80, color_system=None))
-    terminal.print_table(["Run", "Differs by"], [["n" * length, "some=word " * 12]])
+    monkeypatch.setattr(results, "_console", lambda: Console(force_terminal=True, width=80, color_system=None))
+    results.print_table(["Run", "Differs by"], [["n" * length, "some=word " * 12]])
     printed = capsys.readouterr().out
     assert "n" * length in printed and printed.count("some=word") == 12
 

@@ -1,0 +1,133 @@
+"""Print a command's result to stdout, as JSON or as a table. Users' text is never read as markup."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from bnrepro.text import printable
+
+_MOST_WRAPPED_ROWS = 200
+_PIPE_WIDTH = 1000  # so that a table's row stays one line
+_GAP = "  "  # between two columns
+
+Rows = Sequence[Sequence[str | Text]]
+
+
+def print_json(content: object) -> None:
+    """Print indented JSON, with paths as strings."""
+    print(json.dumps(content, indent=2, allow_nan=False, default=os.fspath))
+
+
+def print_table(
+    titles: Sequence[str], rows: Rows, right: Sequence[int] = (), note: str = "", whole: Sequence[int] = ()
+) -> None:
+    """Print a table. On a terminal its cells wrap between words, if that makes it fit.
+
+    Args:
+        titles: The columns' titles.
+        rows: The cells, row by row.
+        right: The places of the columns that are aligned to the right.
+        note: Text to go under the table.
+        whole: The places of the columns that are never wrapped.
+    """
+    console = _console()
+    may_wrap = console.is_terminal and len(rows) <= _MOST_WRAPPED_ROWS
+    if may_wrap and _table_width(_narrowest_widths(titles, rows, whole)) <= console.width:
+        console.print(_wrapped_table(titles, rows, right, whole, console.width))
+    else:
+        print(_plain_table(titles, rows, right))
+    if note:
+        console.print(f"\n{printable(note)}", style="dim", soft_wrap=True)  # so that a command can be copied
+
+
+def table_fits(titles: Sequence[str], rows: Rows) -> bool:
+    """Return whether the table fits the terminal without wrapping."""
+    return _table_width(_unwrapped_widths(titles, rows)) <= _console().width
+
+
+class _ResultConsole(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which says that a check failed
+
+
+def _console() -> Console:
+    console = _ResultConsole(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    return console
+
+
+def _wrapped_table(titles: Sequence[str], rows: Rows, right: Sequence[int], whole: Sequence[int], room: int) -> Table:
+    """Lay the table out with rich, no wider than `room`."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    widths = _fitted_widths(titles, rows, whole, room)
+    for place, title in enumerate(titles):
+        justify: Literal["left", "right"] = "right" if place in right else "left"
+        table.add_column(title, justify=justify, overflow="fold", no_wrap=place in whole, width=widths[place])
+    for row in rows:
+        cells = [printable(cell) if isinstance(cell, str) else cell for cell in row]
+        table.add_row(*cells)
+    return table
+
+
+def _plain_table(titles: Sequence[str], rows: Rows, right: Sequence[int]) -> str:
+    """Lay the table out with a line for each row. That takes a hundredth of the time of rich's layout."""
+    texts = []
+    for row in (titles, *rows):
+        texts.append([printable(str(cell).replace("\n", " ")) for cell in row])
+    widths = [max(map(cell_len, column)) for column in zip(*texts, strict=True)]
+
+    lines = []
+    for row in texts:
+        cells = []
+        for place, text in enumerate(row):
+            padding = " " * (widths[place] - cell_len(text))
+            cells.append(padding + text if place in right else text + padding)
+        lines.append(_GAP.join(cells).rstrip())
+    lines.insert(1, "-" * _table_width(widths))
+    return "\n".join(lines)
+
+
+def _fitted_widths(titles: Sequence[str], rows: Rows, whole: Sequence[int], room: int) -> list[int]:
+    """Narrow the columns until the table fits in `room`. The widest that can still wrap gives way first."""
+    widths = _unwrapped_widths(titles, rows)
+    narrowest = _narrowest_widths(titles, rows, whole)
+    while _table_width(widths) > room and widths != narrowest:
+        can_wrap = [place for place in range(len(widths)) if widths[place] > narrowest[place]]
+        widest = max(can_wrap, key=lambda place: widths[place])
+        widths[widest] -= 1
+    return widths
+
+
+def _unwrapped_widths(titles: Sequence[str], rows: Rows) -> list[int]:
+    """Return the length of each column's longest line."""
+    return [_longest_piece(column, "\n") for column in zip(titles, *rows, strict=True)]
+
+
+def _narrowest_widths(titles: Sequence[str], rows: Rows, whole: Sequence[int]) -> list[int]:
+    """Return the length of each column's longest word. A narrower column would break a name or a number in two."""
+    widths = []
+    for place, column in enumerate(zip(titles, *rows, strict=True)):
+        breaks_at = "\n" if place in whole else r"\s"
+        widths.append(_longest_piece(column, breaks_at))
+    return widths
+
+
+def _longest_piece(column: Sequence[str | Text], breaks_at: str) -> int:
+    """Return the length of the longest piece, once the column's cells are split at the pattern `breaks_at`."""
+    pieces = []
+    for cell in column:
+        pieces += re.split(breaks_at, printable(str(cell)))
+    return max(map(cell_len, pieces))
+
+
+def _table_width(column_widths: Sequence[int]) -> int:
+    return sum(column_widths) + len(_GAP) * (len(column_widths) - 1)
