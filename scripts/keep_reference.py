@@ -31,13 +31,22 @@ from bnrepro.runs.run import Run
 
 REFERENCE = Path("results/reference/runs")
 _SWEEPS_WITH_DRIFT = (
-    *("fig1", "fig1-plain", "fig1-high-rate", "tuned-rates"),
-    *("noise", "slow-noise", "activations", "placement", "scale-and-shift"),
+    "fig1",
+    "fig1-plain",
+    "fig1-high-rate",
+    "tuned-rates",
+    "noise",
+    "slow-noise",
+    "activations",
+    "placement",
+    "scale-and-shift",
 )
 
 
 def logs_to_keep(run: Run, best_rates: set[tuple[str, float]]) -> list[str]:
-    sweep, facts = run.folder.parent.name, run.facts
+    """Name the run's logs that some claim or figure reads."""
+    sweep = run.folder.parent.name
+    facts = run.facts
     is_read = {
         METRICS: True,
         MEASUREMENTS: True,
@@ -52,6 +61,7 @@ def logs_to_keep(run: Run, best_rates: set[tuple[str, float]]) -> list[str]:
 
 
 def own_best_rates(found: Found) -> set[tuple[str, float]]:
+    """Return (norm, rate) for the networks without BN and with, if the runs can choose their best rates."""
     try:
         return {(group.facts["norm"], group.facts["lr"]) for group in at_own_best_rates(Evidence(found))}
     except (NotRun, Undecided):
@@ -59,43 +69,58 @@ def own_best_rates(found: Found) -> set[tuple[str, float]]:
 
 
 def awaiting_more(found: Found) -> set[Path]:
-    """The trials that an undecided race may take further, which it could not do without their checkpoints."""
+    """Return the trials that an undecided race may take further, which it could not do without their checkpoints."""
     awaiting = set()
-    for race in (race for race in tuned_races(found) if not race.record.winners):
+    for race in tuned_races(found):
+        if race.record.winners:
+            continue
         settings = race.record.settings
-        for trial in (race.runs.get(race.folder / each.run) for each in race.record.trials if not each.hopeless):
+        for entry in race.record.trials:
+            trial = race.runs.get(race.folder / entry.run)
+            if trial is None or entry.hopeless:
+                continue
             # Only a target that the trials set can rise, and so start a trial again that had stopped.
-            has_stopped = trial and settings.target and trial.last_step != settings.review_step
-            if trial and not has_stopped and trial.last_step < settings.steps:
+            has_stopped = settings.target and trial.last_step != settings.review_step
+            if not has_stopped and trial.last_step < settings.steps:
                 awaiting.add(trial.folder)
     return awaiting
 
 
 def keep(source: Path, target: Path = REFERENCE) -> None:
+    """Copy the complete runs, the results and the plans of sweeps and races from `source` into `target`."""
     found = find([source])
-    best_rates, left_out = own_best_rates(found), awaiting_more(found)
+    best_rates = own_best_rates(found)
+    left_out = awaiting_more(found)
 
-    def twin(path: Path) -> Path:
+    def destination(path: Path) -> Path:
         copy = target / path.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
         return copy
 
     def keep_record(record: Record, path: Path) -> None:
-        if not twin(path).exists() or record.data.path or twin(path).read_bytes() != path.read_bytes():
-            record.model_copy(update={"data": record.data.model_copy(update={"path": None})}).write(twin(path))
+        copy = destination(path)
+        if not copy.exists() or record.data.path or copy.read_bytes() != path.read_bytes():
+            data_without_path = record.data.model_copy(update={"path": None})
+            record.model_copy(update={"data": data_without_path}).write(copy)
 
-    for run in (run for run in found.runs if run.complete and run.folder not in left_out):
-        for path in (run.folder / name for name in logs_to_keep(run, best_rates)):
-            if path.name == ACTIVATIONS:
-                twin(path.with_suffix(".csv.gz")).write_bytes(gzip.compress(path.read_bytes(), mtime=0))
+    for run in found.runs:
+        if not run.complete or run.folder in left_out:
+            continue
+        for name in logs_to_keep(run, best_rates):
+            path = run.folder / name
+            if name == ACTIVATIONS:
+                compressed = gzip.compress(path.read_bytes(), mtime=0)
+                destination(path.with_suffix(".csv.gz")).write_bytes(compressed)
             else:
-                shutil.copyfile(path, twin(path))
+                shutil.copyfile(path, destination(path))
         keep_record(run.record, run.folder / RECORD)
-    for result in (result for result in found.results if result.findings):
-        shutil.copyfile(result.folder / MEASUREMENTS, twin(result.folder / MEASUREMENTS))
-        keep_record(result.record, result.folder / RESULT)
-    for path in (path for name in (MANIFEST, RACE) for path in source.rglob(name)):
-        shutil.copyfile(path, twin(path))
+    for result in found.results:
+        if result.findings:
+            shutil.copyfile(result.folder / MEASUREMENTS, destination(result.folder / MEASUREMENTS))
+            keep_record(result.record, result.folder / RESULT)
+    for name in (MANIFEST, RACE):
+        for path in source.rglob(name):
+            shutil.copyfile(path, destination(path))
 
 
 if __name__ == "__main__":

@@ -20,8 +20,9 @@ from scripts.keep_reference import keep
 
 
 def replace_reference(runs: Path, reference: Path) -> None:
-    """The new one is made whole beside the old. Two renames then swap them."""
-    new, old = (reference.with_name(f".{reference.name}.{age}") for age in ("new", "old"))
+    """Make a new reference from the runs. It is made whole beside the old one, and two renames then swap them."""
+    new = reference.with_name(f".{reference.name}.new")
+    old = reference.with_name(f".{reference.name}.old")
     shutil.rmtree(new, ignore_errors=True)
     keep(runs, new / "runs")
     write_report(find([new]), runs.parent / "report.html", figures=new / "figures")
@@ -39,19 +40,18 @@ def main() -> None:
     parser.add_argument("--rehearse", type=int, metavar="STEPS", help="one seed of so many steps, in results/rehearsal")
     given = parser.parse_args()
     work = Path("results/rehearsal" if given.rehearse else "results/next")
-    short = {"steps": given.rehearse, "trials": 1, "seeds": 1} if given.rehearse else {}
+    shortened = {"steps": given.rehearse, "trials": 1, "seeds": 1} if given.rehearse else {}
     with progress_display() as progress:
         failures = Suite("all", work, data=given.data, rehearse=given.rehearse).reproduce(progress).failures
         if failures:
             raise RunFailed(f"{len(failures)} runs failed, so the reference stays. The same command tries them again.")
-        run_experiment(WEIGHT_NORMS, [work / "runs"], (), given.data, progress, given.rehearse)
+        run_experiment(WEIGHT_NORMS, [work / "runs"], data=given.data, progress=progress, rehearse=given.rehearse)
         for name, data, target in (
             ("imagenette", given.data, paper.TARGET_ACCURACY),
             ("tiny-imagenet", given.tiny, None),
         ):
-            race(
-                RaceSettings.parse({"target": target, **short}), data, work / "runs" / f"race-{name}", progress=progress
-            )
+            settings = RaceSettings.parse({"target": target, **shortened})
+            race(settings, data, work / "runs" / f"race-{name}", progress=progress)
     replace_reference(work / "runs", work / "reference" if given.rehearse else Path("results/reference"))
 
 

@@ -4,13 +4,13 @@ A table stands between the lines `<!-- table: NAME -->` and `<!-- end -->`.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from statistics import mean
-from types import ModuleType
 
 import numpy as np
+import pandas as pd
 
 from bnrepro.claims.answer import TITLES, Answer
 from bnrepro.claims.catalogue import EXPERIMENTS, draw, verify
@@ -20,10 +20,10 @@ from bnrepro.claims.limits import batches, gradient_growth, recurrent, statistic
 from bnrepro.claims.measures import standalone_log, steps_needed
 from bnrepro.claims.method import algebra, construction, depth, jacobian, rates, regularisation
 from bnrepro.claims.mnist import speed_and_drift
-from bnrepro.claims.mnist.fit import fits, gaps_to_paper, papers_relative_drift, rank_of_papers_unit, rms
+from bnrepro.claims.mnist.fit import fits, gaps_to_paper, papers_relative_drift, rms
 from bnrepro.claims.mnist.speed_and_drift import at_own_best_rates
 from bnrepro.claims.report import without_hints
-from bnrepro.claims.verdicts import Judgement
+from bnrepro.claims.verdicts import Claim, Judgement
 from bnrepro.claims.why import rank, self_tuning, shift, smoothness
 from bnrepro.models.mnist.settings import PRESETS
 from bnrepro.paper.departures import DEPARTURES
@@ -33,7 +33,7 @@ from bnrepro.race import ENTRANTS
 from bnrepro.race.results import tuned_races
 from bnrepro.runs.curves import fair_target, final_accuracy, steps_to_target
 from bnrepro.runs.discovery import find
-from bnrepro.runs.drift import median_drift
+from bnrepro.runs.drift import median_drift, unit_drift
 from bnrepro.runs.evidence import Evidence, paired
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Run
@@ -44,40 +44,93 @@ _MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def markdown(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [" | ".join(" ".join(str(cell).replace("|", r"\|").split()) for cell in row) for row in (titles, *rows)]
-    return "\n".join([f"| {lines[0]} |", "|---" * len(titles) + "|", *(f"| {line} |" for line in lines[1:])])
+    """Write a Markdown table."""
+    rule = "|---" * len(titles) + "|"
+    return "\n".join([_markdown_row(titles), rule, *(_markdown_row(row) for row in rows)])
+
+
+def _markdown_row(cells: Sequence[object]) -> str:
+    escaped = [str(cell).replace("|", r"\|") for cell in cells]
+    on_one_line = [" ".join(cell.split()) for cell in escaped]
+    return f"| {' | '.join(on_one_line)} |"
 
 
 def excerpt(table: object, keys: Sequence[str], rows: int | None = None) -> str:
+    """Write the columns of a figure's table that have these keys, and only its first `rows` if that is given."""
     assert isinstance(table, Table)
     places = [place for place, column in enumerate(table.columns) if column.key in keys]
-    cells = ([row[place] for place in places] for row in table.text_rows()[:rows])
+    cells = []
+    for row in table.text_rows()[:rows]:
+        cells.append([row[place] for place in places])
     return markdown([table.titles[place] for place in places], cells)
 
 
 def printed(name: str) -> str:
+    """Quote a file in results/ as a block of text."""
     return f"```text\n{(ROOT / 'results' / name).read_text(encoding='utf-8')}```"
 
 
 def late_gain(run: Run) -> float:
-    """In points: the mean accuracy over the last eighth of training, minus that over the eighth before."""
-    accuracy, end = run.metrics["accuracy"], run.last_step
-    return 100 * float(accuracy.loc[end * 7 // 8 + 1 :].mean() - accuracy.loc[end * 6 // 8 + 1 : end * 7 // 8].mean())
+    """Return the mean accuracy over the last eighth of training minus that over the eighth before, in points."""
+    accuracy = run.metrics["accuracy"]
+    end = run.last_step
+    last_eighth = accuracy.loc[end * 7 // 8 + 1 :]
+    eighth_before = accuracy.loc[end * 6 // 8 + 1 : end * 7 // 8]
+    return 100 * float(last_eighth.mean() - eighth_before.mean())
+
+
+def rank_of_papers_unit(runs: Sequence[Run]) -> float:
+    """Return the share of the runs' last hidden units that drift less than the unit that the paper drew."""
+    ours = pd.concat([unit_drift(run).loc[run.facts["depth"], "relative"] for run in runs])
+    theirs = papers_relative_drift(runs[0].settings.variant_name)
+    return float((ours < theirs).mean())
 
 
 class Tables:
-    """A method for each name."""
+    """Writes the docs' tables from the reference. `writers` lists them by name."""
 
     def __init__(self, reference: Path = ROOT / "results" / "reference") -> None:
-        self.reference, self.found = reference, find([reference])
+        self.reference = reference
+        self.found = find([reference])
         self.evidence = Evidence(self.found)
 
     @cached_property
     def judgements(self) -> list[Judgement]:
         return verify(self.found)
 
+    def writers(self) -> dict[str, Callable[[], str]]:
+        """Return the method that writes each table, by the name in its marker."""
+        return {
+            "answer": self.answer,
+            "benchmarks": self.benchmarks,
+            "departures": self.departures,
+            "exact-claims": self.exact_claims,
+            "experiments": self.experiments,
+            "fig3": self.fig3,
+            "fit": self.fit,
+            "inception-claims": self.inception_claims,
+            "low-rate": self.low_rate,
+            "match": self.match,
+            "mnist-claims": self.mnist_claims,
+            "other-claims": self.other_claims,
+            "profile": self.profile,
+            "race": self.race,
+            "race-winners": self.race_winners,
+            "settings": self.settings,
+            "shift-claims": self.shift_claims,
+            "weight-norms": self.weight_norms,
+            "why-claims": self.why_claims,
+        }
+
     def filled_in(self, page: str) -> str:
-        return _MARKED.sub(lambda found: f"{found[1]}{getattr(self, found[2].replace('-', '_'))()}\n{found[3]}", page)
+        """Return the page's text with each marked table written anew."""
+
+        def rewritten(marked: re.Match[str]) -> str:
+            opening, name, closing = marked.groups()
+            write = self.writers()[name]
+            return f"{opening}{write()}\n{closing}"
+
+        return _MARKED.sub(rewritten, page)
 
     def fig3(self) -> str:
         keys = (
@@ -107,7 +160,8 @@ class Tables:
         rows = []
         for race in tuned_races(self.found):
             for entrant, title in ENTRANTS.items():
-                if not (race.target and (winner := race.winner(entrant))):
+                winner = race.winner(entrant)
+                if not race.target or winner is None:
                     continue
                 finals = race.finals[entrant].runs if entrant in race.finals else []
                 rows.append(
@@ -125,49 +179,64 @@ class Tables:
 
     def answer(self) -> str:
         answer = Answer(self.judgements)
-        return f"{markdown(TITLES, [['<br>'.join(cell) for cell in row] for row in answer.rows])}\n\n{answer.note}"
-
-    def _claims(self, judgements: Iterable[Judgement]) -> str:
         rows = []
-        for each in judgements:
-            for reading in (each.reading, *each.controls):
-                name = f"`{each.claim.id}`" if reading is each.reading else ""
+        for row in answer.rows:
+            rows.append(["<br>".join(cell) for cell in row])
+        return f"{markdown(TITLES, rows)}\n\n{answer.note}"
+
+    def _claims_of(self, *topics: Sequence[Claim]) -> str:
+        """Write a row for each of these topics' claims, and under it one for each control."""
+        ids: set[str] = set()
+        for claims in topics:
+            ids.update(claim.id for claim in claims)
+        rows = []
+        for judgement in self.judgements:
+            if judgement.claim.id not in ids:
+                continue
+            for reading in judgement.readings:
+                name = f"`{judgement.claim.id}`" if reading is judgement.reading else ""
                 verdict = f"**{reading.marked_verdict}**" if name else reading.marked_verdict
                 rows.append([name, reading.test.measure, reading.measured, reading.needed, reading.count, verdict])
         return markdown(["Claim", "Measure, then its controls", "Measured [95%]", "Needs", "On", "Verdict"], rows)
 
-    def _claims_of(self, *topics: ModuleType) -> str:
-        ids = {claim.id for topic in topics for claim in topic.CLAIMS}
-        return self._claims(each for each in self.judgements if each.claim.id in ids)
-
     def exact_claims(self) -> str:
-        return self._claims_of(algebra)
+        return self._claims_of(algebra.CLAIMS)
 
     def mnist_claims(self) -> str:
-        return self._claims_of(speed_and_drift, depth, construction, jacobian, rates, regularisation)
+        return self._claims_of(
+            speed_and_drift.CLAIMS,
+            depth.CLAIMS,
+            construction.CLAIMS,
+            jacobian.CLAIMS,
+            rates.CLAIMS,
+            regularisation.CLAIMS,
+        )
 
     def shift_claims(self) -> str:
-        return self._claims_of(shift)
+        return self._claims_of(shift.CLAIMS)
 
     def why_claims(self) -> str:
-        return self._claims_of(self_tuning, rank, smoothness)
+        return self._claims_of(self_tuning.CLAIMS, rank.CLAIMS, smoothness.CLAIMS)
 
     def inception_claims(self) -> str:
-        return self._claims_of(variants, ensemble)
+        return self._claims_of(variants.CLAIMS, ensemble.CLAIMS)
 
     def other_claims(self) -> str:
-        return self._claims_of(statistics, recurrent, batches, gradient_growth)
+        return self._claims_of(statistics.CLAIMS, recurrent.CLAIMS, batches.CLAIMS, gradient_growth.CLAIMS)
 
     def experiments(self) -> str:
-        return markdown(["Experiment", "Measures"], [(f"`{name}`", each.purpose) for name, each in EXPERIMENTS.items()])
+        rows = [(f"`{name}`", experiment.purpose) for name, experiment in EXPERIMENTS.items()]
+        return markdown(["Experiment", "Measures"], rows)
 
     def settings(self) -> str:
         def row(name: str, pair: list[Group]) -> list[object]:
-            networks = list(zip(*paired(pair)[0], strict=True))
-            steps = np.exp(np.log(steps_needed(pair)[0].values).mean(axis=0))
+            seeds, _notes = paired(pair)
+            networks = list(zip(*seeds, strict=True))  # the runs without BN, and those with
+            steps = np.exp(np.log(steps_needed(pair).values).mean(axis=0))
             return [
                 name,
-                *(" / ".join(dict.fromkeys(f"{group.facts[key]:g}" for group in pair)) for key in ("lr", "init_std")),
+                " / ".join(dict.fromkeys(f"{group.facts['lr']:g}" for group in pair)),
+                " / ".join(dict.fromkeys(f"{group.facts['init_std']:g}" for group in pair)),
                 len(networks[0]),
                 f"{fair_target(networks[0]):.1%}",
                 " / ".join(f"{count:,.0f}" for count in steps),
@@ -192,16 +261,18 @@ class Tables:
             "Final accuracy",
             "Relative drift",
         ]
-        return markdown(titles, [row(*each) for each in pairs.items()])
+        return markdown(titles, [row(name, pair) for name, pair in pairs.items()])
 
     def fit(self) -> str:
-        found = {
-            (fit.lr, fit.init_std): f"{fit.rms_without_bn:.2f} / {fit.rms_with_bn:.2f}" for fit in fits(self.found)
-        }
-        best = next(iter(found))
-        found[best] = f"**{found[best]}**"
-        rates, scales = (sorted(set(values)) for values in zip(*found, strict=True))
-        rows = [[f"Rate {rate:g}", *(found[rate, scale] for scale in scales)] for rate in rates]
+        best_first = fits(self.found)
+        cells = {}
+        for fit in best_first:
+            distances = f"{fit.rms_without_bn:.2f} / {fit.rms_with_bn:.2f}"
+            cells[fit.lr, fit.init_std] = f"**{distances}**" if fit is best_first[0] else distances
+        scales = sorted({fit.init_std for fit in best_first})
+        rows = []
+        for rate in sorted({fit.lr for fit in best_first}):
+            rows.append([f"Rate {rate:g}", *(cells[rate, scale] for scale in scales)])
         return markdown(["Initial scale", *map(str, scales)], rows)
 
     def match(self) -> str:
@@ -239,9 +310,11 @@ class Tables:
         return markdown(["BN with", *titles], rows)
 
     def departures(self) -> str:
-        return "\n\n".join(
-            f"### {topic}\n\n" + "\n".join(f"- {item}" for item in items) for topic, items in DEPARTURES.items()
-        )
+        sections = []
+        for topic, items in DEPARTURES.items():
+            bullets = "\n".join(f"- {item}" for item in items)
+            sections.append(f"### {topic}\n\n{bullets}")
+        return "\n\n".join(sections)
 
     def benchmarks(self) -> str:
         return printed("benchmarks.txt")

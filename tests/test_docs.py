@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,20 @@ def test_the_preset_is_the_fits_winner_and_holds_on_other_seeds(tables):
 def test_the_answer_fits_one_screen_and_has_every_finding(tables):
     lines = Answer(tables.judgements).text().splitlines()
     assert len(lines) <= 30 and max(map(len, lines)) <= 80 and "Not run" not in "".join(lines)
+
+
+@ON_THE_REFERENCE
+def test_rewording_every_measure_leaves_the_answer_as_it_is(tables):
+    def reworded(reading):
+        return replace(reading, test=replace(reading.test, measure="Other words"))
+
+    judgements = []
+    for judgement in tables.judgements:
+        reading = reworded(judgement.reading)
+        controls = [reworded(control) for control in reversed(judgement.controls)]  # nor does their order matter
+        claim = replace(judgement.claim, test=reading.test, controls=[control.test for control in controls])
+        judgements.append(replace(judgement, claim=claim, reading=reading, controls=controls))
+    assert Answer(judgements).text() == Answer(tables.judgements).text()
 
 
 def test_the_old_reference_stays_until_the_new_is_whole(monkeypatch):

@@ -45,6 +45,7 @@ class Subject:
     needs: Sequence[Need] = ()
 
     def contents(self) -> list[Drawing | Need]:
+        """Return its figures and needs, those of its claims among them, with repeats."""
         items: list[Drawing | Need] = list(self.figures)
         for claim in self.claims:
             items += claim.figures
@@ -85,19 +86,35 @@ def by_heading(kind: type[Named]) -> dict[str, list[Named]]:
 
 
 def _by_name(kind: type[Named]) -> dict[str, Named]:
-    return {item.name: item for items in by_heading(kind).values() for item in items}
+    by_name = {}
+    for items in by_heading(kind).values():
+        for item in items:
+            by_name[item.name] = item
+    return by_name
 
 
-CLAIMS = {claim.id: claim for subject in _IN_THE_PAPERS_ORDER for claim in subject.claims}
+def _claims_by_id() -> dict[str, Claim]:
+    by_id = {}
+    for subject in _IN_THE_PAPERS_ORDER:
+        for claim in subject.claims:
+            by_id[claim.id] = claim
+    return by_id
+
+
+CLAIMS = _claims_by_id()
 FIGURES = _by_name(Drawing)
 SWEEPS = _by_name(Sweep)
 EXPERIMENTS = _by_name(Experiment)
 
 
 def draw(name: str, found: Found, options: PlotOptions = PlotOptions()) -> Drawn:  # noqa: B008 (it is frozen)
+    """Draw the figure of this name from the runs that were found.
+
+    Where there are tracked models but no MNIST runs, `fig1` and `activations` show the tracked models' layers.
+    """
     drawing = named("figure", name, FIGURES)
-    only_tracked = found.of(TrackSettings.command) and not (found.of(MnistSettings.command) or options.paper)
-    if name in ("fig1", "activations") and only_tracked:
+    only_tracked = found.of(TrackSettings.command) and not found.of(MnistSettings.command)
+    if name in ("fig1", "activations") and only_tracked and not options.paper:
         drawing = tracked_figure
     return draw_from(drawing, found, options)
 
@@ -107,20 +124,33 @@ def verify(found: Found, ids: Sequence[str] = ()) -> list[Judgement]:
 
     Holm's correction counts every interval that the runs allow, so asking for fewer claims does not ease it.
     """
-    for name in ids:
-        named("claim", name, CLAIMS)
-    evidence, judgements = Evidence(found), []
+    for claim_id in ids:
+        named("claim", claim_id, CLAIMS)  # refuses an unknown one
+    asked_for = set(ids) if ids else set(CLAIMS)
+    evidence = Evidence(found)
+    judgements = []
     for claim in CLAIMS.values():
         try:
-            judgements.append(Judgement(claim, read(claim.test, evidence), [read(c, evidence) for c in claim.controls]))
+            reading = read(claim.test, evidence)
+            controls = [read(control, evidence) for control in claim.controls]
         except BadInput:
-            if not ids or claim.id in ids:
+            if claim.id in asked_for:
                 raise
-    _mark_holm([reading for each in judgements for reading in (each.reading, *each.controls)])
-    return [each for each in judgements if not ids or each.claim.id in ids]
+        else:
+            judgements.append(Judgement(claim, reading, controls))
+    _mark_holm(judgements)
+    return [judgement for judgement in judgements if judgement.claim.id in asked_for]
 
 
-def _mark_holm(readings: Sequence[Reading]) -> None:
-    tested = {place: reading.p_value for place, reading in enumerate(readings) if reading.p_value is not None}
-    for place, survives in zip(tested, survive_holm(list(tested.values())), strict=True):
-        readings[place].fails_holm = not survives and readings[place].verdict in ("holds", "does-not-hold")
+def _mark_holm(judgements: Sequence[Judgement]) -> None:
+    """Mark each verdict that would not survive Holm's correction over all these claims and controls."""
+    tested: list[Reading] = []
+    p_values = []
+    for judgement in judgements:
+        for reading in judgement.readings:
+            if reading.p_value is not None:
+                tested.append(reading)
+                p_values.append(reading.p_value)
+    for reading, survives in zip(tested, survive_holm(p_values), strict=True):
+        is_decided = reading.verdict in ("holds", "does-not-hold")
+        reading.fails_holm = is_decided and not survives

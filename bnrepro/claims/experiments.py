@@ -46,26 +46,40 @@ def run_experiment(
 ) -> list[Path]:
     """Measure what has not been measured yet, and return the files that hold the experiment's findings.
 
-    Those that train their own networks need no runs. Each gets a folder of its own inside the first one given.
-    `rehearse` cuts them to one seed of that many steps.
+    An experiment that trains its own networks needs no runs. It gets a folder of its own inside the first one given,
+    and `rehearse` cuts it to one seed of that many steps.
     """
     measure = _MEASURES[experiment.name]
     if not isinstance(measure, OwnNetworks):
         return _measure_runs(experiment, measure, find(folders, where), data, progress)
     if where:
         log.warning("--where does not apply to %s, which trains its own networks.", experiment.name)
-    images, record = _open_data(experiment, data)
-    folder = (folders[0] if folders else DEFAULT_RUNS) / experiment.name
-    cases = list(itertools.product(measure.networks, SEEDS[:1] if rehearse else SEEDS))
+    parent = folders[0] if folders else DEFAULT_RUNS
+    return [_measure_own_networks(experiment, measure, parent / experiment.name, data, progress, rehearse)]
+
+
+def _measure_own_networks(
+    experiment: Experiment,
+    measure: OwnNetworks,
+    folder: Path,
+    data: Path | None,
+    progress: ProgressCallback,
+    rehearse: int | None,
+) -> Path:
+    """Train and measure each network on each seed, unless `folder` has the findings already. Return their file."""
+    images, data_record = _open_data(experiment, data)
+    seeds = SEEDS[:1] if rehearse else SEEDS
+    steps = rehearse if rehearse else measure.steps
+    cases = list(itertools.product(measure.networks, seeds))
     with RunFolder(folder).locked(), on_one_thread():
-        RunFolder(folder).claim_for(ResultRecord(experiment=experiment.name, data=record))
+        RunFolder(folder).claim_for(ResultRecord(experiment=experiment.name, data=data_record))
         if not (folder / MEASUREMENTS).exists():
             findings: list[Finding] = []
             for done, (network, seed) in enumerate(cases):
                 progress(Progress(experiment.name, done, len(cases), "runs"))
-                findings += measure.findings(images, network, seed, rehearse or measure.steps)
+                findings += measure.findings(images, network, seed, steps)
             save_findings(folder, findings)
-    return [folder / MEASUREMENTS]
+    return folder / MEASUREMENTS
 
 
 def _measure_runs(
@@ -75,37 +89,46 @@ def _measure_runs(
     data: Path | None,
     progress: ProgressCallback,
 ) -> list[Path]:
-    name, needs = experiment.name, experiment.suits or {}
-    suited = [run for run in found.of(MnistSettings.command) if all(run.facts[key] in needs[key] for key in needs)]
-    runs = [run for run in suited if _has_measured(name, run) or _is_trained(run)]
-    if not runs:
-        to_make = OneRun(MnistSettings(preset="plain", bn=True)).remedy(found)
-        raise BadInput(
-            f"Found no finished MNIST run that suits {name} and has its checkpoint. To make one:\n  {to_make}"
-        )
-    if len(runs) < len(suited):
-        left_out = [run.name for run in suited if run not in runs]
-        log.warning("Left out as unfinished, or without a checkpoint: %s.", first_few(left_out))
+    """Measure each suitable run that lacks the experiment's findings, and return the files of all suitable runs."""
+    runs = _runs_to_measure(experiment, found)
     for done, run in enumerate(runs):
-        progress(Progress(name, done, len(runs), "runs"))
-        if not _has_measured(name, run):
-            # The warnings would be about our own network, which users cannot change.
-            about_our_network = warnings.catch_warnings(action="ignore", category=BatchNormWarning)
-            with RunFolder(run.folder).locked(), on_one_thread(), about_our_network:
-                trained = Trained.open(run.folder, data)
-                save_findings(run.folder, [Finding(trained.step, name, *values) for values in measure(trained)])
+        progress(Progress(experiment.name, done, len(runs), "runs"))
+        if experiment.has_measured(run):
+            continue
+        # The warnings would be about our own network, which users cannot change.
+        without_warnings = warnings.catch_warnings(action="ignore", category=BatchNormWarning)
+        with RunFolder(run.folder).locked(), on_one_thread(), without_warnings:
+            trained = Trained.open(run.folder, data)
+            findings = [
+                Finding(trained.step, experiment.name, condition, quantity, value)
+                for condition, quantity, value in measure(trained)
+            ]
+            save_findings(run.folder, findings)
     return [run.folder / MEASUREMENTS for run in runs]
 
 
-def _has_measured(name: str, run: Run) -> bool:
-    return any(finding.experiment == name for finding in run.findings)
+def _runs_to_measure(experiment: Experiment, found: Found) -> list[Run]:
+    """Return the runs that suit the experiment and have its findings or a final checkpoint. Warn of the rest."""
+    suited = [run for run in found.of(MnistSettings.command) if experiment.applies_to(run)]
+    runs = [run for run in suited if experiment.has_measured(run) or _has_final_checkpoint(run)]
+    if not runs:
+        command = OneRun(MnistSettings(preset="plain", bn=True)).remedy(found)
+        raise BadInput(
+            f"Found no finished MNIST run that suits {experiment.name} and has its checkpoint. "
+            f"To make one:\n  {command}"
+        )
+    left_out = [run.name for run in suited if run not in runs]
+    if left_out:
+        log.warning("Left out as unfinished, or without a checkpoint: %s.", first_few(left_out))
+    return runs
 
 
-def _is_trained(run: Run) -> bool:
+def _has_final_checkpoint(run: Run) -> bool:
     return run.status == "finished" and (run.folder / CHECKPOINT).exists()
 
 
 def _open_data(experiment: Experiment, data: Path | None) -> tuple[object, DataRecord]:
+    """Return the photographs or the digits that the experiment trains on, and the record that identifies them."""
     if experiment.on_photographs:
         return open_images(data, InceptionSettings(variant="bn-x5"), usable_cores())
     digits = load_digits(data)

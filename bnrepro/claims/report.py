@@ -24,6 +24,7 @@ from bnrepro.plotting.table import Table
 from bnrepro.runs.descriptions import describe_data
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.groups import group_runs
+from bnrepro.runs.record import RunRecord
 from bnrepro.settings import spell_flags
 
 DEFAULT_REPORT = Path("results/report.html")
@@ -31,6 +32,8 @@ DEFAULT_REPORT = Path("results/report.html")
 
 @dataclass(frozen=True)
 class Report:
+    """The files that a report wrote, and the verdicts and tables in them."""
+
     page: Path
     figures: list[Path]
     judgements: list[Judgement]
@@ -44,12 +47,7 @@ def write_report(found: Found, out: Path | None = None, figures: Path | None = N
     if not (found.runs or found.results):
         raise NothingToDraw("runs to report on", "bnrepro reproduce")
     judgements = verify(found)
-    wanted = {each.name: PlotOptions() for judgement in judgements for each in judgement.claim.figures}
-    wanted["fig1"] = PlotOptions(overlay=True)
-    with without_hints():  # the page itself says what is missing, and how to make it
-        exhibits = {
-            name: shown for name, options in wanted.items() if (shown := _exhibit(name, options, found, figures))
-        }
+    exhibits = _exhibits(judgements, found, figures)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("bnrepro.claims", "."),
         autoescape=True,
@@ -62,7 +60,7 @@ def write_report(found: Found, out: Path | None = None, figures: Path | None = N
         answer_titles=TITLES,
         parts=_parts(judgements),
         exhibits=exhibits,
-        compute=_compute(found),
+        compute=_compute_used(found),
         names=sorted({run.name for run in found.runs}),
         departures=DEPARTURES,
         holm_note=HOLM_NOTE,
@@ -75,19 +73,35 @@ def write_report(found: Found, out: Path | None = None, figures: Path | None = N
 
 
 def _parts(judgements: Sequence[Judgement]) -> dict[str, list[Judgement]]:
-    """Algebra cannot fail as a result can, so the two are never counted together."""
-    exact = [each for each in judgements if each.claim.test.scale == "error"]
-    measured = [each for each in judgements if each.claim.test.scale != "error"]
+    """Sort the claims under the page's headings. Algebra cannot fail as a result can, so it stands apart."""
+    exact = [judgement for judgement in judgements if judgement.claim.test.scale == "error"]
+    measured = [judgement for judgement in judgements if judgement.claim.test.scale != "error"]
     return {
-        "The paper's results": [each for each in measured if each.claim.is_papers_result],
+        "The paper's results": [judgement for judgement in measured if judgement.claim.is_papers_result],
         "The paper's algebra, checked exactly": exact,
-        "Beyond the paper": [each for each in measured if not each.claim.is_papers_result],
+        "Beyond the paper": [judgement for judgement in measured if not judgement.claim.is_papers_result],
     }
+
+
+def _exhibits(judgements: Sequence[Judgement], found: Found, folder: Path | None) -> dict[str, dict[str, Any]]:
+    """Draw each of the claims' figures that the runs allow, and return them by name."""
+    wanted = {}
+    for judgement in judgements:
+        for drawing in judgement.claim.figures:
+            wanted[drawing.name] = PlotOptions()
+    wanted["fig1"] = PlotOptions(overlay=True)
+    exhibits = {}
+    with without_hints():  # the page itself says what is missing, and how to make it
+        for name, options in wanted.items():
+            exhibit = _exhibit(name, options, found, folder)
+            if exhibit is not None:
+                exhibits[name] = exhibit
+    return exhibits
 
 
 @contextmanager
 def without_hints() -> Iterator[None]:
-    """Figures are drawn without saying what they lack."""
+    """Silence the warnings in which figures say what they lack."""
     loggers = [logging.getLogger(f"bnrepro.{name}") for name in ("plotting", "figures", "claims", "race")]
     with ExitStack() as held:
         for logger in loggers:
@@ -97,6 +111,7 @@ def without_hints() -> Iterator[None]:
 
 
 def _exhibit(name: str, options: PlotOptions, found: Found, folder: Path | None) -> dict[str, Any] | None:
+    """Draw one figure, save it in any `folder`, and return what the page shows of it. Without its runs, return None."""
     exhibit: dict[str, Any] = {"command": " ".join(["bnrepro plot", name, *found.search, *spell_flags(options.given)])}
     try:
         drawn = draw(name, found, options)
@@ -107,15 +122,19 @@ def _exhibit(name: str, options: PlotOptions, found: Found, folder: Path | None)
     picture = render(drawn, ".png", options)
     table = table_to_show(drawn)
     if not isinstance(drawn, Table):
-        exhibit |= {"picture": base64.b64encode(picture).decode(), "caption": " ".join(drawn.get_supxlabel().split())}
+        exhibit["picture"] = base64.b64encode(picture).decode()
+        exhibit["caption"] = " ".join(drawn.get_supxlabel().split())
+    if table:
+        exhibit["table"] = table
     if folder:
         save(folder / f"{name}.png", picture)
     if folder and table:
         save(folder / f"{name}.csv", table.csv())
-    return exhibit | ({"table": table} if table else {})
+    return exhibit
 
 
-def _compute(found: Found) -> list[dict[str, Any]]:
+def _compute_used(found: Found) -> list[dict[str, Any]]:
+    """Add up the runs, their steps and their minutes, with a row for each data set."""
     by_data: dict[str, list[Any]] = {}
     for group in group_runs(found.runs):
         by_data.setdefault(describe_data([group]), []).extend(run.record for run in group.runs)
@@ -125,8 +144,13 @@ def _compute(found: Found) -> list[dict[str, Any]]:
             "runs": len(records),
             "steps": sum(record.steps_done for record in records),
             "minutes": sum(record.timings.seconds for record in records) / 60,
-            "hardware": sorted({str(r.execution.get("device_name") or r.hardware.get("processor")) for r in records}),
+            "hardware": sorted({_device_or_processor(record) for record in records}),
             "precision": sorted({str(record.execution.get("precision", "")) for record in records}),
         }
         for data, records in by_data.items()
     ]
+
+
+def _device_or_processor(record: RunRecord) -> str:
+    device = record.execution.get("device_name")
+    return str(device if device else record.hardware.get("processor"))

@@ -1,5 +1,6 @@
 """The suites: make what their claims need, then draw and report."""
 
+import itertools
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -34,17 +35,25 @@ from bnrepro.sweeps.sweep import run_grid
 log = logging.getLogger(__name__)
 
 # Rough costs on one core, for the forecast alone.
-_SECONDS_TO_REPORT, _SECONDS_TO_MEASURE, _SECONDS_TO_EVALUATE = 10, 20, 100
+_SECONDS_TO_REPORT = 10
+_SECONDS_TO_MEASURE = 20
+_SECONDS_TO_EVALUATE = 100
 
 
 def _needs_of(claims: Iterable[Claim]) -> list[Need]:
-    """Each once, in an order in which they can be made. The race is a command of its own."""
-    needs = [need for claim in claims for need in claim.needs if not isinstance(need, Race | OneRun)]
-    return list({need.id: need for need in needs}.values())
+    """List the claims' needs once each, in an order in which they can be made. The race is a command of its own."""
+    by_id = {}
+    for claim in claims:
+        for need in claim.needs:
+            if not isinstance(need, Race | OneRun):
+                by_id[need.id] = need
+    return list(by_id.values())
 
 
 def _on_photographs(need: Need) -> bool:
-    return isinstance(need, Evaluated) or getattr(need, "on_photographs", False)
+    if isinstance(need, Sweep | Experiment):
+        return need.on_photographs
+    return isinstance(need, Evaluated)
 
 
 _ALL = _needs_of(CLAIMS.values())
@@ -52,13 +61,15 @@ SUITES: dict[str, list[Need]] = {
     "fig1": [FIG1],
     "fig3": [FIG3],
     "mnist": [need for need in _ALL if not _on_photographs(need)],
-    "inception": list(filter(_on_photographs, _ALL)),
+    "inception": [need for need in _ALL if _on_photographs(need)],
     "all": _ALL,
 }
 
 
 @dataclass
 class Reproduction:
+    """What a suite had left to do, and what came of it."""
+
     missing: list[str]  # the commands of what was still to do
     seconds: float  # the forecast for those
     report: Report | None = None  # a dry run writes none
@@ -67,6 +78,8 @@ class Reproduction:
 
 @dataclass
 class Suite:
+    """One of SUITES, to be made in the folder `out`."""
+
     name: str
     out: Path
     jobs: int | None = None
@@ -74,18 +87,22 @@ class Suite:
     rehearse: int | None = None  # cuts every sweep to one seed of that many steps, to try the whole path
 
     def __post_init__(self) -> None:
-        self.needs, self.runs = named("suite", self.name, SUITES), self.out / "runs"
+        self.needs = named("suite", self.name, SUITES)
+        self.runs = self.out / "runs"
         if self.data and not any(map(_on_photographs, self.needs)):
             raise BadInput(f"--data is for the photographs of Inception. The {self.name} suite needs none.")
 
     def forecast(self) -> Reproduction:
-        """It downloads nothing, so it knows Inception's runs by their settings alone."""
+        """Say what is missing, and how long it should take.
+
+        It downloads nothing, so it knows Inception's runs by their settings alone.
+        """
         found = find([self.runs]) if self.runs.is_dir() else Found(home=self.runs)
         found.photographs = self.data
         cores = min(self.jobs or default_jobs(), usable_cores())
-        left = {need.remedy(found): self._seconds_left(need, found, cores) for need in self.needs}
-        missing = [command for command, seconds in left.items() if seconds]
-        seconds = _SECONDS_TO_REPORT + sum(left.values())
+        seconds_left = {need.id: self._seconds_left(need, found, cores) for need in self.needs}
+        missing = [need.remedy(found) for need in self.needs if seconds_left[need.id]]
+        seconds = _SECONDS_TO_REPORT + sum(seconds_left.values())
         log.info("The %s suite should take about %s, with %s at a time.", self.name, duration(seconds), cores)
         return Reproduction(missing, seconds)
 
@@ -98,29 +115,41 @@ class Suite:
         return outcome
 
     def _grid(self, sweep: Sweep) -> Grid:
+        """Return the sweep's jobs. A rehearsal has only the first seed's, cut short."""
         grid = sweep.expanded(self.data if sweep.on_photographs else None)
         if not self.rehearse:
             return grid
         first = [job for job in grid.jobs if job.settings.seed == grid.jobs[0].settings.seed]
-        return replace(grid, jobs=[replace(job, settings=job.settings.replace(steps=self.rehearse)) for job in first])
+        shortened = [replace(job, settings=job.settings.replace(steps=self.rehearse)) for job in first]
+        return replace(grid, jobs=shortened)
 
     def _seconds_left(self, need: Need, found: Found, cores: int) -> float:
         sources: list[Run | Result] = [*found.runs, *found.results]
-        findings = [finding for source in sources for finding in source.findings]
         match need:
             case Sweep():
-                earlier = [run for run in found.runs if run.folder.parent == self.runs / need.name]
-                done = {run.settings: run.settings.steps if run.diverged else run.record.steps_done for run in earlier}
-                costs = [_cost(job.settings, done.get(job.settings, 0)) for job in self._grid(need).jobs]
-                return max(*costs, sum(costs) / cores)
+                return self._seconds_to_train(need, found, cores)
             case Experiment():
-                return _SECONDS_TO_MEASURE * all(each.experiment != need.name for each in findings)
+                is_measured = any(need.has_measured(source) for source in sources)
+                return 0 if is_measured else _SECONDS_TO_MEASURE
             case Evaluated():
-                return _SECONDS_TO_EVALUATE * all(f"crops={need.crops} " not in each.condition for each in findings)
-        return 2 * _cost(MnistSettings(), 0) * (not any(run.facts.get("all_layers") for run in found.runs))
+                findings = itertools.chain.from_iterable(source.findings for source in sources)
+                is_evaluated = any(f"crops={need.crops} " in finding.condition for finding in findings)
+                return 0 if is_evaluated else _SECONDS_TO_EVALUATE
+            case _:  # the tracked pair
+                is_tracked = any(run.facts.get("all_layers") for run in found.runs)
+                return 0 if is_tracked else 2 * _cost(MnistSettings(), steps_done=0)
+
+    def _seconds_to_train(self, sweep: Sweep, found: Found, cores: int) -> float:
+        """Estimate what is left of a sweep. It is never less than its longest run."""
+        steps_done = {}
+        for run in found.runs:
+            if run.folder.parent == self.runs / sweep.name:
+                steps_done[run.settings] = run.settings.steps if run.diverged else run.record.steps_done
+        costs = [_cost(job.settings, steps_done.get(job.settings, 0)) for job in self._grid(sweep).jobs]
+        return max(*costs, sum(costs) / cores)
 
     def _make(self, need: Need, progress: ProgressCallback) -> dict[Path, str]:
-        """Returns why any runs failed."""
+        """Train or measure what the need asks for, and return why any runs failed."""
         match need:
             case Sweep():
                 launch = Launch.of("local", self.jobs, None, {})
@@ -128,8 +157,9 @@ class Suite:
             case Experiment():
                 from bnrepro.claims.experiments import run_experiment
 
-                folders = [self.runs / sweep.name for sweep in need.sweeps] or [self.runs]
-                run_experiment(need, folders, (), self.data if need.on_photographs else None, progress, self.rehearse)
+                folders = [self.runs / sweep.name for sweep in need.sweeps] if need.sweeps else [self.runs]
+                data = self.data if need.on_photographs else None
+                run_experiment(need, folders, data=data, progress=progress, rehearse=self.rehearse)
             case Evaluated():
                 self._evaluate(need.crops, progress)
             case TrackedPair():
@@ -138,6 +168,7 @@ class Suite:
         return {}
 
     def _evaluate(self, crops: int, progress: ProgressCallback) -> None:
+        """Evaluate BN-x30's seeds at so many crops, unless their ensemble has been already."""
         from bnrepro.figures.evaluate import evaluate
 
         planned = {task.folder for task in plan(self._grid(INCEPTION), self.runs / INCEPTION.name)}
@@ -150,4 +181,5 @@ class Suite:
 
 
 def _cost(settings: Settings, steps_done: int) -> float:
+    """Estimate the seconds that the rest of a run takes on one core."""
     return (settings.steps - steps_done) * KINDS[settings.command].seconds_a_step * settings.relative_cost

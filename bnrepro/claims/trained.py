@@ -20,12 +20,14 @@ from bnrepro.runs.measurements import Finding
 
 _POPULATION_EXAMPLES = 12_000
 
-# (condition, quantity, value)
+# What an experiment finds in one run, as (condition, quantity, value).
 Values = Iterator[tuple[str, str, float]]
 
 
 @dataclass(frozen=True)
 class Trained:
+    """A finished MNIST run, opened as a torch network beside its images."""
+
     settings: MnistSettings
     step: int
     network: nn.Sequential  # in eval mode
@@ -34,34 +36,39 @@ class Trained:
 
     @classmethod
     def open(cls, folder: Path, data: Path | None = None) -> "Trained":
+        """Load the run's checkpoint, and its images from `data` or else from where it found them."""
         record, step, state = RunFolder(folder).read_trained()
-        assert isinstance(record.settings, MnistSettings)
-        digits = load_digits(data or (Path(record.data.path) if record.data.path else None))
-        if (
-            digits.ordered_for(record.settings.train_size, record.settings.holdout).fingerprint
-            != record.data.fingerprint
-        ):
+        settings = record.settings
+        assert isinstance(settings, MnistSettings)
+        if data is None and record.data.path:
+            data = Path(record.data.path)
+        digits = load_digits(data)
+        fingerprint = digits.ordered_for(settings.train_size, settings.holdout).fingerprint
+        if fingerprint != record.data.fingerprint:
             raise BadInput(f"{folder} was trained on other images. Give its own, {record.data.name}, as --data.")
-        return cls(
-            record.settings,
-            step,
-            build_network(record.settings, state, readable_bn=True).eval(),
-            *choose_images(record.settings, digits),
-        )
+        network = build_network(settings, state, readable_bn=True).eval()
+        train, test = choose_images(settings, digits)
+        return cls(settings, step, network, train, test)
 
     def training_batches(self) -> Iterator[Tensor]:
-        """Shuffled, full and of the run's own size, as Algorithm 2 asks."""
+        """Yield batches of training images as Algorithm 2 asks: shuffled, full and of the run's own size."""
         order = BatchOrder(len(self.train), self.settings.batch_size, self.settings.seed)
-        count = min(order.steps_an_epoch, max(1, _POPULATION_EXAMPLES // order.batch_size))
-        return (as_tensors(self.train[members])[0] for members in order.batches(0, count))
+        enough_batches = max(1, _POPULATION_EXAMPLES // order.batch_size)
+        for members in order.batches(0, min(order.steps_an_epoch, enough_batches)):
+            images, _labels = as_tensors(self.train[members])
+            yield images
 
 
 @torch.no_grad()
 def accuracy(network: nn.Module, images: Tensor, labels: Tensor) -> float:
-    return float((network(images).argmax(dim=1) == labels).double().mean())
+    """Return the share of the images that the network, in the mode that it is in, classifies correctly."""
+    predictions = network(images).argmax(dim=1)
+    return float((predictions == labels).double().mean())
 
 
 class OwnNetworks(NamedTuple):
+    """The code of an experiment that trains its own networks. `findings` is called for each network and seed."""
+
     findings: Callable[[Any, str, int, int], Iterator[Finding]]  # of (images, network, seed, steps)
     networks: Sequence[str]
     steps: int

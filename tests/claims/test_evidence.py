@@ -121,7 +121,7 @@ def test_default_runs_decide_and_plain_ones_are_their_control():
     pairs(RUNS / "default")
     (judgement,) = verify(find(), ["mnist-higher"])
     assert (judgement.reading.verdict, judgement.reading.settings) == ("holds", "preset=paper steps=500")
-    assert judgement.controls[0].settings.startswith("preset=plain")
+    assert judgement.control("plain").settings.startswith("preset=plain")
 
 
 def test_copies_from_another_cpu_may_differ_by_rounding():

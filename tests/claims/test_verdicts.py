@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -54,6 +55,15 @@ def test_with_no_runs_every_claim_says_what_to_run():
     judgements = [judgement.as_json() for judgement in verify(find())]
     assert len(judgements) == len(CLAIMS)
     assert all(each["verdict"] == "not-run" and each["command"].startswith("bnrepro ") for each in judgements)
+
+
+def test_every_control_has_a_dashed_id_that_is_unique_within_its_claim():
+    for judgement in verify(find()):
+        ids = [control.id for control in judgement.claim.controls]
+        assert all(re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", control_id) for control_id in ids), judgement.claim.id
+        assert len(set(ids)) == len(ids), judgement.claim.id
+        assert [control["id"] for control in judgement.as_json()["controls"]] == ids
+        assert [judgement.control(control_id).test.id for control_id in ids] == ids
 
 
 def rising(arrives, top=0.95):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bnrepro.claims.inception.sweeps import INCEPTION, UNDONE_CHANGES, UndoneChange
-from bnrepro.claims.measures import per_seed
+from bnrepro.claims.measures import gain
 from bnrepro.figures.steps_table import choose_target
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.plotting import style
@@ -41,8 +41,8 @@ _COLUMNS = [
 ]
 
 
-class Worth(NamedTuple):
-    """Of one change: BN-x5 against the same network with that change undone."""
+class ChangeWorth(NamedTuple):
+    """What one change is worth: BN-x5 against the same network with that change undone."""
 
     change: UndoneChange
     speed_up: SpeedUp
@@ -50,9 +50,12 @@ class Worth(NamedTuple):
 
     @property
     def gain(self) -> tuple[float, float | None, float | None]:
-        """The mean, and its interval if there are enough seeds."""
-        low, high = t_interval(self.gains) if len(self.gains) >= FEWEST_SEEDS else (None, None)
-        return float(self.gains.mean()), low, high
+        """The mean gain, and the ends of its interval if there are enough seeds."""
+        mean = float(self.gains.mean())
+        if len(self.gains) < FEWEST_SEEDS:
+            return mean, None, None
+        low, high = t_interval(self.gains)
+        return mean, low, high
 
 
 @figure(
@@ -62,64 +65,81 @@ class Worth(NamedTuple):
     needs=[INCEPTION, *(change.sweep for change in UNDONE_CHANGES)],
 )
 def changes_figure(found: Found, options: PlotOptions) -> Drawn:
+    """Draw a row for each change, with the speed and the accuracy that it gains."""
     groups = logged(found.of(InceptionSettings.command))
     chosen = group_of_each_variant(groups, ["inception", "bn-x5"])
     target = choose_target(chosen, options.target)
     if "bn-x5" not in chosen or target is None:
         raise NothingToDraw("runs of BN-x5 and of Inception, which sets the target")
-    worths = [worth for change in UNDONE_CHANGES if (worth := _worth(change, chosen["bn-x5"], groups, target.accuracy))]
+    bn_x5 = chosen["bn-x5"]
+    worths = []
+    for change in UNDONE_CHANGES:
+        worth = _worth(change, bn_x5, groups, target.accuracy)
+        if worth is not None:
+            worths.append(worth)
     if not worths:
         raise NothingToDraw("runs of BN-x5 with a change undone")
-    drawn = [worth.change for worth in worths]
-    if missing := [change for change in UNDONE_CHANGES if change not in drawn]:
-        commands = "".join(f"\n  {change.sweep.remedy(found)}" for change in missing)
-        log.warning("Drawn without %s of the changes. To add them:%s", len(missing), commands)
+    _warn_of_missing_changes(worths, found)
 
     chart = style.new_figure(options, 10, 2.2 + 0.35 * len(worths))
     by_steps, by_accuracy = chart.subplots(1, 2, sharey=True)
     for place, worth in enumerate(worths):
         _draw_estimate(by_steps, place, *worth.speed_up.estimate)
         _draw_estimate(by_accuracy, place, *worth.gain)
-    by_steps.set_yticks(range(len(worths)), [change.title for change in drawn])
+    by_steps.set_yticks(range(len(worths)), [worth.change.title for worth in worths])
     by_steps.set(xlabel="Steps without the change / steps with it", xlim=(0, None), ylim=(len(worths) - 0.5, -0.5))
     by_accuracy.set_xlabel("Points of best accuracy that the change gains")
     by_steps.axvline(1, color=style.BLACK, linewidth=0.8)
     by_accuracy.axvline(0, color=style.BLACK, linewidth=0.8)
 
-    sentences = [
-        f"{describe_data([chosen['bn-x5']])}. The target is {target.accuracy:.1%}.",
-        "Each row compares BN-x5 with itself, with that one change undone. Intervals are 95%, over the seeds.",
-        *(note for worth in worths for note in worth.speed_up.notes_on_misses),
-    ]
-    if any(change.setting == "lrn" for change in drawn):
-        sentences.append("LRN is expected to do nothing after BN, whose outputs are too small for it to act on.")
-    caption = " ".join(dict.fromkeys(sentences))
+    caption = _caption(worths, bn_x5, target.accuracy)
     chart.table = Table("BN-x5's changes", _COLUMNS, [_table_row(worth) for worth in worths], caption)
     chart.prints_table = True
     return style.add_caption(chart, options, caption)
 
 
-def _worth(change: UndoneChange, bn_x5: Group, groups: list[Group], target: float) -> Worth | None:
-    """None if no group differs from BN-x5 in this change alone, or if the two cannot be compared."""
+def _worth(change: UndoneChange, bn_x5: Group, groups: list[Group], target: float) -> ChangeWorth | None:
+    """Compare BN-x5 with the group that lacks only this change. Return None if there is none, or that fails."""
     undone = bn_x5.settings.replace(**{change.setting: change.undone_value(bn_x5.facts)})
     without = next((group for group in groups if group.has(undone, bn_x5.facts["fingerprint"])), None)
     if without is None or without is bn_x5:
         return None
     try:
-        accuracies = per_seed([without, bn_x5], best_accuracy).values
-        return Worth(change, speed_up(without, bn_x5, target), 100 * (accuracies[:, 1] - accuracies[:, 0]))
+        gains = 100 * gain([without, bn_x5], best_accuracy).values
+        return ChangeWorth(change, speed_up(without, bn_x5, target), gains)
     except (Undecided, NotRun) as reason:
         log.warning("Left out: %s. %s", change.title, reason)
         return None
 
 
+def _warn_of_missing_changes(worths: list[ChangeWorth], found: Found) -> None:
+    drawn = [worth.change for worth in worths]
+    missing = [change for change in UNDONE_CHANGES if change not in drawn]
+    if missing:
+        commands = "".join(f"\n  {change.sweep.remedy(found)}" for change in missing)
+        log.warning("Drawn without %s of the changes. To add them:%s", len(missing), commands)
+
+
+def _caption(worths: list[ChangeWorth], bn_x5: Group, target: float) -> str:
+    sentences = [
+        f"{describe_data([bn_x5])}. The target is {target:.1%}.",
+        "Each row compares BN-x5 with itself, with that one change undone. Intervals are 95%, over the seeds.",
+    ]
+    for worth in worths:
+        sentences += worth.speed_up.notes_on_misses
+    if any(worth.change.setting == "lrn" for worth in worths):
+        sentences.append("LRN is expected to do nothing after BN, whose outputs are too small for it to act on.")
+    return " ".join(dict.fromkeys(sentences))  # each sentence once
+
+
 def _draw_estimate(axes: style.Panel, place: int, estimate: float, low: float | None, high: float | None) -> None:
+    """Draw a dot in the row `place`, on a bar for its interval if it has one."""
     if low is not None and high is not None:
         axes.plot([low, high], [place, place], color=style.BLUE, linewidth=1.2)
     axes.plot(estimate, place, "o", color=style.BLUE)
 
 
-def _table_row(worth: Worth) -> list[str | float | None]:
+def _table_row(worth: ChangeWorth) -> list[str | float | None]:
     compared = worth.speed_up
     return [
         worth.change.title,

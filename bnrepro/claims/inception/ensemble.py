@@ -18,7 +18,7 @@ FIGURE_4_IMAGES = 1000
 
 @dataclass(frozen=True)
 class Evaluated:
-    """The seeds of BN-x30, one by one and as an ensemble."""
+    """The need for an evaluation of BN-x30's seeds at so many crops, one by one and as an ensemble."""
 
     crops: int
 
@@ -31,56 +31,75 @@ class Evaluated:
         return f"bnrepro evaluate {members} --limit {FIGURE_4_IMAGES} --crops {self.crops}"
 
 
-_EVALUATE: list[Need] = [INCEPTION, *map(Evaluated, (1, 10, 144))]
+_EVALUATIONS: list[Need] = [INCEPTION, Evaluated(crops=1), Evaluated(crops=10), Evaluated(crops=144)]
 
 
-def _evaluated(evidence: Evidence, *crops: int) -> Comparison:
+def _comparison(evidence: Evidence) -> Comparison:
     comparison = best_comparison(evidence.found)
-    if comparison is None or not comparison.single.keys() >= set(crops):
+    if comparison is None:
         raise NotRun
     return comparison
 
 
-def _multicrop(evidence: Evidence) -> Sample:
-    comparison = _evaluated(evidence, 1, 144)
-    one, many = comparison.mean_correct(1), comparison.mean_correct(144)
-    ours = f"Top-1 error: {1 - one.mean():.1%} with one crop and {1 - many.mean():.1%} with 144."
-    return Sample(many - one, comparison.groups, ours, paired_on="images")
-
-
-def _ensemble(evidence: Evidence) -> Sample:
-    comparison = _evaluated(evidence)
-    shared = comparison.single.keys() & comparison.ensemble.keys()
-    if not shared:
+def _gain_from_crops(evidence: Evidence) -> Sample:
+    """Return, for each image, the share of members that are right with 144 crops minus that with one."""
+    comparison = _comparison(evidence)
+    if 1 not in comparison.single or 144 not in comparison.single:
         raise NotRun
-    crops = max(shared)
-    alone, together = comparison.mean_correct(crops), comparison.ensemble[crops].correct
+    one_crop = comparison.mean_correct(1)
+    many_crops = comparison.mean_correct(144)
+    ours = f"Top-1 error: {1 - one_crop.mean():.1%} with one crop and {1 - many_crops.mean():.1%} with 144."
+    return Sample(many_crops - one_crop, comparison.groups, ours, paired_on="images")
+
+
+def _gain_from_ensemble(evidence: Evidence) -> Sample:
+    """Return, for each image, whether the ensemble is right minus the share of its members that are."""
+    comparison = _comparison(evidence)
+    shared_crops = comparison.single.keys() & comparison.ensemble.keys()
+    if not shared_crops:
+        raise NotRun
+    crops = max(shared_crops)
+    members = comparison.mean_correct(crops)
+    ensemble = comparison.ensemble[crops].correct
     ours = (
-        f"Top-1 error at {crops} crops: {1 - alone.mean():.1%} for a member and "
-        f"{1 - together.mean():.1%} for the {len(comparison.members)} together."
+        f"Top-1 error at {crops} crops: {1 - members.mean():.1%} for a member and "
+        f"{1 - ensemble.mean():.1%} for the {len(comparison.members)} together."
     )
-    return Sample(together - alone, comparison.groups, ours, paired_on="images")
+    return Sample(ensemble - members, comparison.groups, ours, paired_on="images")
 
 
 def _published_errors(*rows: str) -> str:
+    """Quote these rows of the paper's Figure 4."""
     errors = (f"{row} {paper.as_printed(paper.FIGURE_4[row].top1_error)}" for row in rows)
     return f"Top-1 error: {'; '.join(errors)}."
 
 
 CLAIMS: list[Claim] = [
     Claim(
-        "multicrop",
-        "4.2.3",
-        "Averaging over 144 crops lowers the error.",
-        Test("Top-1 accuracy with 144 crops minus with one", _multicrop, "points", 0, _EVALUATE),
+        id="multicrop",
+        section="4.2.3",
+        says="Averaging over 144 crops lowers the error.",
+        test=Test(
+            "Top-1 accuracy with 144 crops minus with one",
+            _gain_from_crops,
+            scale="points",
+            effect=0,
+            needs=_EVALUATIONS,
+        ),
         paper=_published_errors("single crop", "multicrop"),
         figures=[fig4_figure],
     ),
     Claim(
-        "ensemble",
-        "4.2.3",
-        "An ensemble lowers the error further.",
-        Test("The ensemble's top-1 accuracy minus its members' mean", _ensemble, "points", 0, _EVALUATE),
+        id="ensemble",
+        section="4.2.3",
+        says="An ensemble lowers the error further.",
+        test=Test(
+            "The ensemble's top-1 accuracy minus its members' mean",
+            _gain_from_ensemble,
+            scale="points",
+            effect=0,
+            needs=_EVALUATIONS,
+        ),
         paper=_published_errors("multicrop", "ensemble"),
         figures=[fig4_figure],
     ),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from statistics import geometric_mean
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -34,44 +35,57 @@ NETWORKS = {
 }
 _EARLY_STEPS = (0, 10, 100)
 
-Blocks = dict[str, list[Tensor]]
+
+class StepSnapshot(NamedTuple):
+    """The convolutions' weights just after a step, while they still hold its gradients."""
+
+    step: int
+    weights_by_block: dict[str, list[Tensor]]  # the stem, and each module
+    norms_before: dict[Tensor, float]  # of each weight, before the step
 
 
-def _steps_to_look_at(
-    images: ImageSet, network: str, seed: int, last: int
-) -> Iterator[tuple[int, Blocks, dict[Tensor, float]]]:
-    """Just after each: the convolutions' weights in the stem and in each module, and their norms before that step."""
-    settings, done = NETWORKS[network].replace(seed=seed), 0
+def _snapshots(images: ImageSet, network: str, seed: int, last_step: int) -> Iterator[StepSnapshot]:
+    """Train one of NETWORKS, and pause after a few early steps and after the last."""
+    settings = NETWORKS[network].replace(seed=seed)
     backend = choose_backend(Execution(device="cpu", precision="fp32", threads=1), settings)
+    early_steps = [step for step in _EARLY_STEPS if step < last_step]
     with closing(InceptionTrainer(settings, images, backend, ProcessGroup())) as trainer:
-        body = trainer.network.get_submodule("body").named_children()
-        blocks: Blocks = {name: [layer.weight for _, layer in weighted_layers(block)] for name, block in body}
-        for step in (*(early for early in _EARLY_STEPS if early < last), last):
-            if step > done:
-                trainer.advance(done, step - done)
-            norms = {weight: weight.norm().item() for weights in blocks.values() for weight in weights}
+        weights_by_block: dict[str, list[Tensor]] = {}
+        all_weights = []
+        for name, block in trainer.network.get_submodule("body").named_children():
+            weights_by_block[name] = [layer.weight for _, layer in weighted_layers(block)]
+            all_weights += weights_by_block[name]
+
+        steps_done = 0
+        for step in [*early_steps, last_step]:
+            if step > steps_done:
+                trainer.advance(steps_done, step - steps_done)
+            norms_before = {weight: weight.norm().item() for weight in all_weights}
             trainer.advance(step, 1)
-            done = step + 1
-            yield step, blocks, norms
+            steps_done = step + 1
+            yield StepSnapshot(step, weights_by_block, norms_before)
 
 
 def gradient_ratio(images: ImageSet, network: str, seed: int, steps: int) -> Iterator[Finding]:
-    """A step changes weights W by about lr * |gradient| / |W| of their size. This is that ratio."""
-    for step, blocks, norms in _steps_to_look_at(images, network, seed, steps):
-        for name, weights in blocks.items():
-            ratios = (weight.grad.norm().item() / norms[weight] for weight in weights if weight.grad is not None)
-            yield Finding(step, "gradient-ratio", f"{network} seed={seed}", name, geometric_mean(ratios))
+    """Measure |gradient| / |W| of the weights W, as a geometric mean in each block.
+
+    A step changes the weights by about the rate times this share of their size.
+    """
+    for step, weights_by_block, norms_before in _snapshots(images, network, seed, steps):
+        for block, weights in weights_by_block.items():
+            ratios = [weight.grad.norm().item() / norms_before[weight] for weight in weights if weight.grad is not None]
+            yield Finding(step, "gradient-ratio", f"{network} seed={seed}", block, geometric_mean(ratios))
 
 
 def weight_norms(images: ImageSet, network: str, seed: int, steps: int) -> Iterator[Finding]:
-    for step, blocks, norms in _steps_to_look_at(images, network, seed, steps):
-        for name, weights in blocks.items():
-            yield Finding(
-                step, "weight-norms", f"{network} seed={seed}", name, geometric_mean(map(norms.__getitem__, weights))
-            )
+    """Measure the weights' norms, as a geometric mean in each block."""
+    for step, weights_by_block, norms_before in _snapshots(images, network, seed, steps):
+        for block, weights in weights_by_block.items():
+            norms = [norms_before[weight] for weight in weights]
+            yield Finding(step, "weight-norms", f"{network} seed={seed}", block, geometric_mean(norms))
 
 
 MEASURES: dict[str, Measure] = {
-    "gradient-ratio": OwnNetworks(gradient_ratio, ("bn", "bn-sigmoid"), 1000),
-    "weight-norms": OwnNetworks(weight_norms, tuple(NETWORKS), 500),
+    "gradient-ratio": OwnNetworks(gradient_ratio, networks=("bn", "bn-sigmoid"), steps=1000),
+    "weight-norms": OwnNetworks(weight_norms, networks=tuple(NETWORKS), steps=500),
 }

@@ -44,7 +44,7 @@ _A_STALE_PAIR = [
 
 
 @dataclass(frozen=True)
-class Setup:
+class StalenessSetup:
     """The variants that were trained at one staleness, from one base rate."""
 
     groups: Mapping[str, Group]  # by variant
@@ -59,48 +59,49 @@ class Setup:
         return self.inception.facts["staleness"]
 
 
-def find_setups(groups: Sequence[Group]) -> list[Setup]:
-    """One for each staleness at which Inception was trained, from the lowest, and then the control if it was run."""
+def find_setups(groups: Sequence[Group]) -> list[StalenessSetup]:
+    """Return a setup for each staleness at which Inception was trained, from the lowest, and then the control."""
     finals = [group for group in groups if not group.facts["holdout"]]
     levels = sorted({group.facts["staleness"] for group in finals if group.variant == "inception"})
     stale = [_setup_at(level, finals) for level in levels if level > 0]
     if not stale:
         return []
     control = _control_of(stale[-1], finals)
-    in_control = list(control.values())
-    others = [group for group in finals if group not in in_control and group.is_current]
-    synchronous = _setup_at(0, others)
-    setups = [setup for setup in (synchronous, *stale, Setup(control, is_control=True)) if "inception" in setup.groups]
-    if len({setup.inception.facts["fingerprint"] for setup in setups}) > 1:
-        raise ask_to_choose("Inception", [setup.inception for setup in setups], ["staleness"])
+    outside_control = [group for group in finals if group not in control.groups.values() and group.is_current]
+    synchronous = _setup_at(0, outside_control)
+    setups = [setup for setup in (synchronous, *stale, control) if "inception" in setup.groups]
+    inceptions = [setup.inception for setup in setups]
+    if len({group.facts["fingerprint"] for group in inceptions}) > 1:
+        raise ask_to_choose("Inception", inceptions, ["staleness"])
     return setups
 
 
-def _setup_at(staleness: int, groups: Sequence[Group]) -> Setup:
+def _setup_at(staleness: int, groups: Sequence[Group]) -> StalenessSetup:
     at_level = [group for group in groups if group.facts["staleness"] == staleness]
-    return Setup(group_of_each_variant(at_level, list(paper.FIGURE_3)))
+    return StalenessSetup(group_of_each_variant(at_level, list(paper.FIGURE_3)))
 
 
-def _control_of(stale: Setup, groups: Sequence[Group]) -> dict[str, Group]:
-    """By variant, the groups that differ from the stale ones only in being synchronous."""
+def _control_of(stale: StalenessSetup, groups: Sequence[Group]) -> StalenessSetup:
+    """Return the setup whose groups differ from the stale ones only in being synchronous."""
     control = {}
     for variant, stale_group in stale.groups.items():
         synchronous = stale_group.settings.replace(staleness=0)
         for group in groups:
             if group.has(synchronous, stale_group.facts["fingerprint"]):
                 control[variant] = group
-    return control
+    return StalenessSetup(control, is_control=True)
 
 
-def common_target(groups: Sequence[Group], setups: Sequence[Setup]) -> Target:
-    """One target for every staleness. Where trials on held-out images chose the rates, they set it too."""
+def common_target(groups: Sequence[Group], setups: Sequence[StalenessSetup]) -> Target:
+    """Choose one target for every staleness. Where trials on held-out images chose the rates, they set it too."""
     fingerprint = setups[0].inception.facts["fingerprint"]
     best_trial: dict[int, float] = {}  # by staleness
     for group in groups:
         staleness = group.facts["staleness"]
         is_trial = group.variant == "inception" and group.facts["holdout"] and staleness > 0
         if is_trial and group.facts["fingerprint"] == fingerprint:
-            best_trial[staleness] = max(best_trial.get(staleness, 0.0), *map(best_accuracy, group.runs))
+            best_in_group = max(best_accuracy(run) for run in group.runs)
+            best_trial[staleness] = max(best_trial.get(staleness, 0.0), best_in_group)
     if best_trial:
         return Target(min(best_trial.values()) - TARGET_MARGIN, "a point under the weakest of the winning trials")
     lowest = min(fair_target(counted_runs(setup.inception)) for setup in setups)
@@ -109,24 +110,36 @@ def common_target(groups: Sequence[Group], setups: Sequence[Setup]) -> Target:
 
 @figure("staleness", "BN's lead, against how late the gradients come.", takes=("target",), needs=_A_STALE_PAIR)
 def staleness_figure(found: Found, options: PlotOptions) -> Drawn:
+    """Draw each variant's speed-up over Inception against the staleness, with the control as a hollow square."""
     groups = logged(found.of(InceptionSettings.command))
     setups = find_setups(groups)
     if not setups:
         raise NothingToDraw("runs of Inception with --staleness")
     target = Target(options.target, "the one that was asked for") if options.target else common_target(groups, setups)
-    leads = [(setup, lead) for setup in setups for lead in _leads(setup, target.accuracy)]
+    leads: list[tuple[StalenessSetup, SpeedUp]] = []
+    for setup in setups:
+        leads += [(setup, lead) for lead in _leads(setup, target.accuracy)]
     if not leads:
         raise NothingToDraw("variant with BN to compare with Inception at the same --staleness")
 
     chart = style.new_figure(options, 8.5, 4.8)
     axes = chart.subplots()
     for variant in paper.FIGURE_3:
-        _draw_leads(axes, variant, [(setup, lead) for setup, lead in leads if lead.contender.variant == variant])
+        of_variant = [(setup, lead) for setup, lead in leads if lead.contender.variant == variant]
+        _draw_leads(axes, variant, of_variant)
     axes.axhline(1, color=style.BLACK, linewidth=0.8)
     axes.set_xticks(sorted({setup.staleness for setup in setups}))
     axes.set(xlabel="Staleness, in updates", ylabel="Inception's steps / the variant's", ylim=(0, None))
     chart.legend(loc="outside right upper")
 
+    caption = _caption(setups, leads, target)
+    rows = [_table_row(setup, lead) for setup, lead in leads]
+    chart.table = Table("BN's lead, by staleness", _COLUMNS, rows, caption)
+    chart.prints_table = True
+    return style.add_caption(chart, options, caption)
+
+
+def _caption(setups: Sequence[StalenessSetup], leads: Sequence[tuple[StalenessSetup, SpeedUp]], target: Target) -> str:
     sentences = [
         f"{describe_data([setup.inception for setup in setups])}.",
         f"The target is {target.accuracy:.1%}, {target.origin}. Bars are 95% intervals over the seeds.",
@@ -134,14 +147,13 @@ def staleness_figure(found: Found, options: PlotOptions) -> Drawn:
     ]
     if any(setup.is_control for setup, _ in leads):
         sentences.append("The control is synchronous, with the rates and schedules of the stalest runs.")
-    sentences += [note for _, lead in leads for note in lead.notes_on_misses]
-    caption = " ".join(dict.fromkeys(sentences))
-    chart.table = Table("BN's lead, by staleness", _COLUMNS, [_table_row(*pair) for pair in leads], caption)
-    chart.prints_table = True
-    return style.add_caption(chart, options, caption)
+    for _, lead in leads:
+        sentences += lead.notes_on_misses
+    return " ".join(dict.fromkeys(sentences))  # each sentence once
 
 
-def _leads(setup: Setup, target: float) -> list[SpeedUp]:
+def _leads(setup: StalenessSetup, target: float) -> list[SpeedUp]:
+    """Return each variant's speed-up over the setup's Inception. Warn of any that cannot be compared."""
     leads = []
     for variant, group in setup.groups.items():
         if variant == "inception":
@@ -153,21 +165,22 @@ def _leads(setup: Setup, target: float) -> list[SpeedUp]:
     return leads
 
 
-def _draw_leads(axes: style.Panel, variant: str, leads: Sequence[tuple[Setup, SpeedUp]]) -> None:
+def _draw_leads(axes: style.Panel, variant: str, leads: Sequence[tuple[StalenessSetup, SpeedUp]]) -> None:
+    """Draw one variant's line over the staleness, the bars of its intervals, and its control."""
     title = paper.VARIANT_TITLES[variant]
     line = style.variant_line(variant)
-    on_line = {setup.staleness: lead.estimate.ratio for setup, lead in leads if not setup.is_control}
-    if on_line:
-        axes.plot(list(on_line), list(on_line.values()), marker="o", label=title, **line)
+    by_staleness = {setup.staleness: lead.estimate.ratio for setup, lead in leads if not setup.is_control}
+    if by_staleness:
+        axes.plot(list(by_staleness), list(by_staleness.values()), marker="o", label=title, **line)
     for setup, lead in leads:
         ratio, low, high = lead.estimate
         if low is not None and high is not None:
-            axes.plot([setup.staleness] * 2, [low, high], color=line["color"], linewidth=1, alpha=0.6)
+            axes.plot([setup.staleness, setup.staleness], [low, high], color=line["color"], linewidth=1, alpha=0.6)
         if setup.is_control:
             axes.plot(0, ratio, "s", color=line["color"], markerfacecolor="white", label=f"{title}, the control")
 
 
-def _table_row(setup: Setup, lead: SpeedUp) -> list[str | float | None]:
+def _table_row(setup: StalenessSetup, lead: SpeedUp) -> list[str | float | None]:
     return [
         f"{lead.contender.title}, the control" if setup.is_control else lead.contender.title,
         setup.staleness,

@@ -12,7 +12,7 @@ _THREE_SEEDS = {"seed": range(3)}
 
 
 def _sweep(name: str, purpose: str, grid: Mapping[str, Sequence[Any]], **settings: Any) -> Sweep:
-    """In fp32, which every machine has."""
+    """Declare a sweep of Inception in fp32, which every machine has."""
     return Sweep(name, purpose, settings | {"precision": "fp32"}, grid, InceptionSettings.command)
 
 
@@ -55,13 +55,15 @@ class UndoneChange(NamedTuple):
     sweep: Sweep
 
     def undone_value(self, bn_x5: Mapping[str, Any]) -> Any:
-        """Inception's value of the setting, beside a BN-x5 with these settings."""
+        """Return the value that the setting has in Inception, beside a BN-x5 with these settings."""
         if self.setting == "lr":
-            return float(f"{bn_x5['lr'] / RATE_MULTIPLES['bn-x5']:.12g}")
+            base_rate = bn_x5["lr"] / RATE_MULTIPLES["bn-x5"]
+            return float(f"{base_rate:.12g}")  # without the division's rounding error, so that it equals a run's
         return VARIANTS["inception"][self.setting]
 
 
 def _undone(title: str, setting: str, name: str) -> UndoneChange:
+    """Declare a change with its sweep, `undo-NAME`, in which BN-x5 has Inception's value of the setting."""
     inception = VARIANTS["inception"] | PRESETS["small"]
     purpose = f"BN-x5 with Inception's {name.replace('-', ' ')}."
     sweep = _sweep(f"undo-{name}", purpose, _THREE_SEEDS, variant="bn-x5", **{setting: inception[setting]})
@@ -69,11 +71,11 @@ def _undone(title: str, setting: str, name: str) -> UndoneChange:
 
 
 UNDONE_CHANGES = [
-    _undone("Five times the rate", "lr", "rate"),
-    _undone("No dropout", "dropout", "dropout"),
-    _undone("Less weight decay", "weight_decay", "weight-decay"),
-    _undone("Faster decay of the rate", "fast_decay", "schedule"),
-    _undone("No LRN", "lrn", "lrn"),
-    UndoneChange("Thorough shuffling", "thorough_shuffle", INCEPTION_SHUFFLING),
-    _undone("Less distortion", "distortion", "distortion"),
+    _undone("Five times the rate", setting="lr", name="rate"),
+    _undone("No dropout", setting="dropout", name="dropout"),
+    _undone("Less weight decay", setting="weight_decay", name="weight-decay"),
+    _undone("Faster decay of the rate", setting="fast_decay", name="schedule"),
+    _undone("No LRN", setting="lrn", name="lrn"),
+    UndoneChange("Thorough shuffling", setting="thorough_shuffle", sweep=INCEPTION_SHUFFLING),
+    _undone("Less distortion", setting="distortion", name="distortion"),
 ]

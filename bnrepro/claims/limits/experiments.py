@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -14,28 +15,35 @@ from bnrepro.errors import BadInput
 from bnrepro.models.mnist.network import as_tensors
 from bnrepro.models.mnist.trainer import batch_order
 
-_FLIPPED = 0.1
-_algorithm_2 = partial(with_population_statistics, layers="*")  # whether it helps is what these experiments measure
+_FLIPPED_SHARE = 0.1  # of a speckled image's pixels
+# On every layer, since whether it helps is what these experiments measure.
+_algorithm_2 = partial(with_population_statistics, layers="*")
 
 
 def moving_average(trained: Trained) -> Values:
-    test = as_tensors(trained.test)
-    yield "stats=moving", "accuracy", accuracy(trained.network, *test)
-    population = _algorithm_2(trained.network, trained.training_batches())
-    yield "stats=population", "accuracy", accuracy(population, *test)
+    """Measure the test accuracy with the run's moving averages, and with Algorithm 2's statistics."""
+    images, labels = as_tensors(trained.test)
+    yield "stats=moving", "accuracy", accuracy(trained.network, images, labels)
+    with_population = _algorithm_2(trained.network, trained.training_batches())
+    yield "stats=population", "accuracy", accuracy(with_population, images, labels)
 
 
 def own_batch(trained: Trained) -> Values:
-    """Test batches made up like the training batches: each image alone, and with its batch's statistics."""
-    settings = trained.settings
-    members = batch_order(settings, trained.test).batches(0, max(1, len(trained.test) // settings.batch_size))
-    batches = [as_tensors(trained.test[each]) for each in members]
-    for condition, network in (("alone", trained.network), ("in-batch", copy.deepcopy(trained.network).train())):
-        yield condition, "accuracy", sum(accuracy(network, *batch) for batch in batches) / len(batches)
+    """Measure the accuracy in test batches that are made up like the training batches.
+
+    It is taken for each image alone, and with the statistics of its batch.
+    """
+    order = batch_order(trained.settings, trained.test)
+    batch_count = max(1, len(trained.test) // trained.settings.batch_size)
+    batches = [as_tensors(trained.test[members]) for members in order.batches(0, batch_count)]
+    networks = {"alone": trained.network, "in-batch": copy.deepcopy(trained.network).train()}
+    for condition, network in networks.items():
+        accuracies = [accuracy(network, images, labels) for images, labels in batches]
+        yield condition, "accuracy", sum(accuracies) / len(batches)
 
 
 def thickened(images: Tensor, _random: torch.Generator) -> Tensor:
-    """Every stroke grows by a pixel on each side."""
+    """Grow every stroke by a pixel on each side."""
     side = math.isqrt(images.shape[1])
     if side * side != images.shape[1]:
         raise BadInput("The adaptation experiment needs square images.")
@@ -43,19 +51,26 @@ def thickened(images: Tensor, _random: torch.Generator) -> Tensor:
 
 
 def speckled(images: Tensor, random: torch.Generator) -> Tensor:
-    return torch.where(torch.rand(images.shape, generator=random) < _FLIPPED, 1 - images, images)
+    """Flip a random tenth of the pixels."""
+    is_flipped = torch.rand(images.shape, generator=random) < _FLIPPED_SHARE
+    return torch.where(is_flipped, 1 - images, images)
 
 
 def adaptation(trained: Trained) -> Values:
-    """The new statistics come from shifted training images without their labels. No weight changes."""
+    """Measure the accuracy on shifted test images, before and after the statistics are recomputed.
+
+    The new statistics come from shifted training images without their labels. No weight changes.
+    """
     images, labels = as_tensors(trained.test)
     original = _algorithm_2(trained.network, trained.training_batches())
-    for shift in (thickened, speckled):
+    shifts: dict[str, Callable[[Tensor, torch.Generator], Tensor]] = {"thickened": thickened, "speckled": speckled}
+    for name, shift in shifts.items():
         random = torch.Generator().manual_seed(trained.settings.seed)
-        shifted = shift(images, random)
-        adapted = _algorithm_2(original, (shift(batch, random) for batch in trained.training_batches()))
-        yield f"{shift.__name__} stats=original", "accuracy", accuracy(original, shifted, labels)
-        yield f"{shift.__name__} stats=recomputed", "accuracy", accuracy(adapted, shifted, labels)
+        shifted_images = shift(images, random)
+        shifted_batches = (shift(batch, random) for batch in trained.training_batches())
+        adapted = _algorithm_2(original, shifted_batches)
+        yield f"{name} stats=original", "accuracy", accuracy(original, shifted_images, labels)
+        yield f"{name} stats=recomputed", "accuracy", accuracy(adapted, shifted_images, labels)
 
 
 MEASURES: dict[str, Measure] = {"moving-average": moving_average, "own-batch": own_batch, "adaptation": adaptation}

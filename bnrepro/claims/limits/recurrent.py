@@ -3,7 +3,7 @@
 from functools import partial
 from statistics import mean
 
-from bnrepro.claims.measures import difference_in_drops, gain, per_seed
+from bnrepro.claims.measures import extra_drop_with_bn, gain, per_seed
 from bnrepro.claims.needs import SEEDS
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.plotting import style
@@ -16,6 +16,7 @@ from bnrepro.runs.descriptions import describe_data
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.evidence import Evidence, Sample
 from bnrepro.runs.groups import Group
+from bnrepro.runs.run import Run
 from bnrepro.settings import spell_all
 from bnrepro.sweeps.grid import Sweep
 
@@ -33,9 +34,10 @@ RECURRENT_SHARED = Sweep(
     {"seed": SEEDS},
     "train-lstm",
 )
-_PLAIN, _PER_STEP, _SHARED = (
-    {"bn": bn, "statistics": kind} for bn, kind in ((False, "per-step"), (True, "per-step"), (True, "shared"))
-)
+_WITHOUT_BN = {"bn": False, "statistics": "per-step"}
+_PER_STEP = {"bn": True, "statistics": "per-step"}
+_SHARED = {"bn": True, "statistics": "shared"}
+# The kinds of test sequence, by their column in a run's metrics.
 _SEQUENCES = {
     "accuracy": "As in training",
     "shifted_accuracy": "Shifted: four\nblank rows first",
@@ -48,70 +50,96 @@ def _lstms(evidence: Evidence, *settings: dict[str, object]) -> list[Group]:
 
 
 def _lost_on_other_sequences(column: str, evidence: Evidence) -> Sample:
-    sample = per_seed(_lstms(evidence, _PLAIN, _PER_STEP), lambda run: [last_value(run), last_value(run, column)])
-    return difference_in_drops(sample, ("without", "with BN"))
+    """Return how much further accuracy drops with BN than without, on the test sequences of this column."""
+
+    def usual_and_other(run: Run) -> list[float]:
+        return [last_value(run), last_value(run, column)]
+
+    return extra_drop_with_bn(per_seed(_lstms(evidence, _WITHOUT_BN, _PER_STEP), usual_and_other))
 
 
 @figure("recurrent", "What an LSTM gains from BN, and loses on other sequences.", needs=[RECURRENT, RECURRENT_SHARED])
 def recurrent_figure(found: Found, options: PlotOptions) -> Drawn:
-    if not (candidates := logged(found.of("train-lstm"))):
+    """Draw each LSTM's test accuracy over training, and bars of its final accuracy on each kind of sequence."""
+    candidates = logged(found.of("train-lstm"))
+    if not candidates:
         raise NothingToDraw("LSTM runs")
     groups = family_to_draw(candidates, "norm", "statistics")
+
     chart = style.new_figure(options, 11, 4.4)
-    curves, ends = chart.subplots(1, 2, sharey=True)
-    width = 0.8 / len(groups)
+    curves, bars = chart.subplots(1, 2, sharey=True)
+    bar_width = 0.8 / len(groups)
     for number, (group, line) in enumerate(zip(groups, style.lines_for(groups), strict=True)):
-        statistics = (
-            f", {group.facts['statistics']} statistics"
-            if group.facts["norm"] == "batch" or "statistics" in group.changes
-            else ""
-        )
-        style.draw_group(curves, group, line, label := group.title + statistics)
+        style.draw_group(curves, group, line, _label(group))
         for place, column in enumerate(_SEQUENCES):
-            x, values = place - 0.4 + (number + 0.5) * width, [last_value(run, column) for run in group.runs]
-            ends.bar(x, mean(values), 0.9 * width, color=line["color"], alpha=0.45)
-            (dots,) = ends.plot([x] * len(values), values, ".", color=line["color"])
-            sequences = " ".join(_SEQUENCES[column].split())
-            style.record(dots, Series(f"{label}: {column}", [(sequences, value, None, None) for value in values]))
+            x = place - 0.4 + (number + 0.5) * bar_width
+            _draw_final_accuracy(bars, group, column, x, bar_width, line["color"])
     curves.set(title="(a) Test accuracy", ylim=(0, 1))
     curves.legend(loc="lower right")
     style.steps_axis(curves)
-    ends.set_title("(b) At the end, on other test sequences")
-    ends.set_xticks(range(len(_SEQUENCES)), list(_SEQUENCES.values()))
-    ends.grid(False, axis="x")
-    changes = spell_all({key: value for key, value in groups[0].changes.items() if key not in ("statistics", "data")})
-    about = ", ".join(filter(None, [describe_data(groups), changes]))
+    bars.set_title("(b) At the end, on other test sequences")
+    bars.set_xticks(range(len(_SEQUENCES)), list(_SEQUENCES.values()))
+    bars.grid(False, axis="x")
+
+    about = describe_data(groups)
+    changes = {key: value for key, value in groups[0].changes.items() if key not in ("statistics", "data")}
+    if changes:
+        about += f", {spell_all(changes)}"
     return style.add_caption(chart, options, f"{about}.", style.describe_seeds(groups), "A dot is one seed.")
+
+
+def _label(group: Group) -> str:
+    if group.facts["norm"] == "batch" or "statistics" in group.changes:
+        return f"{group.title}, {group.facts['statistics']} statistics"
+    return group.title
+
+
+def _draw_final_accuracy(axes: style.Panel, group: Group, column: str, x: float, width: float, colour: str) -> None:
+    """Draw a bar for the group's mean on one kind of sequence, and a dot for each seed."""
+    accuracies = [last_value(run, column) for run in group.runs]
+    axes.bar(x, mean(accuracies), 0.9 * width, color=colour, alpha=0.45)
+    (dots,) = axes.plot([x] * len(accuracies), accuracies, ".", color=colour)
+    sequences = _SEQUENCES[column].replace("\n", " ")
+    points = [(sequences, accuracy, None, None) for accuracy in accuracies]
+    style.record(dots, Series(f"{_label(group)}: {column}", points))
 
 
 CLAIMS: list[Claim] = [
     Claim(
-        "recurrent",
-        "5; known limit",
-        "BN helps a recurrent network (posed as future work), but fits it badly: "
+        id="recurrent",
+        section="5; known limit",
+        says="BN helps a recurrent network (posed as future work), but fits it badly: "
         "statistics differ from one time step to the next.",
-        Test(
+        test=Test(
             "An LSTM's final accuracy with statistics for each time step, minus without BN",
-            lambda evidence: gain(_lstms(evidence, _PLAIN, _PER_STEP), last_value),
-            "points",
-            0,
-            [RECURRENT],
+            lambda evidence: gain(_lstms(evidence, _WITHOUT_BN, _PER_STEP), last_value),
+            scale="points",
+            effect=0,
+            needs=[RECURRENT],
         ),
         controls=[
             Test(
                 "The drop when four blank rows come first, with BN minus without",
                 partial(_lost_on_other_sequences, "shifted_accuracy"),
-                "points",
-                0,
+                id="shifted",
+                scale="points",
+                effect=0,
                 short_name="loses if shifted",
             ),
-            Test("The same when they come last", partial(_lost_on_other_sequences, "longer_accuracy"), "points", 0),
+            Test(
+                "The same when they come last",
+                partial(_lost_on_other_sequences, "longer_accuracy"),
+                id="longer",
+                scale="points",
+                effect=0,
+            ),
             Test(
                 "Final accuracy with statistics for each time step, minus with shared ones",
                 lambda evidence: gain(_lstms(evidence, _SHARED, _PER_STEP), last_value),
-                "points",
-                0,
-                [RECURRENT, RECURRENT_SHARED],
+                id="shared-statistics",
+                scale="points",
+                effect=0,
+                needs=[RECURRENT, RECURRENT_SHARED],
             ),
         ],
         figures=[recurrent_figure],

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bnrepro.claims.measures import accuracies, difference_in_drops, measured
+from bnrepro.claims.measures import accuracies, extra_drop_with_bn, measured
 from bnrepro.claims.needs import BOTH, FIG1_PLAIN, MOVING_AVERAGES, Experiment, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.plotting.sweep import against
@@ -24,72 +24,95 @@ batch_size_figure = against("batch_size", "batch-size", BATCH_SIZE)
 MARGIN = 0.005
 
 
-def _better_statistics(evidence: Evidence, experiment: str, before: str, after: str, **settings: int) -> Sample:
-    sample = measured(
-        evidence.groups_at({"bn": True, "classes_per_batch": 0, "train_size": 0, **settings}),
-        experiment,
-        "accuracy",
-        (before, after),
-    )
-    first, second = sample.values[:, 0].T
-    sample.values, sample.ours = second - first, f"From {first.mean():.2%} to {second.mean():.2%}."
+def _gain_from_statistics(
+    evidence: Evidence, experiment: Experiment, before: str, after: str, **settings: int
+) -> Sample:
+    """Return the accuracy that an experiment found under the condition `after`, minus that under `before`."""
+    groups = evidence.groups_at({"bn": True, "classes_per_batch": 0, "train_size": 0, **settings})
+    sample = measured(groups, experiment.name, "accuracy", conditions=(before, after))
+    accuracy_before, accuracy_after = sample.values[:, 0].T
+    sample.values = accuracy_after - accuracy_before
+    sample.ours = f"From {accuracy_before.mean():.2%} to {accuracy_after.mean():.2%}."
     return sample
 
 
-def _adapted(shift: str, evidence: Evidence) -> Sample:
-    return _better_statistics(evidence, "adaptation", f"{shift} stats=original", f"{shift} stats=recomputed")
+def _gain_from_adapting(shift: str, evidence: Evidence) -> Sample:
+    return _gain_from_statistics(
+        evidence, ADAPTATION, before=f"{shift} stats=original", after=f"{shift} stats=recomputed"
+    )
 
 
-def _population(batch_size: int, evidence: Evidence) -> Sample:
-    return _better_statistics(evidence, "moving-average", "stats=moving", "stats=population", batch_size=batch_size)
+def _gain_from_population(evidence: Evidence, batch_size: int) -> Sample:
+    return _gain_from_statistics(
+        evidence, MOVING_AVERAGES, before="stats=moving", after="stats=population", batch_size=batch_size
+    )
 
 
 def _cost_of_small_batch(evidence: Evidence) -> Sample:
-    """A smaller batch also sees fewer examples, so the same drop without BN is taken off."""
-    return difference_in_drops(accuracies(evidence, "batch_size", (60, 2)), ("without", "with BN"))
+    """Return BN's drop from a batch of 60 to 2, minus the same drop without BN.
+
+    That one is taken off because a smaller batch also sees fewer examples.
+    """
+    return extra_drop_with_bn(accuracies(evidence, "batch_size", (60, 2)))
 
 
 CLAIMS: list[Claim] = [
     Claim(
-        "adaptation",
-        "5",
-        "Recomputing the population statistics alone adapts a network to shifted data (posed as future work).",
-        Test(
+        id="adaptation",
+        section="5",
+        says="Recomputing the population statistics alone adapts a network to shifted data (posed as future work).",
+        test=Test(
             "The accuracy that recomputed statistics gain on digits with thickened strokes",
-            partial(_adapted, "thickened"),
-            "points",
-            0,
-            ADAPTATION.on(FIG1_PLAIN),
+            partial(_gain_from_adapting, "thickened"),
+            scale="points",
+            effect=0,
+            needs=ADAPTATION.on(FIG1_PLAIN),
         ),
-        controls=[Test("On digits with a tenth of their pixels flipped", partial(_adapted, "speckled"), "points", 0)],
+        controls=[
+            Test(
+                "On digits with a tenth of their pixels flipped",
+                partial(_gain_from_adapting, "speckled"),
+                id="speckled",
+                scale="points",
+                effect=0,
+            )
+        ],
         is_papers_result=False,
     ),
     Claim(
-        "small-batch",
-        "known limit",
-        "With BN, accuracy falls as the batch gets small.",
-        Test(
+        id="small-batch",
+        section="known limit",
+        says="With BN, accuracy falls as the batch gets small.",
+        test=Test(
             "The drop in final accuracy from a batch of 60 to 2, with BN minus without",
             _cost_of_small_batch,
-            "points",
-            0,
-            [BATCH_SIZE],
+            scale="points",
+            effect=0,
+            needs=[BATCH_SIZE],
         ),
         figures=[batch_size_figure],
         is_papers_result=False,
     ),
     Claim(
-        "moving-average",
-        "known limit",
-        "Moving averages can differ from the population statistics, at a cost in accuracy.",
-        Test(
+        id="moving-average",
+        section="known limit",
+        says="Moving averages can differ from the population statistics, at a cost in accuracy.",
+        test=Test(
             "Accuracy with population statistics minus with moving averages, at a batch of 4",
-            partial(_population, 4),
-            "points",
-            MARGIN,
-            MOVING_AVERAGES.on(BATCH_SIZE, MOVING_AVERAGE),
+            partial(_gain_from_population, batch_size=4),
+            scale="points",
+            effect=MARGIN,
+            needs=MOVING_AVERAGES.on(BATCH_SIZE, MOVING_AVERAGE),
         ),
-        controls=[Test("At the paper's batch of 60", partial(_population, 60), "points", MARGIN)],
+        controls=[
+            Test(
+                "At the paper's batch of 60",
+                partial(_gain_from_population, batch_size=60),
+                id="batch-60",
+                scale="points",
+                effect=MARGIN,
+            )
+        ],
         is_papers_result=False,
     ),
 ]

@@ -1,8 +1,6 @@
 """Section 3: the reasons that the paper gives for building BN as it does."""
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from bnrepro.claims.measures import (
     HELD_OUT,
@@ -32,11 +30,11 @@ PLACEMENT = plain_sweep(
 )
 
 PLACEMENT_RATES = (0.03, 0.1, 0.3, 1, 3, 10)
-_BOTH_SIDES: dict[str, Sequence[Any]] = {"placement": ["before", "after"]}
+_AFTER_AND_BEFORE = [{"bn": True, "placement": "after"}, {"bn": True, "placement": "before"}]
 PLACEMENT_HOLDOUT = plain_sweep(
     "placement-holdout",
     "Both placements over the rate, judged on held-out training images.",
-    _BOTH_SIDES | {"lr": PLACEMENT_RATES, "seed": range(3)},
+    {"placement": ["before", "after"], "lr": PLACEMENT_RATES, "seed": range(3)},
     bn=True,
     steps=10_000,
     holdout=HELD_OUT,
@@ -44,93 +42,112 @@ PLACEMENT_HOLDOUT = plain_sweep(
 PLACEMENT_TUNED = plain_sweep(
     "placement-tuned",
     "The same rates, judged on the test images.",
-    _BOTH_SIDES | {"lr": PLACEMENT_RATES},
+    {"placement": ["before", "after"], "lr": PLACEMENT_RATES},
     bn=True,
     steps=10_000,
 )
 
 
-def _bn_with(setting: str, values: tuple[object, object], evidence: Evidence) -> list[Group]:
-    return evidence.groups_at(*({"bn": True, setting: value} for value in values))
+def _learned_and_fixed(evidence: Evidence) -> tuple[Group, Group]:
+    """Return BN's groups with gamma and beta, and without."""
+    fixed, learned = evidence.groups_at({"bn": True, "affine": False}, {"bn": True, "affine": True})
+    return learned, fixed
 
 
-_after_and_before = partial(_bn_with, "placement", ("after", "before"))
-_fixed_and_learned = partial(_bn_with, "affine", (False, True))
+def _loss_ratio(evidence: Evidence) -> Sample:
+    learned, fixed = _learned_and_fixed(evidence)
+    return ratio([fixed, learned], partial(last_value, column="train_loss"))
 
 
-def _at_own_best_rates(evidence: Evidence) -> list[Group]:
-    sides = [{"bn": True, "placement": side} for side in ("after", "before")]
-    return at_best_rates(evidence, sides, PLACEMENT_RATES)
+def _spread_ratio(evidence: Evidence) -> Sample:
+    learned, fixed = _learned_and_fixed(evidence)
+    return ratio([learned, fixed], _final_spread, has_activations)
+
+
+def _gain_from_gamma_and_beta(evidence: Evidence) -> Sample:
+    learned, fixed = _learned_and_fixed(evidence)
+    return gain([fixed, learned], final_accuracy)
 
 
 def _final_spread(run: Run) -> float:
+    """Return p85 - p15 of a sigmoid's input at the last step, as the median over the units."""
     last = run.activations[run.activations["step"] == run.last_step]
     return float((last["p85"] - last["p15"]).median())
 
 
-def _with_adagrad(evidence: Evidence) -> Sample:
+def _accuracy_with_adagrad(evidence: Evidence) -> Sample:
     return alone(evidence.groups_at({"bn": True, "optimizer": "adagrad"}), final_accuracy)
 
 
 CLAIMS: list[Claim] = [
     Claim(
-        "scale-and-shift",
-        "3",
-        "Without gamma and beta, a sigmoid is held near its linear part, and the network can represent less.",
-        Test(
+        id="scale-and-shift",
+        section="3",
+        says="Without gamma and beta, a sigmoid is held near its linear part, and the network can represent less.",
+        test=Test(
             "Final training loss without gamma and beta / with them",
-            lambda evidence: ratio(_fixed_and_learned(evidence), partial(last_value, column="train_loss")),
-            "ratio",
-            1,
-            [SCALE_AND_SHIFT],
+            _loss_ratio,
+            scale="ratio",
+            effect=1,
+            needs=[SCALE_AND_SHIFT],
         ),
         controls=[
             Test(
                 "The spread of a sigmoid's input, p85 - p15, with them / without",
-                lambda evidence: ratio(_fixed_and_learned(evidence)[::-1], _final_spread, has_activations),
-                "ratio",
-                1,
+                _spread_ratio,
+                id="spread",
+                scale="ratio",
+                effect=1,
             ),
             Test(
                 "Final accuracy with them minus without",
-                lambda evidence: gain(_fixed_and_learned(evidence), final_accuracy),
-                "points",
-                0,
+                _gain_from_gamma_and_beta,
+                id="accuracy",
+                scale="points",
+                effect=0,
             ),
         ],
     ),
     Claim(
-        "adagrad",
-        "3.1",
-        "A network with BN trains with SGD's variants too, such as Adagrad.",
-        Test("Final accuracy with BN and Adagrad", _with_adagrad, "percent", TRAINS, [ADAGRAD]),
+        id="adagrad",
+        section="3.1",
+        says="A network with BN trains with SGD's variants too, such as Adagrad.",
+        test=Test(
+            "Final accuracy with BN and Adagrad",
+            _accuracy_with_adagrad,
+            scale="percent",
+            effect=TRAINS,
+            needs=[ADAGRAD],
+        ),
         controls=[
             Test(
                 "That minus Adagrad's without BN",
                 lambda evidence: gain(evidence.mnist_pair(optimizer="adagrad"), final_accuracy),
-                "points",
-                0,
+                id="gain",
+                scale="points",
+                effect=0,
             )
         ],
     ),
     Claim(
-        "placement",
-        "3.2",
-        "Normalizing Wu + b, before the nonlinearity, gives a stabler distribution than normalizing the input u.",
-        Test(
+        id="placement",
+        section="3.2",
+        says="Normalizing Wu + b, before the nonlinearity, gives a stabler distribution than normalizing the input u.",
+        test=Test(
             "Relative drift of a sigmoid's input with BN after the nonlinearity / before it",
-            lambda evidence: drift_ratio(_after_and_before(evidence)),
-            "ratio",
-            1,
-            [PLACEMENT],
+            lambda evidence: drift_ratio(evidence.groups_at(*_AFTER_AND_BEFORE)),
+            scale="ratio",
+            effect=1,
+            needs=[PLACEMENT],
         ),
         controls=[
             Test(
                 "Final accuracy with BN before minus after, each at its own best rate",
-                lambda evidence: gain(_at_own_best_rates(evidence), final_accuracy),
-                "points",
-                None,
-                [PLACEMENT_HOLDOUT, PLACEMENT_TUNED],
+                lambda evidence: gain(at_best_rates(evidence, _AFTER_AND_BEFORE, PLACEMENT_RATES), final_accuracy),
+                id="tuned-accuracy",
+                scale="points",
+                effect=None,
+                needs=[PLACEMENT_HOLDOUT, PLACEMENT_TUNED],
             )
         ],
     ),

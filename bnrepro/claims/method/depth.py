@@ -1,6 +1,7 @@
 """Sections 1 and 3.3: gradients in a deep network of sigmoids."""
 
 from functools import partial
+from typing import Any
 
 import pandas as pd
 
@@ -40,36 +41,41 @@ _DEEP_PAIR = [OneRun(MnistSettings(preset="plain", bn=bn, depth=DEEP, steps=10_0
 
 
 def _deep_pair(evidence: Evidence, init_std: float = 0.1) -> list[Group]:
+    """Return the groups of ten sigmoid layers without BN and with."""
     return evidence.mnist_pair(depth=DEEP, init_std=init_std, activation="sigmoid")
 
 
 def _reach(run: Run) -> float:
-    """At initialisation, the first hidden layer's gradient norm divided by the last's."""
+    """Return the first hidden layer's gradient norm divided by the last's, at initialisation."""
     norms = run.gradients.query("step == 0")["gradient_norm"]
     return float(norms.iloc[0] / norms.iloc[-1])
 
 
-def _less_saturated(init_std: float, evidence: Evidence) -> Sample:
-    plain, bn = _deep_pair(evidence, init_std)
-    return gain([bn, plain], lambda run: run.gradients["saturated"].mean(), has_gradients)
+def _reach_ratio(evidence: Evidence) -> Sample:
+    without_bn, with_bn = _deep_pair(evidence)
+    return ratio([with_bn, without_bn], _reach, has_gradients)
+
+
+def _saturation_avoided(evidence: Evidence, init_std: float) -> Sample:
+    """Return the share of saturated inputs without BN minus that with BN."""
+    without_bn, with_bn = _deep_pair(evidence, init_std)
+    return gain([with_bn, without_bn], lambda run: run.gradients["saturated"].mean(), has_gradients)
 
 
 @figure("gradients", "Why a deep network stalls: each layer's gradient and saturation.", needs=_DEEP_PAIR)
 def gradients_figure(found: Found, options: PlotOptions) -> Drawn:
-    if not (candidates := logged_mnist(found, has_gradients)):
+    """Draw accuracy, gradient norms and saturation, for the networks whose depth is nearest to ten."""
+    candidates = logged_mnist(found, has_gradients)
+    if not candidates:
         raise NothingToDraw("runs that logged their gradients")
     groups = family_to_draw(candidates, "norm", rank=lambda group: abs(group.facts["depth"] - DEEP))
+
     chart = style.new_figure(options, 11, 4.1)
     accuracy, norms, saturation = chart.subplots(1, 3)
     for group, line in zip(groups, style.lines_for(groups), strict=True):
         style.draw_group(accuracy, group, line, group.title)
-        for axes, column in ((norms, "gradient_norm"), (saturation, "saturated")):
-            start = {"linewidth": 1, "alpha": 0.5}
-            axes.plot(
-                _by_layer(group, column, "first").mean(axis=1), label=f"{group.title}, at the start", **line, **start
-            )
-            dots = {"marker": "o", "markersize": 3.5}
-            style.draw_band(axes, _by_layer(group, column, "last"), line | dots, f"{group.title}, at the end")
+        _draw_start_and_end(norms, group, "gradient_norm", line)
+        _draw_start_and_end(saturation, group, "saturated", line)
     accuracy.set(title="(a) Accuracy", ylim=(0, 1))
     accuracy.legend(loc="center right")
     style.steps_axis(accuracy)
@@ -81,63 +87,69 @@ def gradients_figure(found: Found, options: PlotOptions) -> Drawn:
     for axes in (norms, saturation):
         axes.set_xlabel("Hidden layer, from the input")
         axes.locator_params("x", integer=True)
+
     about = (
         "(b, c) are taken on one training batch. An input is saturated where the slope is under a tenth of its largest."
     )
-    if groups[0].facts["activation"] == "sigmoid" and all(
-        g.runs[0].gradients["saturated"].max() < 0.05 for g in groups
-    ):
+    hardly_saturated = all(group.runs[0].gradients["saturated"].max() < 0.05 for group in groups)
+    if groups[0].facts["activation"] == "sigmoid" and hardly_saturated:
         about += " Hardly any is here. A gradient shrinks all the same, since a sigmoid's slope is at most a quarter."
     return style.add_caption(chart, options, about, style.describe_seeds(groups), describe_mnist(groups))
 
 
-def _by_layer(group: Group, column: str, when: str) -> pd.DataFrame:
-    """A column for each seed."""
-    return pd.concat([run.gradients.groupby("layer")[column].agg(when) for run in group.runs], axis=1)
+def _draw_start_and_end(axes: style.Panel, group: Group, column: str, line: dict[str, Any]) -> None:
+    """Draw a column of the gradients' log against the layer: faintly at the start, and as a band at the end."""
+    by_layer = [run.gradients.groupby("layer")[column] for run in group.runs]
+    at_start = pd.concat([of_seed.first() for of_seed in by_layer], axis=1)
+    at_end = pd.concat([of_seed.last() for of_seed in by_layer], axis=1)
+    axes.plot(at_start.mean(axis=1), label=f"{group.title}, at the start", linewidth=1, alpha=0.5, **line)
+    style.draw_band(axes, at_end, line | {"marker": "o", "markersize": 3.5}, f"{group.title}, at the end")
 
 
 depth_figure = against("depth", "depth", DEPTH)
 
 CLAIMS: list[Claim] = [
     Claim(
-        "gradient-flow",
-        "1, 3.3",
-        "With BN, gradients still reach the first layers of a deep network of sigmoids.",
-        Test(
+        id="gradient-flow",
+        section="1, 3.3",
+        says="With BN, gradients still reach the first layers of a deep network of sigmoids.",
+        test=Test(
             "Ten layers at initialisation: the first layer's gradient norm relative to the last's, with BN / without",
-            lambda evidence: ratio(_deep_pair(evidence)[::-1], _reach, has_gradients),
-            "ratio",
-            10,
-            [DEPTH],
+            _reach_ratio,
+            scale="ratio",
+            effect=10,
+            needs=[DEPTH],
         ),
         controls=[
             Test(
                 "Final accuracy with BN minus without",
                 lambda evidence: gain(_deep_pair(evidence), final_accuracy),
-                "points",
-                0,
+                id="accuracy",
+                scale="points",
+                effect=0,
             )
         ],
         figures=[gradients_figure, depth_figure],
     ),
     Claim(
-        "saturation",
-        "1, 3.3",
-        "BN keeps a sigmoid's input out of the flat ends, where the network without it gets stuck.",
-        Test(
+        id="saturation",
+        section="1, 3.3",
+        says="BN keeps a sigmoid's input out of the flat ends, where the network without it gets stuck.",
+        test=Test(
             "Ten layers: the share of inputs in the flat ends, without BN minus with",
-            partial(_less_saturated, 0.1),
-            "points",
-            0,
-            [DEPTH],
+            partial(_saturation_avoided, init_std=0.1),
+            scale="points",
+            effect=0,
+            needs=[DEPTH],
         ),
         controls=[
             Test(
                 "With initial weights ten times as large",
-                partial(_less_saturated, 1),
-                "points",
-                0,
-                [SATURATION],
+                partial(_saturation_avoided, init_std=1),
+                id="large-weights",
+                scale="points",
+                effect=0,
+                needs=[SATURATION],
                 short_name="large weights",
             )
         ],

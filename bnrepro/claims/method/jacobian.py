@@ -21,36 +21,52 @@ JACOBIAN = Experiment(
 )
 
 
-def _jacobian(evidence: Evidence) -> Sample:
-    sample = measured(evidence.mnist_pair(), "jacobian", "mean-abs-log", ("layer=2", "layer=3"))
-    plain, bn = sample.values.mean(axis=2).T
-    sample.values, sample.ours = plain / bn, f"Mean |ln s|: {bn.mean():.2f} with BN, {plain.mean():.2f} without."
+def _distance_from_one_ratio(evidence: Evidence) -> Sample:
+    """Return the mean |ln s| of the singular values s without BN, divided by that with BN."""
+    sample = measured(evidence.mnist_pair(), JACOBIAN.name, "mean-abs-log", conditions=("layer=2", "layer=3"))
+    without_bn, with_bn = sample.values.mean(axis=2).T
+    sample.values = without_bn / with_bn
+    sample.ours = f"Mean |ln s|: {with_bn.mean():.2f} with BN, {without_bn.mean():.2f} without."
     return sample
 
 
 def _share_near_one(evidence: Evidence) -> Sample:
+    """Return the share of BN's singular values that lie between 0.5 and 2."""
+
     def share(run: Run) -> float:
-        values = np.array([each.value for each in run.findings if each.quantity == "singular-value"])
+        values = np.array([row.value for row in run.findings if row.quantity == "singular-value"])
         return float(np.mean((values >= 0.5) & (values <= 2)))
 
-    sample = per_seed(evidence.mnist_pair(), share, lambda run: finding(run, "jacobian", "mean-abs-log", "layer=2"))
-    plain, bn = sample.values.T
-    sample.values, sample.ours = bn, f"Without BN it is {plain.mean():.1%}."
+    def is_measured(run: Run) -> bool:
+        return bool(finding(run, JACOBIAN.name, "mean-abs-log", "layer=2"))
+
+    sample = per_seed(evidence.mnist_pair(), share, usable=is_measured)
+    without_bn, with_bn = sample.values.T
+    sample.values = with_bn
+    sample.ours = f"Without BN it is {without_bn.mean():.1%}."
     return sample
 
 
 def _spectrum(run: Run, layer: int) -> pd.Series:
+    """Return the singular values of the Jacobian that leads into this layer, by rank."""
     prefix = f"layer={layer} rank="
-    of_layer = [each for each in run.findings if each.experiment == "jacobian" and each.condition.startswith(prefix)]
-    return pd.Series({int(each.condition.removeprefix(prefix)): each.value for each in of_layer}).sort_index()
+    by_rank = {}
+    for row in run.findings:
+        if row.experiment == JACOBIAN.name and row.condition.startswith(prefix):
+            rank = int(row.condition.removeprefix(prefix))
+            by_rank[rank] = row.value
+    return pd.Series(by_rank).sort_index()
 
 
 @figure("jacobian", "The singular values of the layers' Jacobians.", needs=JACOBIAN.on(FIG1_PLAIN))
 def jacobian_figure(found: Found, options: PlotOptions) -> Drawn:
-    usable = {run for run in found.runs if any(finding.experiment == "jacobian" for finding in run.findings)}
+    """Draw the singular values against their rank, with a panel for each pair of hidden layers."""
+    usable = {run for run in found.runs if JACOBIAN.has_measured(run)}
     if not usable:
         raise NothingToDraw("measured Jacobians")
-    groups = list(variants_to_draw(found, MNIST_PAIR, having=usable.__contains__).values())
+    chosen = variants_to_draw(found, MNIST_PAIR, having=lambda run: run in usable)
+    groups = list(chosen.values())
+
     chart = style.new_figure(options, 9, 4.1)
     panels = chart.subplots(1, 2, sharey=True)
     for layer, axes in enumerate(panels, start=2):
@@ -68,22 +84,24 @@ def jacobian_figure(found: Found, options: PlotOptions) -> Drawn:
 
 CLAIMS: list[Claim] = [
     Claim(
-        "jacobian",
-        "3.3",
-        "With BN, the singular values of the layers' Jacobians are less far from 1. The paper conjectures close to 1.",
-        Test(
+        id="jacobian",
+        section="3.3",
+        says="With BN, the singular values of the layers' Jacobians are less far from 1. "
+        "The paper conjectures close to 1.",
+        test=Test(
             "The mean |ln s| of the singular values s, without BN / with BN",
-            _jacobian,
-            "ratio",
-            1,
-            JACOBIAN.on(FIG1_PLAIN),
+            _distance_from_one_ratio,
+            scale="ratio",
+            effect=1,
+            needs=JACOBIAN.on(FIG1_PLAIN),
         ),
         controls=[
             Test(
                 "With BN, the share of them between 0.5 and 2",
                 _share_near_one,
-                "percent",
-                None,
+                id="near-one",
+                scale="percent",
+                effect=None,
                 short_name="from 0.5 to 2",
             )
         ],

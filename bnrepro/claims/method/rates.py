@@ -22,56 +22,69 @@ learning_rate_figure = against("lr", "learning-rate", LEARNING_RATE)
 initialisation_figure = against("init_std", "initialisation", INITIALISATION)
 
 
-def _rates_that_train(evidence: Evidence) -> Sample:
+def _more_rates_that_train(evidence: Evidence) -> Sample:
+    """Return how many more of the rates train with BN than without."""
     sample = accuracies(evidence, "lr", RATES, holdout=0)
-    plain, bn = (sample.values >= TRAINS).sum(axis=2).T
-    sample.values = (bn - plain).astype(float)
-    sample.ours = f"Of {len(RATES)} rates, {bn.mean():g} train with BN and {plain.mean():g} without."
+    trains = sample.values >= TRAINS
+    without_bn, with_bn = trains.sum(axis=2).T
+    sample.values = (with_bn - without_bn).astype(float)
+    sample.ours = f"Of {len(RATES)} rates, {with_bn.mean():g} train with BN and {without_bn.mean():g} without."
     return sample
 
 
-def _highest_rate(evidence: Evidence) -> Sample:
+def _highest_rate_ratio(evidence: Evidence) -> Sample:
+    """Return the highest rate that trains with BN, divided by that without."""
     sample = accuracies(evidence, "lr", RATES, holdout=0)
-    plain, bn = ((sample.values >= TRAINS) * RATES).max(axis=2).T
+    rates_that_train = np.where(sample.values >= TRAINS, RATES, 0)
+    without_bn, with_bn = rates_that_train.max(axis=2).T
     with np.errstate(all="ignore"):
-        sample.values = bn / plain
-    sample.ours = f"The median is {np.median(bn):g} with BN and {np.median(plain):g} without."
+        sample.values = with_bn / without_bn
+    sample.ours = f"The median is {np.median(with_bn):g} with BN and {np.median(without_bn):g} without."
     return sample
 
 
 def _spread_over_scales(evidence: Evidence) -> Sample:
+    """Return the range of final accuracy over the initial scales without BN, minus that with BN."""
     sample = accuracies(evidence, "init_std", SCALES)
-    plain, bn = np.ptp(sample.values, axis=2).T
-    sample.values = plain - bn
-    sample.ours = f"The range is {100 * bn.mean():.1f} points with BN and {100 * plain.mean():.1f} without."
+    without_bn, with_bn = np.ptp(sample.values, axis=2).T
+    sample.values = without_bn - with_bn
+    sample.ours = f"The range is {100 * with_bn.mean():.1f} points with BN and {100 * without_bn.mean():.1f} without."
     return sample
 
 
 CLAIMS: list[Claim] = [
     Claim(
-        "learning-rate",
-        "3.3",
-        "A wider range of learning rates trains, higher ones above all.",
-        Test(
+        id="learning-rate",
+        section="3.3",
+        says="A wider range of learning rates trains, higher ones above all.",
+        test=Test(
             f"How many more of the rates from 0.03 to 30 end above {TRAINS:.0%} with BN",
-            _rates_that_train,
-            "number",
-            0,
-            [LEARNING_RATE],
+            _more_rates_that_train,
+            scale="number",
+            effect=0,
+            needs=[LEARNING_RATE],
         ),
-        controls=[Test("The highest rate that does, with BN / without", _highest_rate, "ratio", 1)],
+        controls=[
+            Test(
+                "The highest rate that does, with BN / without",
+                _highest_rate_ratio,
+                id="highest-rate",
+                scale="ratio",
+                effect=1,
+            )
+        ],
         figures=[learning_rate_figure],
     ),
     Claim(
-        "initialisation",
-        "1, 3.3",
-        "The result depends less on the scale of the initial weights.",
-        Test(
+        id="initialisation",
+        section="1, 3.3",
+        says="The result depends less on the scale of the initial weights.",
+        test=Test(
             "The range of final accuracy over scales from 0.001 to 10, without BN minus with",
             _spread_over_scales,
-            "points",
-            0,
-            [INITIALISATION],
+            scale="points",
+            effect=0,
+            needs=[INITIALISATION],
         ),
         figures=[initialisation_figure],
     ),

@@ -14,7 +14,8 @@ from bnrepro.runs.evidence import Evidence, Sample, Undecided, finding, paired
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Run
 
-FEW_IMAGES, DROPOUT_SHARE = 5000, 0.2
+FEW_IMAGES = 5000
+DROPOUT_SHARE = 0.2
 DROPOUT = plain_sweep(
     "dropout",
     "MNIST with and without BN and dropout, on few enough images to overfit.",
@@ -37,119 +38,140 @@ dropout_figure = against("dropout", "dropout", DROPOUT)
 
 
 def _dropouts_gain(evidence: Evidence) -> Sample:
+    """Return the accuracy that dropout adds without BN, minus what it adds with BN."""
     sample = accuracies(evidence, "dropout", (0, DROPOUT_SHARE), train_size=FEW_IMAGES)
-    plain, bn = np.diff(sample.values, axis=2)[..., 0].T
-    sample.values = plain - bn
-    sample.ours = f"Dropout adds {100 * bn.mean():+z.2f} points with BN and {100 * plain.mean():+z.2f} without."
+    without_dropout = sample.values[:, :, 0]
+    with_dropout = sample.values[:, :, 1]
+    without_bn, with_bn = (with_dropout - without_dropout).T
+    sample.values = without_bn - with_bn
+    sample.ours = (
+        f"Dropout adds {100 * with_bn.mean():+z.2f} points with BN and {100 * without_bn.mean():+z.2f} without."
+    )
     return sample
 
 
 def _gain_on_few_images(evidence: Evidence) -> Sample:
-    """With Algorithm 2's statistics, so that the moving averages are not blamed on BN."""
-
-    def accuracy(run: Run) -> float | None:
-        return (
-            finding(run, "moving-average", "accuracy", "stats=population")
-            if run.facts["norm"] == "batch"
-            else last_value(run)
-        )
-
-    return gain(_few_images(evidence), lambda run: accuracy(run) or 0, usable=accuracy)
+    """Return BN's gain with Algorithm 2's statistics, so that the moving averages are not blamed on BN."""
+    return gain(_pair_on_few_images(evidence), _population_accuracy, usable=lambda run: _population_accuracy(run) != 0)
 
 
-def _few_images(evidence: Evidence, **settings: Any) -> list[Group]:
+def _population_accuracy(run: Run) -> float:
+    """Return the final accuracy, with population statistics if the run has BN. It is 0 where that was not measured."""
+    if run.facts["norm"] != "batch":
+        return last_value(run)
+    accuracy = finding(run, MOVING_AVERAGES.name, "accuracy", "stats=population")
+    return 0 if accuracy is None else accuracy
+
+
+def _pair_on_few_images(evidence: Evidence, **settings: Any) -> list[Group]:
     return evidence.mnist_pair(train_size=FEW_IMAGES, dropout=0, **settings)
 
 
 def _gain_at_equal_loss(evidence: Evidence) -> Sample:
-    """Each network's test accuracy where its training loss first falls to the higher of their two lowest."""
-    seeds, notes = paired(groups := evidence.mnist_pair())
+    """Return BN's gain in test accuracy at the lowest training loss that both networks reach."""
+    groups = evidence.mnist_pair()
+    seeds, notes = paired(groups)
     gains = []
-    for runs in seeds:
-        losses = [run.curve("train_loss") for run in runs]
+    for without_bn, with_bn in seeds:
+        losses = [without_bn.curve("train_loss"), with_bn.curve("train_loss")]
         if any(loss.empty for loss in losses):
-            raise Undecided(f"On seed {runs[0].settings.seed}, a run ended before it logged a training loss.")
-        shared = max(loss.min() for loss in losses)
-        plain, bn = (smoothed(run)[(loss <= shared).idxmax()] for run, loss in zip(runs, losses, strict=True))
-        gains.append(bn - plain)
+            raise Undecided(f"On seed {without_bn.settings.seed}, a run ended before it logged a training loss.")
+        shared_loss = max(loss.min() for loss in losses)
+        gains.append(_accuracy_at_loss(with_bn, shared_loss) - _accuracy_at_loss(without_bn, shared_loss))
     return Sample(np.array(gains), groups, notes=notes)
 
 
+def _accuracy_at_loss(run: Run, loss: float) -> float:
+    """Return the smoothed test accuracy at the step where the training loss first falls to `loss`."""
+    has_fallen = run.curve("train_loss") <= loss
+    first_step = has_fallen.idxmax()
+    return smoothed(run)[first_step]
+
+
 def _gain_from_noise(evidence: Evidence) -> Sample:
-    return gain(
-        evidence.groups_at(*({"norm": norm, "train_size": FEW_IMAGES} for norm in ("batch", "ghost"))), final_accuracy
+    groups = evidence.groups_at(
+        {"norm": "batch", "train_size": FEW_IMAGES}, {"norm": "ghost", "train_size": FEW_IMAGES}
     )
+    return gain(groups, final_accuracy)
 
 
-def _without_dropout(evidence: Evidence) -> Sample:
-    wanted = ({"bn": True, "train_size": FEW_IMAGES, "dropout": share} for share in (DROPOUT_SHARE, 0))
-    return gain(evidence.groups_at(*wanted), final_accuracy)
+def _gain_from_removing_dropout(evidence: Evidence) -> Sample:
+    groups = evidence.groups_at(
+        {"bn": True, "train_size": FEW_IMAGES, "dropout": DROPOUT_SHARE},
+        {"bn": True, "train_size": FEW_IMAGES, "dropout": 0},
+    )
+    return gain(groups, final_accuracy)
 
 
 CLAIMS: list[Claim] = [
     Claim(
-        "regulariser",
-        "3.4",
-        "BN regularises, so that a network learns more from few images.",
-        Test(
+        id="regulariser",
+        section="3.4",
+        says="BN regularises, so that a network learns more from few images.",
+        test=Test(
             f"Test accuracy from {FEW_IMAGES:,} training images, with BN and population statistics minus without BN",
             _gain_on_few_images,
-            "points",
-            0,
-            MOVING_AVERAGES.on(DROPOUT),
+            scale="points",
+            effect=0,
+            needs=MOVING_AVERAGES.on(DROPOUT),
         ),
         controls=[
             Test(
                 "With moving averages instead",
-                lambda found: gain(_few_images(found), final_accuracy),
-                "points",
-                0,
-                [DROPOUT],
+                lambda evidence: gain(_pair_on_few_images(evidence), final_accuracy),
+                id="moving-averages",
+                scale="points",
+                effect=0,
+                needs=[DROPOUT],
             ),
             Test(
                 f"With moving averages, from initial weights of {SMALLER_SCALE}",
-                lambda found: gain(_few_images(found, init_std=SMALLER_SCALE), final_accuracy),
-                "points",
-                0,
-                [FEW_IMAGES_SMALLER],
+                lambda evidence: gain(_pair_on_few_images(evidence, init_std=SMALLER_SCALE), final_accuracy),
+                id="smaller-weights",
+                scale="points",
+                effect=0,
+                needs=[FEW_IMAGES_SMALLER],
                 short_name="smaller weights",
             ),
             Test(
                 "From all the images, at equal training loss",
                 _gain_at_equal_loss,
-                "points",
-                0,
-                [FIG1_PLAIN],
+                id="equal-loss",
+                scale="points",
+                effect=0,
+                needs=[FIG1_PLAIN],
                 short_name="at equal loss",
             ),
             Test(
                 "The noise alone: Ghost BN, on slices of 15, minus BN",
                 _gain_from_noise,
-                "points",
-                0,
-                [GHOST],
+                id="noise-alone",
+                scale="points",
+                effect=0,
+                needs=[GHOST],
                 short_name="noise alone",
             ),
         ],
         figures=[dropout_figure],
     ),
     Claim(
-        "less-dropout",
-        "3.4",
-        "BN leaves dropout less to add.",
-        Test(
+        id="less-dropout",
+        section="3.4",
+        says="BN leaves dropout less to add.",
+        test=Test(
             f"What {DROPOUT_SHARE:.0%} dropout adds on {FEW_IMAGES:,} training images, without BN minus with",
             _dropouts_gain,
-            "points",
-            0,
-            [DROPOUT],
+            scale="points",
+            effect=0,
+            needs=[DROPOUT],
         ),
         controls=[
             Test(
                 "The paper goes further, and removes it: with BN, accuracy without dropout minus with",
-                _without_dropout,
-                "points",
-                -REMOVABLE,
+                _gain_from_removing_dropout,
+                id="removable",
+                scale="points",
+                effect=-REMOVABLE,
                 short_name="can be removed",
             )
         ],

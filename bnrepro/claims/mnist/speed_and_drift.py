@@ -1,6 +1,7 @@
 """Section 4.1: the three things that Figure 1 shows."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from bnrepro.claims.measures import HELD_OUT, at_best_rates, drift_ratio, gain
@@ -39,6 +40,7 @@ _FITTED = "at settings fitted to the paper's Figure 1"
 
 
 def at_own_best_rates(evidence: Evidence) -> list[Group]:
+    """Return the groups without BN and with, each at the rate that is best for it."""
     return at_best_rates(evidence, [{"bn": False}, {"bn": True}], RATES)
 
 
@@ -51,74 +53,119 @@ def _speed_up(pair: Sequence[Group]) -> Sample:
     return speed_up(without_bn, with_bn).as_sample()
 
 
-def _tests(measure: str, compare: Callable[[Sequence[Group]], Sample], scale: Scale, effect: float) -> list[Test]:
-    """A test at the fitted settings, then the same at settings that no fit has touched."""
+def _absolute_drift_ratio(evidence: Evidence) -> Sample:
+    return drift_ratio(_default_pair(evidence), kind="drift")
 
-    def by_default(evidence: Evidence) -> Sample:
-        sample = compare(groups := _default_pair(evidence))
-        if not groups[0].is_current:
+
+def _late_drift_ratio(evidence: Evidence) -> Sample:
+    return drift_ratio(_default_pair(evidence), start=LATE)
+
+
+@dataclass(frozen=True)
+class PairMeasure:
+    """A way to compare the networks without BN and with, which is tested at several settings."""
+
+    measure: str
+    compare: Callable[[Sequence[Group]], Sample]
+    scale: Scale
+    effect: float
+
+    def test(self) -> Test:
+        """Return the test at the default settings, which were fitted to the paper's Figure 1."""
+        return Test(self.measure, self._at_default_settings, self.scale, self.effect, needs=[FIG1])
+
+    def controls(self) -> list[Test]:
+        """Return the same test at settings that no fit has touched."""
+        return [
+            self._control(
+                "plain",
+                "With the plain preset",
+                lambda evidence: evidence.mnist_pair(**PRESETS["plain"]),
+                needs=[FIG1_PLAIN],
+            ),
+            self._control(
+                "smaller-weights",
+                "Plain, with smaller initial weights, 0.01",
+                lambda evidence: evidence.mnist_pair(init_std=0.01),
+                needs=[INITIALISATION],
+            ),
+            self._control(
+                "higher-rate",
+                "Plain, with a higher rate, 0.5",
+                lambda evidence: evidence.mnist_pair(lr=0.5),
+                needs=[FIG1_HIGH_RATE],
+            ),
+            self._control(
+                "tuned",
+                "Tuned: each at its own best rate, chosen on held-out training images",
+                at_own_best_rates,
+                needs=[LEARNING_RATE_HOLDOUT, LEARNING_RATE, TUNED_RATES],
+            ),
+        ]
+
+    def _at_default_settings(self, evidence: Evidence) -> Sample:
+        pair = _default_pair(evidence)
+        sample = self.compare(pair)
+        if not pair[0].is_current:
             sample.notes.append("No pair of runs has the default preset, so these decide.")
         return sample
 
-    def control(text: str, choose: Callable[[Evidence], list[Group]], *sweeps: Sweep) -> Test:
-        return Test(text, lambda evidence: compare(choose(evidence)), scale, effect, sweeps)
+    def _control(
+        self, control_id: str, measure: str, find_pair: Callable[[Evidence], list[Group]], needs: Sequence[Sweep]
+    ) -> Test:
+        def sample(evidence: Evidence) -> Sample:
+            return self.compare(find_pair(evidence))
 
-    return [
-        Test(measure, by_default, scale, effect, [FIG1]),
-        control("With the plain preset", partial(Evidence.mnist_pair, **PRESETS["plain"]), FIG1_PLAIN),
-        control(
-            "Plain, with smaller initial weights, 0.01", partial(Evidence.mnist_pair, init_std=0.01), INITIALISATION
-        ),
-        control("Plain, with a higher rate, 0.5", partial(Evidence.mnist_pair, lr=0.5), FIG1_HIGH_RATE),
-        control(
-            "Tuned: each at its own best rate, chosen on held-out training images",
-            at_own_best_rates,
-            *(LEARNING_RATE_HOLDOUT, LEARNING_RATE, TUNED_RATES),
-        ),
-    ]
+        return Test(measure, sample, self.scale, self.effect, needs, id=control_id)
 
 
-_FASTER = _tests("Steps to the target without BN / with BN", _speed_up, "ratio", 1)
-_HIGHER = _tests("Final accuracy with BN minus without", partial(gain, accuracy=final_accuracy), "points", 0)
-_STABLE = _tests("Relative drift without BN / with BN, from 1% of training on", drift_ratio, "ratio", 1)
+_FASTER = PairMeasure("Steps to the target without BN / with BN", _speed_up, scale="ratio", effect=1)
+_HIGHER = PairMeasure(
+    "Final accuracy with BN minus without", partial(gain, accuracy=final_accuracy), scale="points", effect=0
+)
+_STABLE = PairMeasure(
+    "Relative drift without BN / with BN, from 1% of training on", drift_ratio, scale="ratio", effect=1
+)
 
 CLAIMS: list[Claim] = [
     Claim(
-        "mnist-faster",
-        "4.1",
-        f"BN needs fewer steps to a given accuracy, {_FITTED}.",
-        _FASTER[0],
-        controls=_FASTER[1:],
+        id="mnist-faster",
+        section="4.1",
+        says=f"BN needs fewer steps to a given accuracy, {_FITTED}.",
+        test=_FASTER.test(),
+        controls=_FASTER.controls(),
         figures=[fig1_figure, fit_figure],
     ),
     Claim(
-        "mnist-higher",
-        "4.1",
-        f"BN ends at a higher accuracy, {_FITTED}.",
-        _HIGHER[0],
-        controls=_HIGHER[1:],
+        id="mnist-higher",
+        section="4.1",
+        says=f"BN ends at a higher accuracy, {_FITTED}.",
+        test=_HIGHER.test(),
+        controls=_HIGHER.controls(),
         figures=[fig1_figure],
     ),
     Claim(
-        "mnist-stable",
-        "4.1",
-        f"With BN, the distribution of a sigmoid's input moves less, {_FITTED}.",
-        _STABLE[0],
+        id="mnist-stable",
+        section="4.1",
+        says=f"With BN, the distribution of a sigmoid's input moves less, {_FITTED}.",
+        test=_STABLE.test(),
         controls=[
             Test(
                 "Drift that is not relative",
-                lambda found: drift_ratio(_default_pair(found), "drift"),
-                "ratio",
-                1,
-                [FIG1],
+                _absolute_drift_ratio,
+                id="absolute-drift",
+                scale="ratio",
+                effect=1,
+                needs=[FIG1],
             ),
-            *_STABLE[1:],
+            *_STABLE.controls(),
             Test(
                 "From 10% of training on, which is step 5,000",
-                lambda found: drift_ratio(_default_pair(found), start=LATE),
-                "ratio",
-                1,
-                [FIG1],
+                _late_drift_ratio,
+                id="late-start",
+                scale="ratio",
+                effect=1,
+                needs=[FIG1],
                 short_name="from 10% on",
             ),
         ],

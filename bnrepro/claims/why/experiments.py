@@ -23,14 +23,17 @@ from bnrepro.models.mnist.trainer import MnistTrainer
 from bnrepro.plotting.choice import MNIST_PAIR
 from bnrepro.runs.measurements import Finding
 
-_SHIFT_EVERY, _SMOOTHNESS_EVERY, _BATCHES, _RANK_IMAGES = 500, 100, 5, 1000
-_TUNING_ROWS = (10, 30, 100, 200, 500, 1000, 2000, 3000, 4000)
+_SHIFT_EVERY = 500
+_SMOOTHNESS_EVERY = 100
+_BATCHES = 5  # that each measurement during training is averaged over
+_RANK_IMAGES = 1000
+_TUNING_STEPS = (10, 30, 100, 200, 500, 1000, 2000, 3000, 4000)
 
 
 def gradient_shifts(network: nn.Sequential, images: Tensor, labels: Tensor, lr: float) -> Iterator[tuple[float, float]]:
-    """Santurkar et al. (2018) take a layer's gradient twice: before and after the layers below it are updated.
+    """Yield how far each linear layer's gradient moves when the layers below it are updated, from the second on.
 
-    For each linear layer after the first, this gives the distance between the two, and 1 - their cosine.
+    This is the measure of Santurkar et al. (2018): the distance between the two gradients, and 1 - their cosine.
     """
     network = copy.deepcopy(network).train().double()
 
@@ -42,15 +45,18 @@ def gradient_shifts(network: nn.Sequential, images: Tensor, labels: Tensor, lr: 
     later_weights = {layer.weight for layer in layers_named(network, "linear")[1:]}
     for parameter in parameters:  # from the input on, so that at each weight just the layers below it have moved
         if parameter in later_weights:
-            old, new = before[parameter].flatten(), gradients(parameter)[0].flatten()
-            yield float((new - old).norm()), 1 - float(old @ new / (old.norm() * new.norm()))
+            old = before[parameter].flatten()
+            new = gradients(parameter)[0].flatten()
+            distance = float((new - old).norm())
+            cosine = float(old @ new / (old.norm() * new.norm()))
+            yield distance, 1 - cosine
         parameter.data -= lr * before[parameter]
 
 
 def _during_training(
     digits: Digits, network: str, seed: int, steps: int, every: int
 ) -> Iterator[tuple[int, nn.Sequential, list[tuple[Tensor, Tensor]], float]]:
-    """Every so many steps of Figure 1's network: the step, a copy of the network, its next batches, and its rate."""
+    """Train Figure 1's network. Every so many steps, yield the step, a copy of it, its next batches and its rate."""
     settings = MnistSettings(preset="plain", bn=network == "bn", seed=seed)
     with closing(MnistTrainer(settings, digits)) as trainer:
         for step in range(0, steps, every):
@@ -60,44 +66,63 @@ def _during_training(
 
 
 def gradient_shift(digits: Digits, network: str, seed: int, steps: int) -> Iterator[Finding]:
-    """Each is a mean over layers and batches."""
-    for step, now, batches, lr in _during_training(digits, network, seed, steps, _SHIFT_EVERY):
-        means = np.mean([shift for batch in batches for shift in gradient_shifts(now, *batch, lr)], axis=0)
-        for quantity, value in zip(("distance", "turn"), means.tolist(), strict=True):
-            yield Finding(step, "gradient-shift", f"{network} seed={seed}", quantity, value)
+    """Measure `gradient_shifts` during training, as means over layers and batches."""
+    condition = f"{network} seed={seed}"
+    for step, snapshot, batches, lr in _during_training(digits, network, seed, steps, _SHIFT_EVERY):
+        shifts: list[tuple[float, float]] = []
+        for images, labels in batches:
+            shifts += gradient_shifts(snapshot, images, labels, lr)
+        distance, turn = np.mean(shifts, axis=0).tolist()
+        yield Finding(step, "gradient-shift", condition, "distance", distance)
+        yield Finding(step, "gradient-shift", condition, "turn", turn)
 
 
 def self_tuning(digits: Digits, network: str, seed: int, steps: int) -> Iterator[Finding]:
-    """`network` is no-bn, bn or pinned, and after an @ the rate."""
+    """Measure the second hidden layer's effective rate during training, and the final accuracy.
+
+    `network` is no-bn, bn or pinned, and after an @ the rate. A pinned one has BN, and its units keep their norms.
+    """
     kind, rate = network.split("@")
     settings = MnistSettings(preset="plain", bn=kind != "no-bn", lr=float(rate), seed=seed)
-    rows = sorted({0, *(row for row in _TUNING_ROWS if row < steps), steps})
+    condition = f"{network} seed={seed}"
+    logged_steps = sorted({0, *(step for step in _TUNING_STEPS if step < steps), steps})
     with closing(MnistTrainer(settings, digits)) as trainer, np.errstate(all="ignore"):
         weights = [trainer.state()[f"linear{layer}.weight"] for layer in range(1, settings.depth + 1)]
-        pinned = [(weight, np.linalg.norm(weight, axis=1)) for weight in weights if kind == "pinned"]
-        for done, row in itertools.pairwise([0, *rows]):
-            for step in range(done, row):
+        initial_norms = [np.linalg.norm(weight, axis=1) for weight in weights]
+        for steps_done, logged_step in itertools.pairwise([0, *logged_steps]):
+            for step in range(steps_done, logged_step):
                 trainer.advance(step, 1)
-                for weight, norms in pinned:
-                    weight *= (norms / np.sqrt(np.einsum("ui,ui->u", weight, weight)))[:, None]
-            effective = settings.lr / float(np.square(weights[1]).sum(axis=1).mean())
-            yield Finding(row, "self-tuning", f"{network} seed={seed}", "effective-rate", effective)
-        yield Finding(steps, "self-tuning", f"{network} seed={seed}", "accuracy", trainer.measure(steps).accuracy)
+                if kind == "pinned":
+                    _restore_norms(weights, initial_norms)
+            mean_squared_norm = float(np.square(weights[1]).sum(axis=1).mean())
+            yield Finding(logged_step, "self-tuning", condition, "effective-rate", settings.lr / mean_squared_norm)
+        yield Finding(steps, "self-tuning", condition, "accuracy", trainer.measure(steps).accuracy)
+
+
+def _restore_norms(weights: list[np.ndarray], norms: list[np.ndarray]) -> None:
+    """Scale each unit's weights, in place, back to its norm."""
+    for weight, wanted in zip(weights, norms, strict=True):
+        current = np.sqrt(np.einsum("ui,ui->u", weight, weight))
+        weight *= (wanted / current)[:, None]
 
 
 def soft_rank(outputs: Tensor) -> float:
-    """sum(s^2)^2 / sum(s^4) of the singular values s. It is k for k equally strong directions."""
+    """Return sum(s^2)^2 / sum(s^4) of the singular values s. It is k for k equally strong directions."""
     squares = torch.linalg.svdvals(outputs.double()).square()
     return float(squares.sum().square() / squares.square().sum())
 
 
 @torch.no_grad()
 def rank(digits: Digits, network: str, seed: int, _steps: int) -> Iterator[Finding]:
-    """`network` is no-bn or bn, and after an @ the activation. The images are one batch, and are not centred."""
+    """Measure the soft rank of each layer's output in a deep, untrained network.
+
+    `network` is no-bn or bn, and after an @ the activation. The images are one batch, and are not centred.
+    """
     kind, activation = network.split("@")
     shape = {"depth": RANK_DEPTH, "activation": activation, "init_std": math.sqrt(2 / HIDDEN_UNITS)}
     settings = MnistSettings(preset="plain", bn=kind == "bn", seed=seed, **shape)
-    untrained = build_network(settings, initial_state(settings, digits.train.pixels, digits.outputs)).train()
+    state = initial_state(settings, digits.train.pixels, digits.outputs)
+    untrained = build_network(settings, state).train()
     outputs, _ = as_tensors(digits.train[:_RANK_IMAGES])
     for name, layer in untrained.named_children():
         outputs = layer(outputs)
@@ -107,7 +132,7 @@ def rank(digits: Digits, network: str, seed: int, _steps: int) -> Iterator[Findi
 
 
 def gradient_change(network: nn.Module, images: Tensor, labels: Tensor, lr: float) -> tuple[float, float]:
-    """The loss; and how far its gradient on this batch moves over one step, divided by the step's length."""
+    """Return the loss, and how far its gradient on this batch moves over one step, divided by the step's length."""
     network = copy.deepcopy(network).train().double()
     parameters = list(network.parameters())
 
@@ -116,22 +141,30 @@ def gradient_change(network: nn.Module, images: Tensor, labels: Tensor, lr: floa
         return loss.item(), parameters_to_vector(torch.autograd.grad(loss, parameters))
 
     loss, before = loss_and_gradient()
-    vector_to_parameters(parameters_to_vector(parameters).detach() - lr * before, parameters)
-    return loss, float((loss_and_gradient()[1] - before).norm() / (lr * before.norm()))
+    updated = parameters_to_vector(parameters).detach() - lr * before
+    vector_to_parameters(updated, parameters)
+    _, after = loss_and_gradient()
+    step_length = lr * before.norm()
+    return loss, float((after - before).norm() / step_length)
 
 
 def smoothness(digits: Digits, network: str, seed: int, steps: int) -> Iterator[Finding]:
-    for step, now, batches, lr in _during_training(digits, network, seed, steps, _SMOOTHNESS_EVERY):
-        means = np.mean([gradient_change(now, *batch, lr) for batch in batches], axis=0)
-        for quantity, value in zip(("loss", "change"), means.tolist(), strict=True):
-            yield Finding(step, "smoothness", f"{network} seed={seed}", quantity, value)
+    """Measure `gradient_change` during training, as means over batches."""
+    condition = f"{network} seed={seed}"
+    for step, snapshot, batches, lr in _during_training(digits, network, seed, steps, _SMOOTHNESS_EVERY):
+        by_batch = [gradient_change(snapshot, images, labels, lr) for images, labels in batches]
+        loss, change = np.mean(by_batch, axis=0).tolist()
+        yield Finding(step, "smoothness", condition, "loss", loss)
+        yield Finding(step, "smoothness", condition, "change", change)
+
+
+_SELF_TUNING_NETWORKS = [f"{kind}@{rate}" for kind, rate in itertools.product((*MNIST_PAIR, "pinned"), RATES_TRIED)]
+_RANK_NETWORKS = ["no-bn@relu", "no-bn@sigmoid", "bn@relu", "bn@sigmoid"]
 
 
 MEASURES: dict[str, Measure] = {
-    "gradient-shift": OwnNetworks(gradient_shift, MNIST_PAIR, 10_000),
-    "self-tuning": OwnNetworks(
-        self_tuning, [f"{k}@{rate}" for k in (*MNIST_PAIR, "pinned") for rate in RATES_TRIED], 5000
-    ),
-    "rank": OwnNetworks(rank, [f"{kind}@{each}" for kind in MNIST_PAIR for each in ("relu", "sigmoid")], 0),
-    "smoothness": OwnNetworks(smoothness, MNIST_PAIR, 10_000),
+    "gradient-shift": OwnNetworks(gradient_shift, networks=MNIST_PAIR, steps=10_000),
+    "self-tuning": OwnNetworks(self_tuning, networks=_SELF_TUNING_NETWORKS, steps=5000),
+    "rank": OwnNetworks(rank, networks=_RANK_NETWORKS, steps=0),
+    "smoothness": OwnNetworks(smoothness, networks=MNIST_PAIR, steps=10_000),
 }

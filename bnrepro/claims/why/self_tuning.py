@@ -5,7 +5,7 @@ from functools import partial
 
 import pandas as pd
 
-from bnrepro.claims.measures import describe_own, own_sample, standalone_log
+from bnrepro.claims.measures import describe_standalone, standalone_log, standalone_sample
 from bnrepro.claims.needs import Experiment
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.plotting import style
@@ -16,7 +16,8 @@ from bnrepro.runs.evidence import Evidence, Sample
 from bnrepro.settings import spell
 
 RATES_TRIED = (0.1, 0.3, 1, 3, 10, 30)
-HIGH_RATES, USUAL_RATE = (10, 30), 1
+HIGH_RATES = (10, 30)
+USUAL_RATE = 1
 SELF_TUNING = Experiment("self-tuning", "Accuracy at high rates, with each unit's weight norm free and held fixed.")
 _NETWORKS = {
     "no-bn": ("Without BN", style.variant_line("no-bn")),
@@ -26,32 +27,41 @@ _NETWORKS = {
 
 
 def _at_the_end(found: Found, quantity: str, network: str) -> pd.DataFrame:
-    """A row for each rate, and a column for each seed."""
+    """Return a quantity's last values, with a row for each rate and a column for each seed."""
     ends = standalone_log(found, SELF_TUNING.name)[quantity].groupby(["network", "seed"]).last()
     return pd.DataFrame({rate: ends[f"{network}@{rate}"] for rate in RATES_TRIED}).T
 
 
 def _lost_by_pinning(rates: Sequence[float], evidence: Evidence) -> Sample:
-    free, pinned = (_at_the_end(evidence.found, "accuracy", name).loc[list(rates)].mean() for name in ("bn", "pinned"))
+    """Return BN's accuracy minus that with its weight norms held, as a mean over these rates."""
+    free = _at_the_end(evidence.found, "accuracy", "bn").loc[list(rates)].mean()
+    pinned = _at_the_end(evidence.found, "accuracy", "pinned").loc[list(rates)].mean()
     ours = f"{free.mean():.1%} with free norms, and {pinned.mean():.1%} with fixed ones."
-    return own_sample(evidence, SELF_TUNING.name, free - pinned, ours)
+    return standalone_sample(evidence, SELF_TUNING.name, free - pinned, ours)
 
 
 def _effective_rate_held_back(evidence: Evidence) -> Sample:
-    effective, high = _at_the_end(evidence.found, "effective-rate", "bn"), HIGH_RATES[-1]
-    ours = f"It ends at {effective.loc[high].mean():.2g} from a rate of {high}, and at "
-    ours += f"{effective.loc[USUAL_RATE].mean():.2g} from {USUAL_RATE}."
-    return own_sample(
-        evidence, SELF_TUNING.name, high / USUAL_RATE * effective.loc[USUAL_RATE] / effective.loc[high], ours
+    """Return how many times less the effective rate grows than the rate, from the usual one to the highest."""
+    effective_rates = _at_the_end(evidence.found, "effective-rate", "bn")
+    highest_rate = max(HIGH_RATES)
+    from_usual = effective_rates.loc[USUAL_RATE]
+    from_highest = effective_rates.loc[highest_rate]
+    held_back = highest_rate / USUAL_RATE * from_usual / from_highest
+    ours = (
+        f"It ends at {from_highest.mean():.2g} from a rate of {highest_rate}, "
+        f"and at {from_usual.mean():.2g} from {USUAL_RATE}."
     )
+    return standalone_sample(evidence, SELF_TUNING.name, held_back, ours)
 
 
 @figure("effective-rate", "How BN lowers a rate that is too high, and what happens if it cannot.", needs=[SELF_TUNING])
 def effective_rate_figure(found: Found, options: PlotOptions) -> Drawn:
+    """Draw BN's effective rate over training, and each network's final accuracy against the rate."""
     logged = standalone_log(found, SELF_TUNING.name)
     chart = style.new_figure(options, 10.5, 4.4)
     effective, accuracy = chart.subplots(1, 2)
-    for rate, line in zip(RATES_TRIED, style.shades(style.variant_line("bn"), len(RATES_TRIED)), strict=True):
+    lines = style.shades(style.variant_line("bn"), len(RATES_TRIED))
+    for rate, line in zip(RATES_TRIED, lines, strict=True):
         style.draw_band(effective, logged["effective-rate"][f"bn@{rate}"].unstack("seed"), line, f"{rate:g}")
     effective.set_title("(a) With BN: the rate / a unit's squared weight norm")
     effective.legend(title="Rate", ncols=3, loc="upper right")
@@ -60,36 +70,42 @@ def effective_rate_figure(found: Found, options: PlotOptions) -> Drawn:
     effective.xaxis.set_major_formatter(style.short_count)
     style.log_y_axis(effective)
     for network, (label, line) in _NETWORKS.items():
-        style.draw_band(
-            accuracy, _at_the_end(found, "accuracy", network), line | {"marker": "o", "markersize": 4}, label
-        )
+        final_accuracies = _at_the_end(found, "accuracy", network)
+        style.draw_band(accuracy, final_accuracies, line | {"marker": "o", "markersize": 4}, label)
     accuracy.set(title="(b) Final test accuracy", xlabel="Learning rate", xscale="log", ylim=(0, 1))
     accuracy.set_xticks(RATES_TRIED, map(spell, RATES_TRIED))
     accuracy.minorticks_off()
     accuracy.legend(loc="lower left")
     about = "(a) is of the second hidden layer. A held norm is restored after every step."
-    return style.add_caption(chart, options, describe_own(found, SELF_TUNING.name), about)
+    return style.add_caption(chart, options, describe_standalone(found, SELF_TUNING.name), about)
 
 
 CLAIMS: list[Claim] = [
     Claim(
-        "self-tuning-rate",
-        "3.3",
-        "BN bears a high rate because that rate grows the weights, which lowers their effective rate.",
-        Test(
+        id="self-tuning-rate",
+        section="3.3",
+        says="BN bears a high rate because that rate grows the weights, which lowers their effective rate.",
+        test=Test(
             "At rates of 10 and 30, BN's accuracy minus that with each unit's weight norm held fixed",
             partial(_lost_by_pinning, HIGH_RATES),
-            "points",
-            0.05,
-            [SELF_TUNING],
+            scale="points",
+            effect=0.05,
+            needs=[SELF_TUNING],
         ),
         controls=[
-            Test("The same at a rate of 0.1", partial(_lost_by_pinning, [0.1]), "points", None),
+            Test(
+                "The same at a rate of 0.1",
+                partial(_lost_by_pinning, [0.1]),
+                id="low-rate",
+                scale="points",
+                effect=None,
+            ),
             Test(
                 "From a rate of 1 to 30: how many times less the effective rate grows than the rate",
                 _effective_rate_held_back,
-                "ratio",
-                10,
+                id="effective-rate",
+                scale="ratio",
+                effect=10,
             ),
         ],
         figures=[effective_rate_figure],

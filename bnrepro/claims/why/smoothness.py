@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from bnrepro import paper
-from bnrepro.claims.measures import describe_own, own_sample, standalone_log
+from bnrepro.claims.measures import describe_standalone, standalone_log, standalone_sample
 from bnrepro.claims.needs import Experiment
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.plotting import style
@@ -19,62 +19,82 @@ SMOOTHNESS = Experiment("smoothness", "How much the gradient changes over one st
 
 
 def _by_step(found: Found, network: str, quantity: str) -> pd.DataFrame:
-    """A column for each seed."""
+    """Return a quantity with a row for each step and a column for each seed."""
     return standalone_log(found, SMOOTHNESS.name)[quantity][network].unstack("seed")
 
 
 def _at_equal_steps(evidence: Evidence) -> Sample:
-    plain, bn = (_by_step(evidence.found, network, "change").median() for network in MNIST_PAIR)
-    return own_sample(
-        evidence, SMOOTHNESS.name, plain / bn, f"{bn.mean():.2f} with BN, and {plain.mean():.2f} without."
-    )
+    """Return the gradient's median change over training without BN, divided by that with BN."""
+    without_bn = _by_step(evidence.found, "no-bn", "change").median()
+    with_bn = _by_step(evidence.found, "bn", "change").median()
+    ours = f"{with_bn.mean():.2f} with BN, and {without_bn.mean():.2f} without."
+    return standalone_sample(evidence, SMOOTHNESS.name, without_bn / with_bn, ours)
 
 
 def _at_equal_loss(evidence: Evidence) -> Sample:
-    """BN's change is interpolated, on logarithmic scales, to each loss that both networks pass through."""
-    plain_loss, plain_change, bn_loss, bn_change = (
-        np.log(_by_step(evidence.found, network, quantity)) for network in MNIST_PAIR for quantity in ("loss", "change")
-    )
-    ratios = []
-    for seed in plain_loss:
-        order = np.argsort(bn_loss[seed].to_numpy())
-        curve = bn_loss[seed].iloc[order], bn_change[seed].iloc[order]
-        ratios.append((plain_change[seed] - np.interp(plain_loss[seed], *curve, left=np.nan, right=np.nan)).median())
-    return own_sample(evidence, SMOOTHNESS.name, np.exp(ratios))
+    """Return the median ratio of the gradient's change without BN to that with BN, at equal training loss.
+
+    BN's change is interpolated, on logarithmic scales, to each loss that both networks pass through.
+    """
+    loss_without_bn = np.log(_by_step(evidence.found, "no-bn", "loss"))
+    change_without_bn = np.log(_by_step(evidence.found, "no-bn", "change"))
+    loss_with_bn = np.log(_by_step(evidence.found, "bn", "loss"))
+    change_with_bn = np.log(_by_step(evidence.found, "bn", "change"))
+    log_ratios = []
+    for seed in loss_without_bn:
+        by_loss = np.argsort(loss_with_bn[seed].to_numpy())
+        losses = loss_with_bn[seed].iloc[by_loss]
+        changes = change_with_bn[seed].iloc[by_loss]
+        at_equal_loss = np.interp(loss_without_bn[seed], losses, changes, left=np.nan, right=np.nan)
+        log_ratios.append((change_without_bn[seed] - at_equal_loss).median())
+    return standalone_sample(evidence, SMOOTHNESS.name, np.exp(log_ratios))
 
 
 @figure("smoothness", "How much the gradient changes along a step.", needs=[SMOOTHNESS])
 def smoothness_figure(found: Found, options: PlotOptions) -> Drawn:
+    """Draw the gradient's change against the step, and against the training loss."""
     chart = style.new_figure(options, 10, 4.3)
     by_step, by_loss = chart.subplots(1, 2, sharey=True)
     for network in MNIST_PAIR:
-        loss, change = (_by_step(found, network, quantity) for quantity in ("loss", "change"))
-        line, label = style.variant_line(network), paper.VARIANT_TITLES[network]
+        loss = _by_step(found, network, "loss")
+        change = _by_step(found, network, "change")
+        line = style.variant_line(network)
+        label = paper.VARIANT_TITLES[network]
         style.draw_band(by_step, change, line, label)
         by_loss.plot(loss.stack(), change.stack(), ".", color=line["color"], markersize=3, alpha=0.5, gid=label)
     by_step.set(title="(a) Over training", ylabel="The gradient's change / the step's length", ylim=(0, None))
     by_step.legend()
     style.steps_axis(by_step)
     by_loss.set(title="(b) Against the loss", xlabel="Training loss", xscale="log")
-    by_loss.set_xticks(ticks := [0.05, 0.1, 0.2, 0.5, 1, 2], map(spell, ticks))
+    ticks = [0.05, 0.1, 0.2, 0.5, 1, 2]
+    by_loss.set_xticks(ticks, map(spell, ticks))
     by_loss.minorticks_off()
     about = "Lower is smoother. Both gradients are taken on one batch. In (b), a dot is one seed at one step."
-    return style.add_caption(chart, options, describe_own(found, SMOOTHNESS.name), about)
+    return style.add_caption(chart, options, describe_standalone(found, SMOOTHNESS.name), about)
 
 
 CLAIMS: list[Claim] = [
     Claim(
-        "smoother-loss",
-        "later work",
-        "With BN, the gradient changes less along a step.",
-        Test(
+        id="smoother-loss",
+        section="later work",
+        says="With BN, the gradient changes less along a step.",
+        test=Test(
             "The gradient's change over a step, for the step's length: its median without BN / with BN",
             _at_equal_steps,
-            "ratio",
-            1,
-            [SMOOTHNESS],
+            scale="ratio",
+            effect=1,
+            needs=[SMOOTHNESS],
         ),
-        controls=[Test("At equal training loss", _at_equal_loss, "ratio", 1, short_name="at equal loss")],
+        controls=[
+            Test(
+                "At equal training loss",
+                _at_equal_loss,
+                id="equal-loss",
+                scale="ratio",
+                effect=1,
+                short_name="at equal loss",
+            )
+        ],
         figures=[smoothness_figure],
         is_papers_result=False,
     )
