@@ -37,38 +37,52 @@ class OwnLayer(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        path, bracket, rest = text.partition("(")
+        """Split the text into its parts, or raise a ValueError whose message can follow "norm is ..., but"."""
+        path, bracket, after_bracket = text.partition("(")
         module, colon, name = path.strip().partition(":")
-        if not (colon and all(part.isidentifier() for part in (*module.split("."), name))):
+        identifiers = [*module.split("."), name]
+        if not colon or not all(part.isidentifier() for part in identifiers):
             hint = "Leave out any folder and the .py." if colon else suggest(module, NORMS)
             raise ValueError(f"should be a normalization's name, or module:Name for your own. {hint.rstrip('.')}")
-        return cls(module, name, _literal_keywords(bracket + rest) if bracket else {})
+        arguments = _literal_keywords(bracket + after_bracket) if bracket else {}
+        return cls(module, name, arguments)
 
     def keywords(self) -> dict[str, Any]:
+        """Return the arguments as Python values."""
         return {key: ast.literal_eval(source) for key, source in self.arguments.items()}
 
     def __str__(self) -> str:
-        """One spelling, whatever the spaces, the quotes and the order, so that the same layer finds the same run."""
+        """Return one spelling, whatever the spaces, quotes and order, so that the same layer finds the same run."""
+        path = f"{self.module}:{self.name}"
+        if not self.arguments:
+            return path
         arguments = ", ".join(f"{key}={source}" for key, source in sorted(self.arguments.items()))
-        return f"{self.module}:{self.name}" + (f"({arguments})" if arguments else "")
+        return f"{path}({arguments})"
 
 
 def _literal_keywords(brackets: str) -> dict[str, str]:
+    """Return the source of each keyword's value in `(alpha=2, mode='a')`. Refuse any other kind of argument."""
     try:
         match ast.parse(f"layer{brackets}", mode="eval").body:
             case ast.Call(func=ast.Name(), args=[], keywords=keywords):
-                arguments = {each.arg: ast.unparse(each.value) for each in keywords if each.arg}
+                arguments = {keyword.arg: ast.unparse(keyword.value) for keyword in keywords if keyword.arg}
                 for source in arguments.values():
-                    ast.literal_eval(source)
-                if len(arguments) == len(keywords):
+                    ast.literal_eval(source)  # raises unless it is a literal
+                if len(arguments) == len(keywords):  # none was repeated, and none was a **mapping
                     return arguments
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):  # all that literal_eval documents
         pass
     raise ValueError("its arguments should be keywords with literal values, each given once, as in (alpha=2, mode='a')")
 
 
+def _canonical_spelling(norm: str) -> str:
+    if norm in NORMS:
+        return norm
+    return str(OwnLayer.parse(norm))
+
+
 Norm = Annotated[
     str,
-    AfterValidator(lambda name: name if name in NORMS else str(OwnLayer.parse(name))),
+    AfterValidator(_canonical_spelling),
     Field(description=f"{', '.join(NORMS)}, or your own module:Name or 'module:Name(alpha=2)'. --bn is --norm batch."),
 ]

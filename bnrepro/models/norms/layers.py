@@ -13,36 +13,46 @@ MOST_GROUPS = 32  # Wu and He's number
 FEWEST_IN_A_GROUP = 8  # without positions to pool over, fewer would leave little but their signs
 LARGEST_GHOST_BATCH = 16
 
-EPS, MOMENTUM = 1e-5, 0.01
-# Batch Renorm's bounds on r and d start as plain BN's, and relax to these. The steps are a tenth of that paper's.
-LARGEST_R, LARGEST_D = 3, 5
-PLAIN_UNTIL, R_RELAXED_AT, D_RELAXED_AT = 500, 4000, 2500
+# Batch Renorm's constants. Its bounds on r and d start as plain BN's, and relax to the largest.
+EPS = 1e-5
+MOMENTUM = 0.01
+LARGEST_R = 3
+LARGEST_D = 5
+# Its schedule, in updates. These are a tenth of that paper's.
+PLAIN_UNTIL = 500
+R_RELAXED_AT = 4000
+D_RELAXED_AT = 2500
 
 
 def no_norm(features: int, maps: bool, affine: bool) -> nn.Module:
+    """Return a layer that passes its input on."""
     return nn.Identity()
 
 
 def batch_norm(features: int, maps: bool, affine: bool) -> nn.Module:
-    """By torch's own kernel. batchnorm/ has the same layer written to be read."""
-    return (nn.BatchNorm2d if maps else nn.BatchNorm1d)(features, affine=affine)
+    """Return torch's own BN. batchnorm/ has the same layer written to be read."""
+    if maps:
+        return nn.BatchNorm2d(features, affine=affine)
+    return nn.BatchNorm1d(features, affine=affine)
 
 
 def layer_norm(features: int, maps: bool, affine: bool) -> nn.Module:
-    """Ba, Kiros and Hinton, 2016: statistics over all of one example's features."""
-    # For feature maps, one group has the same statistics, and a gamma and beta for each map as BN has.
-    return nn.GroupNorm(1, features, affine=affine) if maps else nn.LayerNorm(features, elementwise_affine=affine)
+    """Return a layer that takes its statistics over all of one example's features (Ba, Kiros and Hinton, 2016)."""
+    if maps:  # one group has the same statistics, and a gamma and beta for each map as BN has
+        return nn.GroupNorm(1, features, affine=affine)
+    return nn.LayerNorm(features, elementwise_affine=affine)
 
 
 def group_norm(features: int, maps: bool, affine: bool) -> nn.Module:
-    """Wu and He, 2018: statistics over groups of one example's features."""
-    most = max(1, min(MOST_GROUPS, features // FEWEST_IN_A_GROUP))
-    groups = next(count for count in range(most, 0, -1) if features % count == 0)
+    """Return a layer that takes its statistics over groups of one example's features (Wu and He, 2018)."""
+    groups = max(1, min(MOST_GROUPS, features // FEWEST_IN_A_GROUP))
+    while features % groups != 0:  # the groups must be of one size
+        groups -= 1
     return nn.GroupNorm(groups, features, affine=affine)
 
 
 class GhostBatchNorm(nn.Module):
-    """Hoffer, Hubara and Soudry, 2017: BN on each slice of the batch, as if it were a batch."""
+    """BN on each slice of the batch, as if it were a batch (Hoffer, Hubara and Soudry, 2017)."""
 
     def __init__(self, features: int, maps: bool, affine: bool) -> None:
         super().__init__()
@@ -54,7 +64,7 @@ class GhostBatchNorm(nn.Module):
 
 
 class BatchRenorm(nn.Module):
-    """Ioffe, 2017: BN, corrected towards the moving averages that inference will use."""
+    """BN, corrected towards the moving averages that inference will use (Ioffe, 2017)."""
 
     running_mean: Tensor
     running_std: Tensor
@@ -80,24 +90,32 @@ class BatchRenorm(nn.Module):
         return y.movedim(-1, 1).to(x.dtype)
 
     def _count_update(self, updates: Tensor, _gradient: Tensor) -> None:
-        """In the backward pass. A recurrent network calls the layer many times an update, and all set one count."""
+        """Set the count of updates, from the backward pass.
+
+        A recurrent network calls the layer many times an update, and all of those calls set the same count.
+        """
         self.batches_seen.copy_(updates)
 
     def _renormalized(self, x: Tensor) -> Tensor:
+        """Return x_hat = (x - mu) / sigma * r + d for an x with its features last, and update the moving averages."""
         var, mu = torch.var_mean(x.flatten(0, -2), dim=0, correction=0)
         sigma = torch.sqrt(var + EPS)
         with torch.no_grad():  # r and d are constants to the gradient
-            r_max, d_max = 1 + (LARGEST_R - 1) * self._relaxed(R_RELAXED_AT), LARGEST_D * self._relaxed(D_RELAXED_AT)
+            r_max = 1 + (LARGEST_R - 1) * self._relaxation(R_RELAXED_AT)
+            d_max = LARGEST_D * self._relaxation(D_RELAXED_AT)
             r = (sigma / self.running_std).clamp(1 / r_max, r_max)
             d = ((mu - self.running_mean) / self.running_std).clamp(-d_max, d_max)
             self.running_mean.lerp_(mu, MOMENTUM)
             self.running_std.lerp_(sigma, MOMENTUM)
         return torch.addcmul(d, x - mu, r / sigma)
 
-    def _relaxed(self, end: int) -> Tensor:
-        """From 0 to 1. It stays a tensor, since reading the count would make the host wait for a GPU."""
+    def _relaxation(self, relaxed_at: int) -> Tensor:
+        """Return how far a bound has relaxed, from 0 to 1.
+
+        It stays a tensor, since reading the count would make the host wait for a GPU.
+        """
         since_plain = (self.batches_seen - PLAIN_UNTIL).to(self.running_mean.dtype)
-        return (since_plain / (end - PLAIN_UNTIL)).clamp(0, 1)
+        return (since_plain / (relaxed_at - PLAIN_UNTIL)).clamp(0, 1)
 
 
 LAYERS: dict[str, Callable[[int, bool, bool], nn.Module]] = {
@@ -111,7 +129,10 @@ LAYERS: dict[str, Callable[[int, bool, bool], nn.Module]] = {
 
 
 def make_norm(name: str, features: int, maps: bool = False, affine: bool = True) -> nn.Module:
-    """A layer for inputs of [example, feature], or with `maps` of [example, feature, row, column]."""
+    """Return the named norm's layer, for [example, feature], or with `maps` for [example, feature, row, column].
+
+    `affine` says whether it learns a gamma and beta. A user's layer is told only the number of features.
+    """
     if name in LAYERS:
         return LAYERS[name](features, maps, affine)
     return own_layer(name)(features)
