@@ -18,60 +18,68 @@ Opened = dict[Any, Any]  # data that is loaded already, for the next run of a sw
 
 
 class Kind:
+    """One training command: its settings, its help, and how to get a run of it ready."""
+
     settings: type[NormalizedSettings]
     summary: str  # for --help
     data_help: str
     seconds_a_step: float  # roughly, on one core at the defaults; for forecasts alone
-    execution_keys: tuple[str, ...] = ()  # those of Execution that it takes
+    execution_keys: tuple[str, ...] = ()  # the fields of Execution that the command takes
 
     def check(self, settings: Any, data: Path | None, opened: Opened) -> DataRecord:
-        """Refuse what training would refuse, without training."""
+        """Refuse what training would refuse, without training. Return the record of the data."""
         raise NotImplementedError
 
     def prepared(self, settings: Any, data: Path | None, execution: "Execution") -> AbstractContextManager[Training]:
+        """Return a context that checks the run, and holds what it needs while it trains."""
         raise NotImplementedError
 
     def device(self, settings: Any, execution: "Execution") -> str:
-        """Such as cpu or cuda:0. It refuses what this machine cannot do."""
+        """Return the device that would train the run, such as cpu or cuda:0. Refuse what this machine cannot do."""
         return "cpu"
 
 
-class _OnDigits(Kind):
-    def trainer(self) -> Any:
-        """A class that is made from the settings and the digits, and whose `check` takes the same."""
+class _DigitsKind(Kind):
+    """A kind that trains on digits, on one core of the CPU."""
+
+    def trainer_class(self) -> Any:
+        """Import and return the trainer's class. Its constructor and its `check` take the settings and the digits."""
         raise NotImplementedError
 
     def check(self, settings: Any, data: Path | None, opened: Opened) -> DataRecord:
         from bnrepro.data.digits.loading import load_digits
 
-        opened[data] = opened.get(data) or load_digits(data)
-        return self.trainer().check(settings, opened[data])
+        if data not in opened:
+            opened[data] = load_digits(data)
+        return self.trainer_class().check(settings, opened[data])
 
     @contextmanager
     def prepared(self, settings: Any, data: Path | None, execution: "Execution") -> Iterator[Training]:
         opened: Opened = {}
-        yield Training(self.check(settings, data, opened), lambda: self.trainer()(settings, opened[data]))
+        record = self.check(settings, data, opened)
+        digits = opened[data]
+        yield Training(record, make_trainer=lambda: self.trainer_class()(settings, digits))
 
 
-class _Mnist(_OnDigits):
+class _Mnist(_DigitsKind):
     settings = MnistSettings
     summary = "Train the network of Figure 1, or one like it."
     data_help = "In place of the bundled MNIST: IDX files, an .npz, a CSV or folders of images."
     seconds_a_step = 0.0002
 
-    def trainer(self) -> Any:
+    def trainer_class(self) -> Any:
         from bnrepro.models.mnist.trainer import MnistTrainer
 
         return MnistTrainer
 
 
-class _Lstm(_OnDigits):
+class _Lstm(_DigitsKind):
     settings = LstmSettings
     summary = "Train an LSTM that reads a digit row by row."
     data_help = "Square digits of your own, in place of the bundled MNIST."
     seconds_a_step = 0.03
 
-    def trainer(self) -> Any:
+    def trainer_class(self) -> Any:
         from bnrepro.models.lstm.trainer import LstmTrainer
 
         return LstmTrainer

@@ -14,18 +14,23 @@ from bnrepro.settings import NORM_OF_BN, Settings, is_other_norm, spell, spell_f
 
 
 def with_norm(given: Mapping[str, Any]) -> dict[str, Any]:
-    """With `bn` translated."""
-    values = {key: value for key, value in given.items() if key != "bn"}
-    if (bn := given.get("bn")) is None:
+    """Return the values with `bn` translated into `norm`. Refuse a `bn` and a `norm` that disagree."""
+    values = dict(given)
+    bn = values.pop("bn", None)
+    if bn is None:
         return values
     if not isinstance(bn, bool):
         raise ValueError(f"bn is {bn!r:.60}, but should be true or false")
-    if (values.setdefault("norm", NORM_OF_BN[bn]) == "batch") != bn:
-        raise ValueError(f"bn is {spell(bn)}, but norm is {values['norm']}. Keep one")
+    norm = values.setdefault("norm", NORM_OF_BN[bn])
+    norm_is_bn = norm == "batch"
+    if norm_is_bn != bn:
+        raise ValueError(f"bn is {spell(bn)}, but norm is {norm}. Keep one")
     return values
 
 
 class NormalizedSettings(Settings):
+    """The settings of a network whose normalization --norm or --bn chooses."""
+
     # Training fills it in, so it is no flag. It is empty for a built-in norm, and where the code is not known.
     layer_digest: str = Field(default="", description="A digest of the source of your own layer.")
 
@@ -46,26 +51,33 @@ class NormalizedSettings(Settings):
 
     @property
     def bn(self) -> bool:
+        """Whether the norm is plain batch normalization."""
         return self.norm == "batch"
 
     @classmethod
     def user_fields(cls) -> dict[str, FieldInfo]:
         bn = FieldInfo(annotation=bool, description="With batch normalization, or with no normalization.")
-        filled_in = ("layer_digest", "processes")
-        return {"bn": bn} | {key: field for key, field in cls.model_fields.items() if key not in filled_in}
+        set_by_training = ("layer_digest", "processes")
+        fields = {key: field for key, field in cls.model_fields.items() if key not in set_by_training}
+        return {"bn": bn} | fields
 
     def listed(self) -> dict[str, Any]:
         return self.model_dump() | {"bn": self.bn}
 
     @classmethod
     def from_user(cls, values: Mapping[str, Any]) -> Self:
-        """This imports a user's layer, which reading a run never does."""
+        """Parse the settings, and record the digest of a user's layer.
+
+        This imports the layer, which reading a run never does.
+        """
         settings = super().from_user(values)
         return settings.model_copy(update={"layer_digest": source_digest(settings.norm)})
 
     def replace(self, **changes: Any) -> Self:
         changed = super().replace(**with_norm(changes))
-        return changed if changed.norm == self.norm else changed.model_copy(update={"layer_digest": ""})
+        if changed.norm == self.norm:
+            return changed
+        return changed.model_copy(update={"layer_digest": ""})  # the digest was the former layer's
 
     def changes(self, defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
         return {key: value for key, value in super().changes(defaults).items() if key != "layer_digest"}
@@ -74,22 +86,28 @@ class NormalizedSettings(Settings):
         return ["layer_digest"] if "norm" in varied else []
 
     def refuse_edited_layer(self) -> None:
-        if self.layer_digest and self.layer_digest != (now := source_digest(self.norm)):
+        """Refuse to go on if the code of the user's layer is no longer what this run recorded."""
+        if not self.layer_digest:
+            return
+        current_digest = source_digest(self.norm)
+        if current_digest != self.layer_digest:
             raise BadInput(
-                f"The code of {self.norm} has been edited: its digest is {now}, and this run's is "
+                f"The code of {self.norm} has been edited: its digest is {current_digest}, and this run's is "
                 f"{self.layer_digest}. Restore the code, or train a new run with it."
             )
 
 
 class DigitSettings(NormalizedSettings):
-    """Of the networks that read digits, whose variants are the normalizations."""
+    """The settings of a network that reads digits. Its variants are the normalizations."""
 
     variant_keys: ClassVar[tuple[str, ...]] = ("norm",)
     default_fingerprint: ClassVar[str] = MNIST_FINGERPRINT
 
     @property
     def variant_name(self) -> str:
-        return self.norm if is_other_norm(self.norm) else "bn" if self.bn else "no-bn"
+        if is_other_norm(self.norm):
+            return self.norm
+        return "bn" if self.bn else "no-bn"
 
     @property
     def title(self) -> str:

@@ -19,7 +19,7 @@ State = dict[str, np.ndarray]
 POOLED = "pooled_"
 
 MOST_SKIPPED_NAMED = 100
-_EARLY_ROWS = (50, 100, 200)
+_EARLY_ROWS = (50, 100, 200)  # steps that get a row in metrics.csv, whatever `eval_every` is
 PERCENTILES = (15, 50, 85)
 PERCENTILE_COLUMNS = [f"p{percent}" for percent in PERCENTILES]
 QUANTILE_PERCENTS = (1, *range(5, 100, 5), 99)
@@ -27,6 +27,8 @@ QUANTILE_COLUMNS = [f"p{percent}" for percent in QUANTILE_PERCENTS]
 
 
 class DataRecord(BaseModel):
+    """What a run records of the data that it was trained on."""
+
     model_config = ConfigDict(frozen=True)
 
     name: str
@@ -41,12 +43,12 @@ class DataRecord(BaseModel):
 
     @field_validator("name")
     @classmethod
-    def _as_text(cls, name: str) -> str:
-        """A folder's name need not be UTF-8, nor free of control codes."""
-        return printable(name)
+    def _make_printable(cls, name: str) -> str:
+        return printable(name)  # a folder's name need not be UTF-8, nor free of control codes
 
     @classmethod
     def of_digits(cls, digits: "Digits", training_images: int, evaluated_images: int) -> Self:
+        """Return the record of a run that trains on so many of these digits, and evaluates on so many."""
         return cls(
             name=digits.name,
             fingerprint=digits.fingerprint,
@@ -61,7 +63,7 @@ class DataRecord(BaseModel):
 
 @dataclass(frozen=True)
 class Measurement:
-    """A network on the held-out images."""
+    """What one evaluation on the held-out images found."""
 
     accuracy: float
     loss: float
@@ -72,24 +74,29 @@ class Measurement:
 
 
 class Trainer(Protocol):
-    stride: int  # steps that take well under a second: signals wait for them
-    execution: dict[str, str | int]
+    """A network with its data and its optimizer, as the loop drives it."""
+
+    stride: int  # the most steps to ask for at once. They take well under a second, since signals wait for them
+    execution: dict[str, str | int]  # how it computes: the device, the precision and so on
 
     def advance(self, step: int, count: int) -> np.ndarray:
         """Take `count` steps, after `step` earlier ones, and return each one's training loss."""
 
     def measure(self, step: int) -> Measurement:
-        """Changes nothing that training depends on."""
+        """Evaluate the network, without changing anything that training depends on."""
 
-    def state(self) -> State: ...
+    def state(self) -> State:
+        """Return the arrays that a checkpoint must hold for training to go on exactly."""
 
-    def restore(self, state: State) -> None: ...
+    def restore(self, state: State) -> None:
+        """Load the arrays that `state` returned."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Give back what the trainer holds, such as threads and workers."""
 
 
 class ProcessGroup:
-    """The processes that train one run. This one is alone."""
+    """The processes that train one run. This base class is a single process."""
 
     rank = 0
     size = 1
@@ -100,9 +107,11 @@ class ProcessGroup:
         return action()
 
     def maximum(self, value: int) -> int:
+        """Return the largest of the processes' values."""
         return value
 
     def total(self, values: np.ndarray) -> np.ndarray:
+        """Return the sum of the processes' arrays."""
         return values
 
 
@@ -115,24 +124,37 @@ class Training(NamedTuple):
 
 
 def percentiles_of(values: np.ndarray, percents: Sequence[int]) -> np.ndarray:
-    """As `np.percentile` along the last axis, whose selection takes several times as long as NumPy's sort."""
-    ordered, places = np.sort(values), (values.shape[-1] - 1) * np.array(percents) / 100
-    below, above = (ordered[..., rounded(places).astype(int)].astype(float) for rounded in (np.floor, np.ceil))
-    finite = np.isfinite(ordered[..., [0, -1]]).all(axis=-1, keepdims=True)
-    return np.where(finite, below + places % 1 * (above - below), np.nan)
+    """Return the percentiles along the last axis, or NaN where any value is not finite.
+
+    They are those of `np.percentile`, whose selection takes several times as long as NumPy's sort.
+    """
+    ordered = np.sort(values)
+    ranks = (values.shape[-1] - 1) * np.array(percents) / 100
+    below = ordered[..., np.floor(ranks).astype(int)].astype(float)
+    above = ordered[..., np.ceil(ranks).astype(int)].astype(float)
+    interpolated = below + (ranks % 1) * (above - below)
+    extremes = ordered[..., [0, -1]]  # infinities and NaN sort to the ends
+    all_finite = np.isfinite(extremes).all(axis=-1, keepdims=True)
+    return np.where(all_finite, interpolated, np.nan)
 
 
 def next_row(step: int, settings: Settings) -> int:
-    """The first step after this one that gets a row."""
-    regular = (step // settings.eval_every + 1) * settings.eval_every
-    return min(regular, settings.steps, *(early for early in _EARLY_ROWS if early > step))
+    """Return the first step after this one that gets a row."""
+    next_regular = (step // settings.eval_every + 1) * settings.eval_every
+    early_ahead = [row for row in _EARLY_ROWS if row > step]
+    return min(next_regular, settings.steps, *early_ahead)
 
 
 def latest_row(step: int, settings: Settings) -> int:
-    """The last step up to this one that gets a row, however long the run is."""
-    return max([step - step % settings.eval_every, *(early for early in _EARLY_ROWS if early <= step)])
+    """Return the last step up to this one that gets a row, however long the run is."""
+    latest_regular = step - step % settings.eval_every
+    early_behind = [row for row in _EARLY_ROWS if row <= step]
+    return max([latest_regular, *early_behind])
 
 
 def rows_until(step: int, settings: Settings, early: bool = True) -> set[int]:
-    """The steps up to this one that get a row, however long the run is."""
-    return {*range(0, step + 1, settings.eval_every), *(row for row in _EARLY_ROWS if early and row <= step)}
+    """Return the steps up to this one that get a row, however long the run is. `early` includes the early rows."""
+    rows = set(range(0, step + 1, settings.eval_every))
+    if early:
+        rows.update(row for row in _EARLY_ROWS if row <= step)
+    return rows
