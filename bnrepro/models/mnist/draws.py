@@ -1,5 +1,6 @@
 """What a seed decides, besides the batches. Both engines take it from here, so they train the same network."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,47 +11,60 @@ from bnrepro.models.trainer import State
 
 
 def initial_state(settings: MnistSettings, pixels: int, outputs: int) -> State:
-    """Small Gaussian weights, the same for every normalization, under the torch network's names."""
+    """Draw small Gaussian weights, the same for every normalization, under the torch network's names."""
     random = generator(Purpose.WEIGHTS, settings.seed)
-    sizes = [pixels, *[settings.width] * settings.depth, outputs]
+    hidden_sizes = [settings.width] * settings.depth
+    sizes = [pixels, *hidden_sizes, outputs]
     state = {}
-    for layer in range(1, len(sizes)):
-        state[f"linear{layer}.weight"] = random.normal(0, settings.init_std, (sizes[layer], sizes[layer - 1]))
-        if settings.has_bias or layer > settings.depth:
-            state[f"linear{layer}.bias"] = np.zeros(sizes[layer])
+    for layer, (fan_in, fan_out) in enumerate(pairwise(sizes), start=1):
+        state[f"linear{layer}.weight"] = random.normal(0, settings.init_std, (fan_out, fan_in))
+        is_output_layer = layer > settings.depth
+        if settings.has_bias or is_output_layer:
+            state[f"linear{layer}.bias"] = np.zeros(fan_out)
     return {name: values.astype(np.float32) for name, values in state.items()}
 
 
 class Perturbations(NamedTuple):
-    """For a stretch of steps. Each is None when its setting is off."""
+    """The noise and the dropout of a stretch of steps. Each is None when its setting is off."""
 
     noise: np.ndarray | None  # [step, layer, (scale, shift), unit], for the nonlinearities' inputs
     keep: np.ndarray | None  # [step, layer, example, unit]: dropout's 0 or 1 / (1 - p), for their outputs
 
 
-def noise_at(settings: MnistSettings, step: int) -> np.ndarray:
-    """A new mean and variance for every unit: a scale of e^u and a shift of v, each uniform within +-noise."""
+def perturbations(settings: MnistSettings, steps: range) -> Perturbations:
+    """Draw the noise and the dropout of these steps."""
+    noise = None
+    if settings.noise:
+        noise = np.stack([noise_at(settings, step) for step in steps])
+    keep = None
+    if settings.dropout:
+        keep = np.stack([_dropout_mask_at(settings, step) for step in steps])
+    return Perturbations(noise, keep)
 
-    def draw(number: int) -> np.ndarray:
-        random = generator(Purpose.NOISE, settings.seed, number)
+
+def noise_at(settings: MnistSettings, step: int) -> np.ndarray:
+    """Return a step's noise, as [layer, (scale, shift), unit]. It gives every unit a new mean and variance.
+
+    The scale is e^u and the shift is v, with u and v uniform within +-noise. They are drawn every `noise_every`
+    steps, and glide from one draw to the next.
+    """
+
+    def draw(draw_number: int) -> np.ndarray:
+        random = generator(Purpose.NOISE, settings.seed, draw_number)
         return random.uniform(-settings.noise, settings.noise, (settings.depth, 2, settings.width))
 
-    number, since = divmod(step, settings.noise_every)
-    noise = draw(number)
-    if since:
-        noise += (draw(number + 1) - noise) * since / settings.noise_every
-    noise[:, 0] = np.exp(noise[:, 0])
+    latest_draw, steps_since = divmod(step, settings.noise_every)
+    noise = draw(latest_draw)
+    if steps_since:
+        noise += (draw(latest_draw + 1) - noise) * steps_since / settings.noise_every
+    noise[:, 0] = np.exp(noise[:, 0])  # from u to the scale
     return noise.astype(np.float32)
 
 
-def _keep_at(settings: MnistSettings, step: int) -> np.ndarray:
-    shape = settings.depth, settings.batch_size, settings.width
-    kept = generator(Purpose.DROPOUT, settings.seed, step).random(shape, np.float32) >= settings.dropout
-    return kept * np.float32(1 / (1 - settings.dropout))
-
-
-def perturbations(settings: MnistSettings, steps: range) -> Perturbations:
-    return Perturbations(
-        np.stack([noise_at(settings, step) for step in steps]) if settings.noise else None,
-        np.stack([_keep_at(settings, step) for step in steps]) if settings.dropout else None,
-    )
+def _dropout_mask_at(settings: MnistSettings, step: int) -> np.ndarray:
+    """Return [layer, example, unit]: 0 for a dropped unit, and 1 / (1 - p) for a kept one."""
+    random = generator(Purpose.DROPOUT, settings.seed, step)
+    shape = (settings.depth, settings.batch_size, settings.width)
+    mask = random.random(shape, np.float32) >= settings.dropout
+    scale = np.float32(1 / (1 - settings.dropout))
+    return mask * scale

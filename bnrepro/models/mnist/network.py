@@ -25,26 +25,28 @@ class Perturbation(nn.Module):
 
 
 def build_network(settings: MnistSettings, state: State, readable_bn: bool = False) -> nn.Sequential:
-    """The network that has these weights, from `initial_state` or from either engine's checkpoint.
+    """Build the network with these weights, which come from `initial_state` or from either engine's checkpoint.
 
     `readable_bn` takes the BN of batchnorm/ in place of torch's, which computes the same more quickly.
     """
     layers: OrderedDict[str, nn.Module] = OrderedDict()
-    inputs = state["linear1.weight"].shape[1]
-    for n in range(1, settings.depth + 1):
-        layers[f"linear{n}"] = nn.Linear(inputs, settings.width, bias=settings.has_bias)
+    norm_suffix = "bn" if settings.bn else "norm"
+    fan_in = state["linear1.weight"].shape[1]
+    for number in range(1, settings.depth + 1):
+        layers[f"linear{number}"] = nn.Linear(fan_in, settings.width, bias=settings.has_bias)
         if settings.norm != "none" and settings.placement == "before":
-            layers[f"linear{n}_{'bn' if settings.bn else 'norm'}"] = _norm(settings, readable_bn)
+            layers[f"linear{number}_{norm_suffix}"] = _make_hidden_norm(settings, readable_bn)
         if settings.noise:
-            layers[f"noise{n}"] = Perturbation()
-        layers[f"nonlinearity{n}"] = NONLINEARITIES[settings.activation]()
+            layers[f"noise{number}"] = Perturbation()
+        layers[f"nonlinearity{number}"] = NONLINEARITIES[settings.activation]()
         if settings.placement == "after":
-            layers[f"nonlinearity{n}_{'bn' if settings.bn else 'norm'}"] = _norm(settings, readable_bn)
+            layers[f"nonlinearity{number}_{norm_suffix}"] = _make_hidden_norm(settings, readable_bn)
         if settings.dropout:
-            layers[f"dropout{n}"] = Perturbation()
-        inputs = settings.width
-    last = f"linear{settings.depth + 1}"
-    layers[last] = nn.Linear(inputs, len(state[f"{last}.bias"]))
+            layers[f"dropout{number}"] = Perturbation()
+        fan_in = settings.width
+    output_layer = f"linear{settings.depth + 1}"
+    classes = len(state[f"{output_layer}.bias"])
+    layers[output_layer] = nn.Linear(fan_in, classes)
 
     network = nn.Sequential(layers)
     for name, tensor in checkpoint_tensors(network).items():
@@ -53,25 +55,30 @@ def build_network(settings: MnistSettings, state: State, readable_bn: bool = Fal
     return network
 
 
-def _norm(settings: MnistSettings, readable_bn: bool) -> nn.Module:
+def _make_hidden_norm(settings: MnistSettings, readable_bn: bool) -> nn.Module:
     if readable_bn and settings.bn and settings.affine:
         return LinearBatchNorm(settings.width)
     return make_norm(settings.norm, settings.width, affine=settings.affine)
 
 
 def checkpoint_tensors(network: nn.Module) -> dict[str, Tensor]:
-    """The network's own tensors. BN's go by the paper's names, whichever layer computes it."""
-    return {
-        name.replace("_bn.weight", "_bn.gamma").replace("_bn.bias", "_bn.beta"): tensor
-        for name, tensor in network.state_dict().items()
-        if not name.endswith("_bn.num_batches_tracked")
-    }
+    """Return the network's own tensors, not copies. BN's go by the paper's names, whichever layer computes it."""
+    tensors = {}
+    for name, tensor in network.state_dict().items():
+        if name.endswith("_bn.num_batches_tracked"):
+            continue
+        papers_name = name.replace("_bn.weight", "_bn.gamma").replace("_bn.bias", "_bn.beta")
+        tensors[papers_name] = tensor
+    return tensors
 
 
 def layers_named(network: nn.Sequential, kind: str) -> list[nn.Module]:
-    """The `linear`, `noise`, `nonlinearity` or `dropout` layers, in order."""
+    """Return the `linear`, `noise`, `nonlinearity` or `dropout` layers, in order."""
     return [layer for name, layer in network.named_children() if name.removeprefix(kind).isdigit()]
 
 
 def as_tensors(images: BinaryImages) -> tuple[Tensor, Tensor]:
-    return torch.from_numpy(images.unpacked()).float(), torch.tensor(images.labels, dtype=torch.long)
+    """Return the pixels, as floats of [image, pixel], and the labels."""
+    pixels = torch.from_numpy(images.unpacked()).float()
+    labels = torch.tensor(images.labels, dtype=torch.long)
+    return pixels, labels

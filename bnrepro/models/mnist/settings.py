@@ -4,14 +4,23 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from bnrepro.models.norms import NORM_TITLES, Norm
+from bnrepro.models.norms import NORMS, Norm
 from bnrepro.models.settings import DigitSettings
 from bnrepro.settings import EvalEvery, Seed, Steps, is_other_norm
 from bnrepro.text import suggest
 
-HIDDEN_LAYERS, HIDDEN_UNITS = 3, 100  # the paper's
-DEEPEST, WIDEST, MOST_UNITS = 100, 4096, 20_000
-POOLED_BATCHES, MOST_POOLED_VALUES = 500, 50_000_000
+# The paper's network.
+HIDDEN_LAYERS = 3
+HIDDEN_UNITS = 100
+
+# The largest network that can be asked for.
+DEEPEST = 100
+WIDEST = 4096
+MOST_UNITS = 20_000
+
+# With percentiles="training", the nonlinearities' inputs on the latest batches are kept in a pool of at most this size.
+POOLED_BATCHES = 500
+MOST_POOLED_VALUES = 50_000_000
 
 PRESETS: dict[str, dict[str, Any]] = {
     # A fit to the curves of Figure 1(a), by the sweep fig1-fit. The paper states neither number.
@@ -22,29 +31,54 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 # The fused engine takes any value of these settings. Of the others it takes only the default, and BN.
 _FUSED_TAKES = (
-    *("steps", "seed", "lr", "init_std", "batch_size", "engine", "depth", "activation"),
-    *("dropout", "noise", "noise_every", "train_size", "holdout", "classes_per_batch"),
-    *("eval_every", "unit", "all_layers", "percentiles", "gradients"),
+    "steps",
+    "seed",
+    "lr",
+    "init_std",
+    "batch_size",
+    "engine",
+    "depth",
+    "activation",
+    "dropout",
+    "noise",
+    "noise_every",
+    "train_size",
+    "holdout",
+    "classes_per_batch",
+    "eval_every",
+    "unit",
+    "all_layers",
+    "percentiles",
+    "gradients",
 )
 _USUAL_RATES = {"momentum": 0.01, "adagrad": 0.01, "adam": 0.001}
 
 
-def _values_of(preset: str, optimizer: object) -> dict[str, Any]:
-    """A preset's rate is for plain SGD alone."""
-    return PRESETS[preset] | {"lr": _USUAL_RATES.get(str(optimizer), PRESETS[preset]["lr"])}
+def _preset_values(preset: str, optimizer: object) -> dict[str, Any]:
+    """Return the values that a preset fills in. Its rate is for plain SGD: other optimizers get their usual one."""
+    values = dict(PRESETS[preset])
+    if str(optimizer) in _USUAL_RATES:
+        values["lr"] = _USUAL_RATES[str(optimizer)]
+    return values
 
 
 def _nearest_preset(values: dict[str, Any]) -> str:
-    """A preset only fills in values, so the values say which it was. In a tie, the percentiles decide."""
+    """Return the preset from which the fewest of these values differ. In a tie, the percentiles decide.
+
+    A preset only fills in values and is not stored, so the values have to say which it was.
+    """
 
     def distance(preset: str) -> tuple[int, bool]:
-        differs = {key: values[key] != value for key, value in _values_of(preset, values.get("optimizer")).items()}
-        return sum(differs.values()), differs["percentiles"]
+        filled_in = _preset_values(preset, values.get("optimizer"))
+        differing = [key for key, value in filled_in.items() if values[key] != value]
+        return len(differing), "percentiles" in differing
 
     return min(PRESETS, key=distance)
 
 
 class MnistSettings(DigitSettings):
+    """Everything that decides what a run of `train-mnist` computes."""
+
     command: ClassVar[str] = "train-mnist"
     numerics_version: ClassVar[int] = 1
     incidental_keys: ClassVar[tuple[str, ...]] = ("all_layers", "engine", "gradients")
@@ -104,55 +138,61 @@ class MnistSettings(DigitSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if (preset := str(given.get("preset", "paper"))) not in PRESETS:
+    def _fill_in_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        preset = str(given.get("preset", "paper"))
+        if preset not in PRESETS:
             raise ValueError(f"There is no preset '{preset}'. {suggest(preset, PRESETS).rstrip('.')}")
-        values = _values_of(preset, given.get("optimizer")) | given
-        return values | {"preset": _nearest_preset(values)}
+        values = _preset_values(preset, given.get("optimizer")) | given
+        values["preset"] = _nearest_preset(values)
+        return values
 
     @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        faults = {
-            "noise is added after BN, so it needs --bn": self.noise and not self.bn,
-            "noise-every needs some noise": self.noise_every > 1 and not self.noise,
-            "noise goes between BN and the nonlinearity, so it needs placement before": (
-                self.noise and self.placement == "after"
-            ),
-            "placement and affine need a normalization: add --bn or --norm": (
-                self.norm == "none" and (self.placement == "after" or not self.affine)
-            ),
-            "your own layer decides whether it has a gamma and beta, so leave out no-affine": (
-                self.norm not in NORM_TITLES and not self.affine
-            ),
-            f"unit is {self.unit}, but should be less than the width, {self.width}": self.unit >= self.width,
-            f"depth times width should be at most {MOST_UNITS:,}": self.depth * self.width > MOST_UNITS,
-            "classes-per-batch should be at most the batch-size": self.classes_per_batch > self.batch_size,
-        }
-        for fault, found in faults.items():
-            if found:
-                raise ValueError(fault)
+    def _refuse_bad_combinations(self) -> Self:
+        if self.noise and not self.bn:
+            raise ValueError("noise is added after BN, so it needs --bn")
+        if self.noise_every > 1 and not self.noise:
+            raise ValueError("noise-every needs some noise")
+        if self.noise and self.placement == "after":
+            raise ValueError("noise goes between BN and the nonlinearity, so it needs placement before")
+        if self.norm == "none" and (self.placement == "after" or not self.affine):
+            raise ValueError("placement and affine need a normalization: add --bn or --norm")
+        if self.norm not in NORMS and not self.affine:
+            raise ValueError("your own layer decides whether it has a gamma and beta, so leave out no-affine")
+        if self.unit >= self.width:
+            raise ValueError(f"unit is {self.unit}, but should be less than the width, {self.width}")
+        if self.depth * self.width > MOST_UNITS:
+            raise ValueError(f"depth times width should be at most {MOST_UNITS:,}")
+        if self.classes_per_batch > self.batch_size:
+            raise ValueError("classes-per-batch should be at most the batch-size")
         return self
 
     def defaults(self) -> dict[str, Any]:
-        """A tuned run counts as a plain one at another rate, so that it keeps its place in a sweep of rates."""
-        return super().defaults() | _values_of("paper" if self.is_fitted else "plain", self.optimizer)
+        # A tuned run counts as a plain one at another rate, so that it keeps its place in a sweep of rates.
+        preset = "paper" if self.is_fitted else "plain"
+        return super().defaults() | _preset_values(preset, self.optimizer)
 
     @property
     def is_fitted(self) -> bool:
+        """Whether the preset is the one that was fitted to the paper's Figure 1."""
         return self.preset == "paper"
 
     def has_preset(self, name: str) -> bool:
-        return name == self.preset or (name == "plain" and self.percentiles == "test")
+        if name == "plain" and self.percentiles == "test":  # at any rate, and so also when tuned
+            return True
+        return name == self.preset
 
     def base_command(self) -> str:
-        return super().base_command() + ("" if self.is_fitted else " --preset plain")
+        command = super().base_command()
+        return command if self.is_fitted else f"{command} --preset plain"
 
     def without_norm(self) -> Self:
+        """Return the same settings with no normalization, and with none of those that need one."""
         return self.replace(norm="none", noise=0.0, placement="before", affine=True)
 
     @property
     def base_name(self) -> str:
-        return f"mnist-{self.variant_name}" + ("" if self.is_fitted else "_plain")
+        name = f"mnist-{self.variant_name}"
+        return name if self.is_fitted else f"{name}_plain"
 
     @property
     def preset_name(self) -> str:
@@ -160,27 +200,38 @@ class MnistSettings(DigitSettings):
 
     @property
     def relative_cost(self) -> float:
-        in_torch = self.engine == "torch" or self.beyond_the_fused_engine
-        return self.depth / HIDDEN_LAYERS * (8 if in_torch else 0.25 + self.batch_size / 80)
+        relative_depth = self.depth / HIDDEN_LAYERS
+        if self.engine == "torch" or self.beyond_the_fused_engine:
+            return relative_depth * 8
+        return relative_depth * (0.25 + self.batch_size / 80)  # the factor is 1 at the default batch of 60
 
     @property
     def beyond_the_fused_engine(self) -> dict[str, Any]:
-        """The settings that its kernels do not cover."""
-        uncovered = {key: value for key, value in self.changes().items() if key not in _FUSED_TAKES}
-        return ({"norm": self.norm} if is_other_norm(self.norm) else {}) | uncovered
+        """The settings of this run that the fused engine's kernels do not cover."""
+        uncovered: dict[str, Any] = {}
+        if is_other_norm(self.norm):
+            uncovered["norm"] = self.norm
+        for key, value in self.changes().items():
+            if key not in _FUSED_TAKES:
+                uncovered[key] = value
+        return uncovered
 
     @property
     def logged_layers(self) -> range:
-        """Counted from 1."""
-        return range(1 if self.all_layers else self.depth, self.depth + 1)
+        """The hidden layers whose percentiles are logged, counted from 1."""
+        first = 1 if self.all_layers else self.depth
+        return range(first, self.depth + 1)
 
     @property
     def pooled_batches(self) -> int:
-        """The latest training batches that a row's percentiles are taken over. Of large ones, as many as fit."""
-        fitting = max(1, MOST_POOLED_VALUES // (self.batch_size * self.width * len(self.logged_layers)))
-        return min(POOLED_BATCHES, self.eval_every, fitting) if self.percentiles == "training" else 0
+        """How many of the latest training batches a row's percentiles are taken over. 0 means the test images."""
+        if self.percentiles != "training":
+            return 0
+        values_a_batch = self.batch_size * self.width * len(self.logged_layers)
+        batches_that_fit = max(1, MOST_POOLED_VALUES // values_a_batch)
+        return min(POOLED_BATCHES, self.eval_every, batches_that_fit)
 
     @property
     def has_bias(self) -> bool:
-        """Whether the hidden layers do. BN cancels a bias that comes just before it (section 3.2)."""
+        """Whether the hidden layers have a bias. BN cancels one that comes just before it (section 3.2)."""
         return not (self.bn and self.placement == "before")
