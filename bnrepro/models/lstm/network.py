@@ -12,45 +12,60 @@ INITIAL_NOISE = 0.1  # in the first hidden state, since a digit's blank first ro
 
 
 class StepNorm(nn.Module):
-    """One gamma and beta, with statistics for each time step. Past the last step, that one's serve."""
+    """A normalization with one gamma and beta, and with statistics for each time step.
+
+    Time steps past the last use that one's statistics. Without `beta`, a built-in norm's beta stays 0.
+    """
 
     def __init__(self, settings: LstmSettings, features: int, time_steps: int, beta: bool) -> None:
         super().__init__()
-        sets = time_steps if settings.has_statistics and settings.statistics == "per-step" else 1
-        self.by_step = nn.ModuleList(make_norm(settings.norm, features) for _ in range(sets))
-        for name, parameter in self.by_step[0].named_parameters():
-            owner, _, attribute = name.rpartition(".")
-            if attribute == "weight" and settings.norm in NORMS and NORMS[settings.norm].uses_batch:
+        is_per_step = settings.has_statistics and settings.statistics == "per-step"
+        copies = time_steps if is_per_step else 1
+        first, *later = [make_norm(settings.norm, features) for _ in range(copies)]
+        self.by_step = nn.ModuleList([first, *later])
+
+        is_built_in = settings.norm in NORMS
+        for name, parameter in first.named_parameters():
+            submodule, _, attribute = name.rpartition(".")
+            if attribute == "weight" and is_built_in and NORMS[settings.norm].uses_batch:
                 nn.init.constant_(parameter, INITIAL_GAMMA)
-            if attribute == "bias" and settings.norm in NORMS and not beta:
-                parameter.requires_grad_(False)  # it stays 0
-            for later in list(self.by_step)[1:]:
-                setattr(later.get_submodule(owner), attribute, parameter)
+            if attribute == "bias" and is_built_in and not beta:
+                parameter.requires_grad_(False)
+            for layer in later:  # they all share the first one's parameters
+                setattr(layer.get_submodule(submodule), attribute, parameter)
 
     def forward(self, x: Tensor, time_step: int) -> Tensor:
-        return self.by_step[min(time_step, len(self.by_step) - 1)](x)
+        last_step = len(self.by_step) - 1
+        layer = self.by_step[min(time_step, last_step)]
+        return layer(x)
 
 
 class Lstm(nn.Module):
+    """One LSTM layer that reads a square image row by row, and a linear classifier on its last hidden state."""
+
     def __init__(self, settings: LstmSettings, side: int, outputs: int) -> None:
         super().__init__()
-        self.units = units = settings.width
-        self.from_input = nn.Linear(side, 4 * units, bias=False)
-        self.from_hidden = nn.Linear(units, 4 * units, bias=False)
-        self.bias = nn.Parameter(torch.zeros(4 * units))
-        self.classifier = nn.Linear(units, outputs)
+        self.units = settings.width
+        gate_units = 4 * self.units
+        self.from_input = nn.Linear(side, gate_units, bias=False)
+        self.from_hidden = nn.Linear(self.units, gate_units, bias=False)
+        self.bias = nn.Parameter(torch.zeros(gate_units))
+        self.classifier = nn.Linear(self.units, outputs)
         # The gates have their bias. With a beta in each of these two, it would move three times as fast.
-        self.input_norm = StepNorm(settings, 4 * units, side, beta=False)
-        self.hidden_norm = StepNorm(settings, 4 * units, side, beta=False)
-        self.cell_norm = StepNorm(settings, units, side, beta=True)
+        self.input_norm = StepNorm(settings, gate_units, time_steps=side, beta=False)
+        self.hidden_norm = StepNorm(settings, gate_units, time_steps=side, beta=False)
+        self.cell_norm = StepNorm(settings, self.units, time_steps=side, beta=True)
 
     def forward(self, rows: Tensor) -> Tensor:
-        """From [example, time step, pixel] to the logits."""
-        c = rows.new_zeros(len(rows), self.units)
-        h = INITIAL_NOISE * torch.randn_like(c) if self.training else c
-        for t, row in enumerate(rows.unbind(1)):
-            gates = self.input_norm(self.from_input(row), t) + self.hidden_norm(self.from_hidden(h), t) + self.bias
-            i, f, g, o = gates.chunk(4, dim=1)
-            c = f.sigmoid() * c + i.sigmoid() * g.tanh()  # the cell's own recurrence is not normalized
-            h = o.sigmoid() * self.cell_norm(c, t).tanh()
-        return self.classifier(h)
+        """Return the logits for rows of [example, time step, pixel]."""
+        cell = rows.new_zeros(len(rows), self.units)
+        hidden = INITIAL_NOISE * torch.randn_like(cell) if self.training else torch.zeros_like(cell)
+        for time_step, row in enumerate(rows.unbind(1)):
+            input_term = self.input_norm(self.from_input(row), time_step)
+            hidden_term = self.hidden_norm(self.from_hidden(hidden), time_step)
+            gates = input_term + hidden_term + self.bias
+            input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=1)
+            # The cell's own recurrence is not normalized.
+            cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+            hidden = output_gate.sigmoid() * self.cell_norm(cell, time_step).tanh()
+        return self.classifier(hidden)

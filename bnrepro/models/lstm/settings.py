@@ -1,4 +1,4 @@
-"""What decides an LSTM run."""
+"""The LSTM's settings."""
 
 from typing import ClassVar, Literal
 
@@ -10,6 +10,8 @@ from bnrepro.settings import EvalEvery, Seed, Steps
 
 
 class LstmSettings(DigitSettings):
+    """Everything that decides what a run of `train-lstm` computes."""
+
     command: ClassVar[str] = "train-lstm"
     numerics_version: ClassVar[int] = 2
 
@@ -26,6 +28,7 @@ class LstmSettings(DigitSettings):
 
     @property
     def has_statistics(self) -> bool:
+        """Whether the norm keeps moving averages. A user's layer is taken to keep some."""
         return self.norm not in NORMS or NORMS[self.norm].uses_batch
 
     @property
@@ -39,7 +42,9 @@ class LstmSettings(DigitSettings):
     @property
     def title(self) -> str:
         title = super().title
-        return f"LSTM {title[0].lower()}{title[1:]}" if title.startswith("With") else f"LSTM with {title}"
+        if title.startswith("With"):  # "With BN" or "Without BN"
+            return f"LSTM with{title.removeprefix('With')}"
+        return f"LSTM with {title}"
 
     def describe_data(self, name: str, classes: int) -> str:
         return f"{name}, row by row"

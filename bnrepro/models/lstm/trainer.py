@@ -20,26 +20,32 @@ from bnrepro.models.trainer import DataRecord, Measurement, State
 
 log = logging.getLogger(__name__)
 
-BLANK_ROWS = 4
+BLANK_ROWS = 4  # added to the evaluated digits, to see how the network copes with other time steps
 _EVALUATED_TOGETHER = 500
 
 
 class LstmTrainer:
+    """The `Trainer` of the LSTM."""
+
+    stride = 10
+
     @staticmethod
     def check(settings: LstmSettings, digits: Digits) -> DataRecord:
-        if math.isqrt(digits.train.pixels) ** 2 != digits.train.pixels:
+        """Refuse what training would refuse, without training. Return the record of the data."""
+        side = math.isqrt(digits.train.pixels)
+        if side * side != digits.train.pixels:
             raise BadInput(f"The LSTM reads square images row by row, but those of {digits.name} are not square.")
-        BatchOrder(len(digits.train), settings.batch_size, settings.seed)
+        BatchOrder(len(digits.train), settings.batch_size, settings.seed)  # refuses a batch larger than the data
         check_norm(settings, (settings.batch_size, settings.width))
         if settings.statistics == "shared" and not settings.has_statistics:
             log.warning("--norm %s keeps no statistics, so --statistics makes no difference.", settings.norm)
         return DataRecord.of_digits(digits, len(digits.train), len(digits.test))
 
-    stride = 10
-
     def __init__(self, settings: LstmSettings, digits: Digits) -> None:
-        self.settings, self.digits, self.held = settings, digits, ExitStack()
-        self.held.enter_context(on_one_thread())
+        self.settings = settings
+        self.digits = digits
+        self.cleanup = ExitStack()
+        self.cleanup.enter_context(on_one_thread())
         self.execution: dict[str, str | int] = {"device": "cpu", "precision": "fp32", "threads": 1}
         self.side = math.isqrt(digits.train.pixels)
         self.order = BatchOrder(len(digits.train), settings.batch_size, settings.seed)
@@ -50,9 +56,10 @@ class LstmTrainer:
     def advance(self, step: int, count: int) -> np.ndarray:
         self.network.train()
         losses = []
-        for now, members in enumerate(self.order.batches(step, count), start=step):
-            torch.default_generator.manual_seed(torch_seed(Purpose.NOISE, self.settings.seed, now))
-            rows, labels = self._as_rows(self.digits.train[members])
+        for index, batch in enumerate(self.order.batches(step, count)):
+            # Seeded for each step, so that a resumed run draws the same first hidden state.
+            torch.default_generator.manual_seed(torch_seed(Purpose.NOISE, self.settings.seed, step + index))
+            rows, labels = self._as_rows(self.digits.train[batch])
             loss = F.cross_entropy(self.network(rows), labels)
             self.optimizer.zero_grad()
             loss.backward()
@@ -61,21 +68,29 @@ class LstmTrainer:
         return np.array(losses)
 
     def measure(self, step: int) -> Measurement:
-        """Also with blank rows before the digit, which shifts it to other time steps, and after it."""
-        accuracy, loss = self._score(0, 0)
-        others = {"shifted_accuracy": self._score(BLANK_ROWS, 0)[0], "longer_accuracy": self._score(0, BLANK_ROWS)[0]}
-        return Measurement(accuracy, loss, others)
+        accuracy, loss = self._evaluate()
+        # Blank rows before the digit shift it to other time steps, and those after it make the sequence longer.
+        shifted_accuracy, _ = self._evaluate(blank_before=BLANK_ROWS)
+        longer_accuracy, _ = self._evaluate(blank_after=BLANK_ROWS)
+        columns = {"shifted_accuracy": shifted_accuracy, "longer_accuracy": longer_accuracy}
+        return Measurement(accuracy, loss, columns)
 
     @torch.no_grad()
-    def _score(self, blank_before: int, blank_after: int) -> tuple[float, float]:
+    def _evaluate(self, blank_before: int = 0, blank_after: int = 0) -> tuple[float, float]:
+        """Return the accuracy and the loss on the test images, with so many blank rows around each."""
+        self.network.eval()
         rows, labels = self._as_rows(self.digits.test)
-        parts = F.pad(rows, (0, 0, blank_before, blank_after)).split(_EVALUATED_TOGETHER)
-        logits = torch.cat([self.network.eval()(part) for part in parts])
-        return float((logits.argmax(dim=1) == labels).double().mean()), float(F.cross_entropy(logits, labels))
+        padded = F.pad(rows, (0, 0, blank_before, blank_after))
+        logits = torch.cat([self.network(batch) for batch in padded.split(_EVALUATED_TOGETHER)])
+        accuracy = (logits.argmax(dim=1) == labels).double().mean()
+        loss = F.cross_entropy(logits, labels)
+        return float(accuracy), float(loss)
 
     def _as_rows(self, images: BinaryImages) -> tuple[Tensor, Tensor]:
+        """Return the pixels, as floats of [image, row, column], and the labels."""
         rows = torch.from_numpy(images.unpacked()).float().view(-1, self.side, self.side)
-        return rows, torch.tensor(images.labels, dtype=torch.long)
+        labels = torch.tensor(images.labels, dtype=torch.long)
+        return rows, labels
 
     def state(self) -> State:
         tensors = dict(self.network.named_parameters()) | dict(self.network.named_buffers())
@@ -87,4 +102,4 @@ class LstmTrainer:
             values[...] = state[name]
 
     def close(self) -> None:
-        self.held.close()
+        self.cleanup.close()
