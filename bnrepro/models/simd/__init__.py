@@ -5,11 +5,16 @@ from functools import cache
 
 @cache
 def why_kernels_fail() -> str | None:
-    """None if they can be compiled here. They rest on Numba's internals, so only compiling one shows it."""
+    """Return the reason that kernels cannot be compiled here, or None if they can.
+
+    They rest on Numba's internals, so only compiling one shows it.
+    """
     try:
         from bnrepro.models.simd.probe import try_a_kernel
 
         try_a_kernel()
     except Exception as error:  # another version of Numba can raise anything
-        return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        first_line, _, _ = str(error).strip().partition("\n")
+        reason = first_line.rstrip(".")
+        return reason if reason else type(error).__name__
     return None

@@ -9,10 +9,12 @@ from bnrepro.models.simd.vector import LANES, load, sigmoid, store
 
 
 def try_a_kernel() -> None:
+    """Compile and run a tiny kernel, and raise whatever goes wrong."""
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         raise RuntimeError("NUMBA_DISABLE_JIT is set")
-    optimised_once(kernel(_squash))(np.zeros(LANES, np.float32))
+    compiled = optimised_once(kernel(_apply_sigmoid))
+    compiled(np.zeros(LANES, np.float32))
 
 
-def _squash(values: np.ndarray) -> None:
+def _apply_sigmoid(values: np.ndarray) -> None:
     store(values, (0,), sigmoid(load(values, (0,))))

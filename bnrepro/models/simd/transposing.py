@@ -7,12 +7,13 @@ from numpy import ndarray
 from bnrepro.models.simd.jit import inline, kernel
 from bnrepro.models.simd.vector import LANES, interleave, load, registers, store
 
-_HALF, _SHUFFLES = LANES // 2, LANES.bit_length() - 1
+_HALF = LANES // 2
+_SHUFFLES = LANES.bit_length() - 1  # log2(LANES) perfect shuffles transpose a square
 
 
 @inline
 def transpose_registers(block: Any) -> None:
-    """Turn a square of `registers(LANES)` in place, by perfect shuffles."""
+    """Transpose a square of `registers(LANES)` in place, by perfect shuffles."""
     shuffled = registers(LANES)
     for _ in range(_SHUFFLES):
         for row in range(_HALF):
@@ -23,7 +24,7 @@ def transpose_registers(block: Any) -> None:
 
 @kernel
 def transpose(out: ndarray, matrix: ndarray, rows: int, columns: int) -> None:
-    """Both need room for whole blocks."""
+    """Set out [columns, rows] to the transpose of matrix [rows, columns]. Both need room for whole blocks."""
     for top in range(0, rows, LANES):
         for left in range(0, columns, LANES):
             block = registers(LANES)

@@ -25,11 +25,13 @@ from bnrepro.models.simd.vector import (
     trailing_zeros,
 )
 
-TOGETHER = 64
+EXAMPLES_A_WORD = 64
 _SIGNS = array([-1, 1], float32)
 
 
 class Images(NamedTuple):
+    """Binary images, in the plain arrays that a kernel can take."""
+
     bits: ndarray  # [image, byte], eight pixels to a byte
     labels: ndarray
     # Only for `look_up`: image i has its edges at `edges[starts[i]:starts[i + 1]]`. It is dark past both ends.
@@ -37,59 +39,73 @@ class Images(NamedTuple):
     edges: ndarray = zeros(0, uint16)
 
 
-class Room(NamedTuple):
-    """To lay a batch out by pixel."""
+class BatchByPixel(NamedTuple):
+    """Up to 64 examples, laid out so that one word holds the same pixel of them all."""
 
-    columns: ndarray  # [byte, example]
+    columns: ndarray  # [byte, example]: the images' bytes, transposed
     lit: ndarray  # [pixel]: bit k is example k's. One more pixel follows, which is dark
 
 
 @optimised_once
 @kernel
 def list_set_bits(places: ndarray, bits: ndarray) -> None:
-    """Each row's set bits, one row after another. `places` needs one spare element at its end."""
+    """Fill `places` with the places of the set bits in `bits` [row, byte], one row after another.
+
+    `places` needs one spare element at its end.
+    """
     count = 0
     for row in range(bits.shape[0]):
         for column in range(bits.shape[1]):
             byte = bits[row, column]
             if byte:
                 for bit in range(8):
+                    # Write every place, but move on only past a set bit. That needs no branch.
                     places[uint64(count)] = 8 * column + bit
                     count += (byte >> (7 - bit)) & 1
 
 
 @subroutine
-def _lay_out(room: Room, bits: ndarray) -> None:
-    columns, present = of_width(room.columns, TOGETHER), ~uint64(0) >> uint64(TOGETHER - len(bits))
+def _lay_out(by_pixel: BatchByPixel, bits: ndarray) -> None:
+    """Fill `by_pixel` from the `bits` [example, byte] of up to 64 examples."""
+    columns = of_width(by_pixel.columns, EXAMPLES_A_WORD)
+    present = ~uint64(0) >> uint64(EXAMPLES_A_WORD - len(bits))  # a set bit for each example
     for byte in range(len(columns)):
         for example in range(len(bits)):
             columns[byte, example] = bits[example, byte]
-    for pixel in range(len(room.lit) - 1):
-        room.lit[pixel] = bytes_with(columns, (pixel >> 3, 0), 0x80 >> (pixel & 7)) & present
+    for pixel in range(len(by_pixel.lit) - 1):
+        pixels_byte = pixel >> 3
+        pixels_bit = 0x80 >> (pixel & 7)
+        by_pixel.lit[pixel] = bytes_with(columns, (pixels_byte, 0), pixels_bit) & present
 
 
 @inline
-def _sign(lit: int, example: int) -> float:
-    """+1 where the example's run has just started, and -1 where it has just stopped."""
+def _edge_sign(lit: int, example: int) -> float:
+    """Return +1 if the example's run has just started, and -1 if it has just stopped."""
     return _SIGNS[(lit >> example) & uint64(1)]
 
 
 @subroutine
-def multiply(out: ndarray, weight: ndarray, bits: ndarray, room: Room) -> None:
-    """out = x @ weight. A run's weights add up to the running sum where it stops, less that where it starts."""
-    out, weight = of_width(out, WIDTH), of_width(weight, WIDTH)
+def multiply(out: ndarray, weight: ndarray, bits: ndarray, by_pixel: BatchByPixel) -> None:
+    """Set out [example, unit] = x @ weight [pixel, unit], where x is the pixels in `bits`.
+
+    A run's weights add up to the running sum where it stops, less that where it starts.
+    """
+    out = of_width(out, WIDTH)
+    weight = of_width(weight, WIDTH)
     for example in range(len(bits)):
         for part in range(SPAN):
             store(out, (example, part * LANES), 0.0)
-    for first in range(0, len(bits), TOGETHER):
-        _lay_out(room, bits[first : first + TOGETHER])
-        running, lit = registers(SPAN), uint64(0)
-        for pixel in range(len(room.lit)):
-            changed, lit = lit ^ room.lit[pixel], room.lit[pixel]
-            while changed:
-                example = trailing_zeros(changed)
-                changed &= changed - uint64(1)
-                sign = -_sign(lit, example)
+    for first in range(0, len(bits), EXAMPLES_A_WORD):
+        _lay_out(by_pixel, bits[first : first + EXAMPLES_A_WORD])
+        running = registers(SPAN)
+        lit = uint64(0)
+        for pixel in range(len(by_pixel.lit)):
+            at_an_edge = lit ^ by_pixel.lit[pixel]  # a set bit for each example that changes here
+            lit = by_pixel.lit[pixel]
+            while at_an_edge:
+                example = trailing_zeros(at_an_edge)
+                at_an_edge &= at_an_edge - uint64(1)  # clears that example's bit
+                sign = -_edge_sign(lit, example)
                 for part in range(SPAN):
                     at = (uint64(first) + example, part * LANES)
                     store(out, at, fma(running[part], sign, load(out, at)))
@@ -98,39 +114,52 @@ def multiply(out: ndarray, weight: ndarray, bits: ndarray, room: Room) -> None:
 
 
 @subroutine
-def look_up(out: ndarray, before: ndarray, starts: ndarray, edges: ndarray) -> None:
-    """`multiply` for weights that stay as they are, whose running sum `before` each pixel can be kept."""
-    out, before = of_width(out, WIDTH), of_width(before, WIDTH)
+def look_up(out: ndarray, sums_before: ndarray, starts: ndarray, edges: ndarray) -> None:
+    """Compute what `multiply` does, for weights that stay as they are.
+
+    `sums_before` [pixel, unit] is the sum of the weights before each pixel. `starts` and `edges` are as in `Images`.
+    """
+    out = of_width(out, WIDTH)
+    sums_before = of_width(sums_before, WIDTH)
     for example in range(len(starts) - 1):
         sums = registers(SPAN)
         for edge in range(starts[example], starts[example + 1], 2):
-            start, stop = edges[uint64(edge)], edges[uint64(edge + 1)]
+            start = edges[uint64(edge)]
+            stop = edges[uint64(edge + 1)]
             for part in range(SPAN):
-                sums[part] = sums[part] + (load(before, (stop, part * LANES)) - load(before, (start, part * LANES)))
+                unit = part * LANES
+                sums[part] = sums[part] + (load(sums_before, (stop, unit)) - load(sums_before, (start, unit)))
         for part in range(SPAN):
             store(out, (example, part * LANES), sums[part])
 
 
 @subroutine
-def descend(weight: ndarray, g: ndarray, bits: ndarray, room: Room, lr: float) -> None:
-    """weight -= lr * x.T @ g. The running sum is of the gradients of the examples that light the pixel."""
-    weight, g = of_width(weight, WIDTH), of_width(g, WIDTH)
-    for first in range(0, len(bits), TOGETHER):
-        if len(bits) > TOGETHER:  # otherwise `multiply` has laid it out
-            _lay_out(room, bits[first : first + TOGETHER])
-        running, lit = registers(SPAN), uint64(0)
-        for pixel in range(len(room.lit)):
-            changed, lit = lit ^ room.lit[pixel], room.lit[pixel]
+def descend(weight: ndarray, d_z: ndarray, bits: ndarray, by_pixel: BatchByPixel, lr: float) -> None:
+    """Update weight [pixel, unit] -= lr * x.T @ d_z [example, unit], where x is the pixels in `bits`.
+
+    The running sum is of the gradients of the examples that light the pixel.
+    """
+    weight = of_width(weight, WIDTH)
+    d_z = of_width(d_z, WIDTH)
+    for first in range(0, len(bits), EXAMPLES_A_WORD):
+        if len(bits) > EXAMPLES_A_WORD:  # otherwise `multiply` has laid it out
+            _lay_out(by_pixel, bits[first : first + EXAMPLES_A_WORD])
+        running = registers(SPAN)
+        lit = uint64(0)
+        for pixel in range(len(by_pixel.lit)):
+            at_an_edge = lit ^ by_pixel.lit[pixel]
+            lit = by_pixel.lit[pixel]
             if not lit:
                 for part in range(SPAN):
                     running[part] = broadcast(0.0)
                 continue
-            while changed:
-                example = trailing_zeros(changed)
-                changed &= changed - uint64(1)
-                sign = _sign(lit, example)
+            while at_an_edge:
+                example = trailing_zeros(at_an_edge)
+                at_an_edge &= at_an_edge - uint64(1)
+                sign = _edge_sign(lit, example)
                 for part in range(SPAN):
-                    running[part] = fma(load(g, (uint64(first) + example, part * LANES)), sign, running[part])
+                    gradient = load(d_z, (uint64(first) + example, part * LANES))
+                    running[part] = fma(gradient, sign, running[part])
             for part in range(SPAN):
                 at = (pixel, part * LANES)
                 store(weight, at, fma(running[part], -lr, load(weight, at)))
