@@ -12,7 +12,7 @@ _ONE_AT_A_TIME = threading.RLock()
 
 @contextmanager
 def borrowed_generators(*devices: torch.device) -> Iterator[None]:
-    """The CPU's generator, and those of these devices, are as before when the block ends.
+    """Restore the CPU's generator, and those of these devices, when the block ends.
 
     Threads take turns, since each would draw from what another has seeded.
     """
@@ -33,4 +33,5 @@ def seed_generators(seed: int, device: torch.device = _CPU) -> None:
 
 
 def devices_of(model: torch.nn.Module) -> set[torch.device]:
+    """Return the devices that hold the model's parameters and buffers."""
     return {tensor.device for tensor in (*model.parameters(), *model.buffers())}

@@ -17,7 +17,9 @@ from torch import Tensor, nn
 import bnrepro
 
 Batches = list[tuple[Tensor, Tensor]]
-_SIDE, _TRAIN, _EVAL = 14, 4096, 2000
+_SIDE = 14
+_TRAIN = 4096
+_EVAL = 2000
 
 
 class Case(NamedTuple):
@@ -38,8 +40,8 @@ def _batches(size: int = 32) -> tuple[Batches, Batches]:
     images, labels = _digits()
     train, held_out = torch.randperm(len(labels))[: _TRAIN + _EVAL].split(_TRAIN)
     return (
-        [(images[each], labels[each]) for each in train.split(size)],
-        [(images[each], labels[each]) for each in held_out.split(100)],
+        [(images[rows], labels[rows]) for rows in train.split(size)],
+        [(images[rows], labels[rows]) for rows in held_out.split(100)],
     )
 
 

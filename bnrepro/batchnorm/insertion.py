@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bnrepro.batchnorm.exceptions import Notices
-from bnrepro.batchnorm.graph.copies import Model, copy_of, finish_lazy_layers
-from bnrepro.batchnorm.graph.kinds import output_features
-from bnrepro.batchnorm.graph.sites import Sites
-from bnrepro.batchnorm.layers import BatchNorm, ConvBatchNorm, LinearBatchNorm, Weighted
+from bnrepro.batchnorm.layers import BatchNorm, ConvBatchNorm, LinearBatchNorm
+from bnrepro.introspection.copies import Model, copy_of, finish_lazy_layers
+from bnrepro.introspection.exceptions import Notices
+from bnrepro.introspection.kinds import Weighted, output_features
+from bnrepro.introspection.sites import Sites
 
 
 class Normalized(nn.Module):
@@ -16,7 +16,9 @@ class Normalized(nn.Module):
 
     def __init__(self, layer: nn.Module, bn: nn.Module) -> None:
         super().__init__()
-        self.layer, self.bn, self.training = layer, bn, layer.training
+        self.layer = layer
+        self.bn = bn
+        self.training = layer.training
 
     def forward(self, x: Tensor) -> Tensor:
         return self.bn(self.layer(x))
@@ -28,7 +30,7 @@ class Normalized(nn.Module):
 
 
 def insert_batch_norm(model: Model, eps: float = 1e-5, momentum: float = 0.1) -> Model:
-    """A copy of the model, of its class, in which each g(Wu + b) has become g(BN(Wu)).
+    """Return a copy of the model, of its class, in which each g(Wu + b) has become g(BN(Wu)).
 
     That is wherever a nonlinearity, as a layer or a function, follows a linear layer or a convolution. The bias
     goes, since beta does its work. In an nn.Sequential the BN takes the name of the layer before it, with "_bn"
@@ -39,19 +41,18 @@ def insert_batch_norm(model: Model, eps: float = 1e-5, momentum: float = 0.1) ->
     """
     model = copy_of(model)
     finish_lazy_layers(model)
-    notices, sites = Notices(model), Sites(model)
+    notices = Notices(model)
+    sites = Sites(model)
 
-    def bn_after(layer: Weighted) -> BatchNorm:
-        linear, weight = isinstance(layer, nn.Linear), next(layer.parameters())
-        bn = (LinearBatchNorm if linear else ConvBatchNorm)(output_features(layer), eps, momentum, features_last=linear)
-        return bn.to(weight.device, weight.dtype).train(layer.training)
-
-    wrappers: dict[nn.Module, nn.Module] = {layer: Normalized(layer, bn_after(layer)) for layer in sites.in_graphs}
+    wrappers: dict[nn.Module, nn.Module] = {}
+    for weighted in sites.in_graphs:
+        wrappers[weighted] = Normalized(weighted, _batch_norm_for(weighted, eps, momentum))
     for layer in (*wrappers, *sites.only_in_sequences):
         if "bias" in layer._parameters:
             layer.register_parameter("bias", None)
     for sequence, names in sites.in_sequences.items():
-        _insert_after(sequence, {name: bn_after(getattr(sequence, name)) for name in names})
+        bns = {name: _batch_norm_for(getattr(sequence, name), eps, momentum) for name in names}
+        _insert_after(sequence, bns)
 
     for layer, reason in sites.passed_over.items():
         notices.about(layer, f"No BN, since {reason}")
@@ -63,12 +64,29 @@ def insert_batch_norm(model: Model, eps: float = 1e-5, momentum: float = 0.1) ->
     return copy_of(model, wrappers) if wrappers else model
 
 
+def _batch_norm_for(layer: Weighted, eps: float, momentum: float) -> BatchNorm:
+    """Make the BN that follows this layer, with the layer's device, dtype and mode."""
+    features = output_features(layer)
+    if isinstance(layer, nn.Linear):
+        bn: BatchNorm = LinearBatchNorm(features, eps, momentum, features_last=True)
+    else:
+        bn = ConvBatchNorm(features, eps, momentum)
+    weight = next(layer.parameters())
+    return bn.to(weight.device, weight.dtype).train(layer.training)
+
+
 def _insert_after(sequence: nn.Module, bns: dict[str, BatchNorm]) -> None:
+    """Put each BN into the nn.Sequential, after the layer whose name is its key."""
     layers: list[tuple[str, nn.Module | None]] = []
     for name, layer in sequence._modules.items():
         layers.append((name, layer))
         if name in bns:
-            taken = f"{name}_bn" in sequence._modules
-            layers.append((f"{name}_inserted_bn" if taken else f"{name}_bn", bns[name]))
-    by_position = all(name.isdigit() for name in sequence._modules)
-    sequence._modules = {str(place) if by_position else name: layer for place, (name, layer) in enumerate(layers)}
+            bn_name = f"{name}_bn"
+            if bn_name in sequence._modules:
+                bn_name = f"{name}_inserted_bn"
+            layers.append((bn_name, bns[name]))
+
+    named_by_position = all(name.isdigit() for name in sequence._modules)
+    if named_by_position:
+        layers = [(str(position), layer) for position, (_, layer) in enumerate(layers)]
+    sequence._modules = dict(layers)

@@ -8,23 +8,24 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from bnrepro.batchnorm.synchronizing import mend_replacement
 from bnrepro.batchnorm.transform import batch_normalize
+from bnrepro.introspection.markers import OwnAffine, OwnBatchNorm
 
 
-def _spread(values: Tensor, x: Tensor) -> Tensor:
+def _broadcastable(values: Tensor, x: Tensor) -> Tensor:
     """Shape per-feature values to broadcast over x's batch and any positions after the features."""
-    return values.reshape([1] + list(values.shape) + [1] * (x.dim() - 1 - values.dim()))
+    position_dims = x.dim() - 1 - values.dim()
+    return values.reshape([1] + list(values.shape) + [1] * position_dims)
 
 
 def reduced_dims(x: Tensor, feature_dims: int) -> tuple[int, ...]:
-    """The dimensions that make up one activation's mini-batch: the batch, and any positions (3.2)."""
+    """Return the dimensions that make up one activation's mini-batch: the batch, and any positions (3.2)."""
     return (0, *range(1 + feature_dims, x.dim()))
 
 
-class BatchNorm(_BatchNorm):
+class BatchNorm(OwnBatchNorm):
     """BN with one gamma and beta for each entry of `shape`, the dimensions that follow the batch.
 
     While training it keeps moving averages, where `momentum` is a new batch's weight. In eval mode it uses
@@ -57,9 +58,13 @@ class BatchNorm(_BatchNorm):
         self.register_buffer("running_mean", torch.zeros(self.shape))
         self.register_buffer("running_var", torch.ones(self.shape))
         self.register_buffer("num_batches_tracked", torch.tensor(0), persistent=False)
-        self.num_features, self.affine, self.track_running_stats = math.prod(self.shape), True, True
+        # torch's utilities expect these of every BN layer.
+        self.num_features = math.prod(self.shape)
+        self.affine = True
+        self.track_running_stats = True
 
     def accepts(self, x: Tensor) -> bool:
+        """Return whether x has this layer's features right after the batch."""
         return x.shape[1 : 1 + len(self.shape)] == self.shape
 
     def forward(self, x: Tensor) -> Tensor:
@@ -75,22 +80,26 @@ class BatchNorm(_BatchNorm):
     def _normalize(self, x: Tensor) -> Tensor:
         if not self.accepts(x):
             raise ValueError(f"{self} cannot take an input of shape {tuple(x.shape)}")
-        gamma, beta = _spread(self.gamma, x), _spread(self.beta, x)
+        gamma = _broadcastable(self.gamma, x)
+        beta = _broadcastable(self.beta, x)
         if not self.training:  # section 3.1
-            x_hat = (x - _spread(self.running_mean, x)) / torch.sqrt(_spread(self.running_var, x) + self.eps)
+            stored_mean = _broadcastable(self.running_mean, x)
+            stored_var = _broadcastable(self.running_var, x)
+            x_hat = (x - stored_mean) / torch.sqrt(stored_var + self.eps)
             return (gamma * x_hat + beta).to(x.dtype)
 
         m = x.numel() // self.gamma.numel()
         if m < 2:
             raise ValueError("BN needs at least two values of each activation to train; use a larger batch")
         y, mu, var = batch_normalize(x, gamma, beta, reduced_dims(x, len(self.shape)), self.eps)
-        unbiased = var * (m / (m - 1))
+        unbiased_var = var * (m / (m - 1))
         weight = self._weight_of_next_batch()
         self.running_mean.lerp_(mu.reshape(self.shape).to(self.running_mean), weight)
-        self.running_var.lerp_(unbiased.reshape(self.shape).to(self.running_var), weight)
+        self.running_var.lerp_(unbiased_var.reshape(self.shape).to(self.running_var), weight)
         return y
 
     def _weight_of_next_batch(self) -> float:
+        """Count a batch, and return its weight in the moving averages."""
         self.num_batches_tracked.add_(1)
         if self.momentum is None:  # a plain average over all batches
             return 1 / float(self.num_batches_tracked)
@@ -108,11 +117,14 @@ class BatchNorm(_BatchNorm):
         return super().named_children()
 
     def _in_torchscript(self, x: Tensor) -> Tensor:
-        """TorchScript cannot hold a backward pass written in Python, so it gets torch's kernel."""
+        """Normalize by torch's kernel, since TorchScript cannot hold a backward pass written in Python."""
         rows = x.flatten(0, -2) if self.features_last else x.flatten(1, self.gamma.dim())
-        mean, var, gamma, beta = self.running_mean, self.running_var, self.gamma.view(-1), self.beta.view(-1)
+        mean = self.running_mean.view(-1)
+        var = self.running_var.view(-1)
+        gamma = self.gamma.view(-1)
+        beta = self.beta.view(-1)
         weight = self._weight_of_next_batch() if self.training else 0.0
-        y = F.batch_norm(rows, mean.view(-1), var.view(-1), gamma, beta, self.training, weight, self.eps)
+        y = F.batch_norm(rows, mean, var, gamma, beta, self.training, weight, self.eps)
         return y.reshape(x.shape)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -146,7 +158,7 @@ class PerActivationBatchNorm(LinearBatchNorm):
     """After a convolution, but with every position on its own (4.2.3). `shape` is (maps, height, width)."""
 
 
-class Affine(nn.Module):
+class Affine(OwnAffine):
     """y = scale * x + shift: a BN whose statistics are fixed (Algorithm 2, step 11)."""
 
     def __init__(self, scale: Tensor, shift: Tensor, *, features_last: bool = False) -> None:
@@ -161,10 +173,11 @@ class Affine(nn.Module):
 
 @fx.wrap
 def _scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor, features_last: bool) -> Tensor:
+    """Return scale * x + shift. It is one node in a torch.fx graph, which cannot trace its branches."""
     if features_last:
         return torch.addcmul(shift, scale, x).to(x.dtype)
     if scale.dim() > 1 or scale.dtype != torch.promote_types(x.dtype, torch.float32):
-        return torch.addcmul(_spread(shift, x), _spread(scale, x), x).to(x.dtype)
+        return torch.addcmul(_broadcastable(shift, x), _broadcastable(scale, x), x).to(x.dtype)
     # BN's own kernel is the quickest. With a mean and a variance of 0, and an eps of 1, it only scales and shifts.
     zeros = torch.zeros_like(scale)
     return torch.batch_norm(x, scale, shift, zeros, zeros, False, 0.0, 1.0, True)
@@ -182,8 +195,4 @@ class RankCheck(nn.Identity):
         return x
 
 
-TorchBatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
-AnyBatchNorm = BatchNorm | TorchBatchNorm
-Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
-TransposedConvolution = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
-Weighted = nn.Linear | Convolution | TransposedConvolution
+AnyBatchNorm = BatchNorm | nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm

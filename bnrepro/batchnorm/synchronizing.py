@@ -9,23 +9,27 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bnrepro.batchnorm.exceptions import BatchNormWarning
+from bnrepro.introspection.exceptions import BatchNormWarning
 
 
 class FeaturesLastSyncBatchNorm(nn.SyncBatchNorm):
+    """A SyncBatchNorm whose features are the last dimension. Users' pickled models name this module."""
+
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.flatten(0, -2)).reshape(x.shape)
 
 
 def mend_replacement(bn: Any, caller: FrameType) -> None:
-    """If `caller` is that function, and has just made a SyncBatchNorm for `bn`, give that the same features."""
+    """Give the SyncBatchNorm that replaces `bn` the same features, if `caller` is `convert_sync_batchnorm`."""
     if caller.f_code.co_name != nn.SyncBatchNorm.convert_sync_batchnorm.__name__:
         return
-    for new in caller.f_locals.values():
-        if type(new) is not nn.SyncBatchNorm or new.weight is not bn.gamma:
+    for replacement in caller.f_locals.values():
+        if type(replacement) is not nn.SyncBatchNorm or replacement.weight is not bn.gamma:
             continue
         if len(bn.shape) > 1:
-            warnings.warn(f"Not synchronized, since torch has no per-activation BN: {bn}.", BatchNormWarning, 3)
-            new.__class__, new.__dict__ = type(bn), dict(bn.__dict__)
+            message = f"Not synchronized, since torch has no per-activation BN: {bn}."
+            warnings.warn(message, BatchNormWarning, stacklevel=3)
+            replacement.__class__ = type(bn)
+            replacement.__dict__ = dict(bn.__dict__)
         elif bn.features_last:
-            new.__class__ = FeaturesLastSyncBatchNorm
+            replacement.__class__ = FeaturesLastSyncBatchNorm

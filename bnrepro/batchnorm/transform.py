@@ -7,12 +7,15 @@ from torch import Tensor
 
 
 def batch_statistics(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """The mini-batch's mean and its biased variance over `dims`."""
+    """Return the mini-batch's mean and its biased variance over `dims`."""
     mu = x.mean(dims, keepdim=True)
-    return mu, (x - mu).square().mean(dims, keepdim=True)
+    var = (x - mu).square().mean(dims, keepdim=True)
+    return mu, var
 
 
 class _Transform(torch.autograd.Function):
+    """Algorithm 1 as an autograd function, whose backward pass is the paper's."""
+
     @staticmethod
     def forward(
         x: Tensor, gamma: Tensor, beta: Tensor, dims: tuple[int, ...], eps: float
@@ -25,7 +28,7 @@ class _Transform(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         """The paper's chain rule with dL/dmu and dL/dvar substituted in; g is dL/dy."""
-        x_hat, gamma, std = _recall(ctx)
+        x_hat, gamma, std = _recall_forward_pass(ctx)
         d_gamma = (g * x_hat).sum(ctx.dims, keepdim=True)
         d_beta = g.sum(ctx.dims, keepdim=True)
         m = g.numel() // d_beta.numel()
@@ -38,7 +41,10 @@ class _Transform(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        (x, gamma, _, ctx.dims, ctx.eps), (_, mu, var) = inputs, output
+        x, gamma, _, dims, eps = inputs
+        _, mu, var = output
+        ctx.dims = dims
+        ctx.eps = eps
         ctx.save_for_backward(x, gamma, mu, var)
         ctx.save_for_forward(x, gamma, mu, var)
         ctx.mark_non_differentiable(mu, var)
@@ -46,18 +52,22 @@ class _Transform(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *changes: Tensor) -> tuple[Tensor, None, None]:
         """Forward mode: the change in y, from small changes in x, gamma and beta."""
-        (x_hat, gamma, std), (d_x, d_gamma, d_beta, _, _) = _recall(ctx), changes
-        d_mu, d_std = d_x.mean(ctx.dims, keepdim=True), (d_x * x_hat).mean(ctx.dims, keepdim=True)
-        return gamma / std * (d_x - d_mu - x_hat * d_std) + d_gamma * x_hat + d_beta, None, None
+        x_hat, gamma, std = _recall_forward_pass(ctx)
+        d_x, d_gamma, d_beta, _, _ = changes
+        d_mu = d_x.mean(ctx.dims, keepdim=True)
+        d_std = (d_x * x_hat).mean(ctx.dims, keepdim=True)
+        d_y = gamma / std * (d_x - d_mu - x_hat * d_std) + d_gamma * x_hat + d_beta
+        return d_y, None, None
 
 
-def _recall(ctx: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The forward pass's x_hat, gamma and standard deviation."""
+def _recall_forward_pass(ctx: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the forward pass's x_hat, gamma and standard deviation."""
     x, gamma, mu, var = ctx.saved_tensors
     if torch.is_grad_enabled():  # a second derivative needs to see that these depend on x
         mu, var = batch_statistics(x, ctx.dims)
     std = torch.sqrt(var + ctx.eps)
-    return (x - mu) / std, gamma, std
+    x_hat = (x - mu) / std
+    return x_hat, gamma, std
 
 
 def batch_normalize(

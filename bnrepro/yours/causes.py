@@ -3,14 +3,16 @@
 import math
 from typing import NamedTuple
 
-from bnrepro.batchnorm.gap import distance
-from bnrepro.batchnorm.graph.kinds import has_broken_statistics
 from bnrepro.batchnorm.survey import SMALL_BATCH
+from bnrepro.introspection.kinds import has_broken_statistics
+from bnrepro.measures.gaps import distance
 from bnrepro.text import first_few
 from bnrepro.yours.examination import ADAPTED, AGAIN, STORED, TRAINING_MODE, Examination
 
 # Distances between two sets of statistics, in standard deviations.
-_DIFFERENT_DATA, _DIFFERENT_PLACES, _BEYOND_NOISE = 0.25, 0.25, 0.5
+_DIFFERENT_DATA = 0.25
+_DIFFERENT_PLACES = 0.25
+_BEYOND_NOISE = 0.5
 _CLEARLY_NEARER = 0.75  # the ratio of two distances
 _FEW_VALUES = 4  # of a feature, in one batch
 
@@ -23,14 +25,19 @@ class Cause(NamedTuple):
 
 
 def find_causes(exam: Examination) -> list[Cause]:
-    """The likeliest first."""
-    broken, of_training = _not_finite(exam), _leaning(exam)
+    """Return the causes that the examination supports, the likeliest first."""
+    broken = _not_finite(exam)
+    of_training = _batch_dependence_causes(exam)
     if any(cause.id == "mixed-batches" for cause in of_training):  # which accounts for whatever either cure gains
         return broken + of_training
     of_statistics = [_stale_or_dropout(exam)] if exam.helps(AGAIN) and not broken else []
     if exam.best == ADAPTED and (_first_layer_is_shifted(exam) or not (of_training or _small_batch(exam))):
-        stored, again, adapted = (exam.cures.mean(each) for each in (STORED, AGAIN, ADAPTED))
-        of_statistics.insert(1 if again - stored > adapted - again else 0, _shifted(exam))
+        gain_from_estimating = exam.cures.mean(AGAIN) - exam.cures.mean(STORED)
+        gain_from_adapting = exam.cures.mean(ADAPTED) - exam.cures.mean(AGAIN)
+        if gain_from_estimating > gain_from_adapting:
+            of_statistics.append(_shifted(exam))
+        else:
+            of_statistics.insert(0, _shifted(exam))
     if not of_training and _is_noisy(exam):
         # Noisy moving averages are the batch size's doing, unless they are far off.
         far = any(cause.id != "stale" for cause in of_statistics) or _staleness(exam) > _BEYOND_NOISE
@@ -38,7 +45,7 @@ def find_causes(exam: Examination) -> list[Cause]:
     return broken + of_training + of_statistics
 
 
-def _leaning(exam: Examination) -> list[Cause]:
+def _batch_dependence_causes(exam: Examination) -> list[Cause]:
     """The reasons why the model needs each batch's own statistics, if it does."""
     scores = exam.on_train or exam.on_eval
     suspects = [*_shared_layer(exam), *_mixed_batches(exam), *_small_batch(exam)]
@@ -57,7 +64,7 @@ def _was_trained_on_biased_batches(exam: Examination) -> bool:
 
 def _is_noisy(exam: Examination) -> bool:
     """Whether a BN has so few values that it spoils both modes alike, or larger batches of the same data help."""
-    values = [each.spread.values / each.spread.batches for each in exam.train.populations.values()]
+    values = [layer.spread.values / layer.spread.batches for layer in exam.train.populations.values()]
     return min(values, default=math.inf) <= _FEW_VALUES or (exam.best == ADAPTED and not _first_layer_is_shifted(exam))
 
 
@@ -81,13 +88,18 @@ def _stale_or_dropout(exam: Examination) -> Cause:
     without = exam.distances(exam.stored, exam.statistics[AGAIN] or {})
     if _is_nearer(exam.distances(exam.stored, exam.statistics_with_dropout()), without):
         explanation = "dropout before a BN raises its variance in training, so the stored variance is wrong without it."
-        return Cause("dropout-before", _first(without), explanation, "Next time, put the dropout after the last BN.")
+        return Cause(
+            "dropout-before",
+            _first_layer_affected(without),
+            explanation,
+            "Next time, put the dropout after the last BN.",
+        )
     explanation = (
         "its stored statistics do not fit the training batches. "
         f"They are up to {_staleness(exam):.2g} standard deviations off."
     )
     advice = "Moving averages lag behind if training is short, their momentum is low, or the weights are averaged."
-    return Cause("stale", _first(without), explanation, advice)
+    return Cause("stale", _first_layer_affected(without), explanation, advice)
 
 
 def _shifted(exam: Examination) -> Cause:
@@ -96,7 +108,9 @@ def _shifted(exam: Examination) -> Cause:
         "the evaluation data differs from the training data. "
         f"Their statistics are up to {max(distances.values()):.2g} standard deviations apart."
     )
-    return Cause("shifted", _first(distances), explanation, "Check that both are preprocessed in the same way.")
+    return Cause(
+        "shifted", _first_layer_affected(distances), explanation, "Check that both are preprocessed in the same way."
+    )
 
 
 def _first_layer_is_shifted(exam: Examination) -> bool:
@@ -136,10 +150,10 @@ def _small_batch(exam: Examination) -> list[Cause]:
     return [Cause("small-batch", next(iter(exam.train.populations)), explanation, advice)]
 
 
-def _first(distances: dict[str, float]) -> str:
+def _first_layer_affected(distances: dict[str, float]) -> str:
     """The first layer that is at least half as far off as the worst."""
     worst = max(distances.values())
-    return next(name for name, each in distances.items() if not each < worst / 2)
+    return next(name for name, gap in distances.items() if not gap < worst / 2)
 
 
 def _some(names: list[str]) -> str:

@@ -32,7 +32,8 @@ DEFAULT_FOLDER = Path("results/check-layer")  # beside results/runs, so that no 
 RIVALS = {"none": ("None", "no-bn"), "batch": ("BN", "bn"), "layer": ("LayerNorm", "layer")}  # title and variant
 DEPTHS = (3, 10)
 RATES_BY_BATCH = {60: (0.03, 0.1, 0.3, 1.0), 2: (0.003, 0.01, 0.03, 0.1)}
-STEPS, HELD_OUT = 1000, 5000
+STEPS = 1000
+HELD_OUT = 5000
 SEEDS = (1, 2, 3, 4, 5)  # the trials have seed 0, so that their luck does not count
 _OPTIONS = PlotOptions()
 
@@ -61,10 +62,12 @@ def run_contest(norm: str, out: Path | None, jobs: int | None, progress: Progres
     # With ten sigmoid layers, neither LayerNorm nor the plain network leaves chance in so few steps.
     shared = {"preset": "plain", "activation": "relu", "steps": STEPS, "eval_every": STEPS}
     entrants = [
-        MnistSettings.from_user(shared | {"depth": depth, "batch_size": batch_size, "norm": each})
-        for depth, batch_size, each in itertools.product(DEPTHS, RATES_BY_BATCH, (*RIVALS, norm))
+        MnistSettings.from_user(shared | {"depth": depth, "batch_size": batch_size, "norm": name})
+        for depth, batch_size, name in itertools.product(DEPTHS, RATES_BY_BATCH, (*RIVALS, norm))
     ]
-    entrants = [each.replace(engine="torch") if each.beyond_the_fused_engine else each for each in entrants]
+    entrants = [
+        settings.replace(engine="torch") if settings.beyond_the_fused_engine else settings for settings in entrants
+    ]
     try:
         for entrant in entrants:
             check_norm(entrant, (entrant.batch_size, entrant.width))
@@ -72,10 +75,18 @@ def run_contest(norm: str, out: Path | None, jobs: int | None, progress: Progres
         log.warning("There is no contest, since the MNIST network cannot hold this layer. %s", error)
         return None
 
-    trials = [[each.replace(lr=lr, holdout=HELD_OUT) for lr in RATES_BY_BATCH[each.batch_size]] for each in entrants]
+    trials = [
+        [settings.replace(lr=lr, holdout=HELD_OUT) for lr in RATES_BY_BATCH[settings.batch_size]]
+        for settings in entrants
+    ]
     tried = _train(trials, out / "trials", jobs, progress)
-    tuned = [each.replace(lr=max(runs, key=last_value).facts["lr"]) for each, runs in zip(entrants, tried, strict=True)]
-    finals = _train([[each.replace(seed=seed) for seed in SEEDS] for each in tuned], out / "finals", jobs, progress)
+    tuned = [
+        settings.replace(lr=max(runs, key=last_value).facts["lr"])
+        for settings, runs in zip(entrants, tried, strict=True)
+    ]
+    finals = _train(
+        [[settings.replace(seed=seed) for seed in SEEDS] for settings in tuned], out / "finals", jobs, progress
+    )
 
     scores = list(map(_score, tuned, finals))
     table = _table(scores, _method())
@@ -86,12 +97,12 @@ def run_contest(norm: str, out: Path | None, jobs: int | None, progress: Progres
 def _train(
     groups: list[list[MnistSettings]], out: Path, jobs: int | None, progress: ProgressCallback
 ) -> list[list[Run]]:
-    grid = Grid(out.name, [Job(each, None, Execution()) for group in groups for each in group], [], {})
+    grid = Grid(out.name, [Job(settings, None, Execution()) for group in groups for settings in group], [], {})
     tasks = plan(grid, out)
     if failures := Launch.of("local", jobs, None, {}).train(out.name, tasks, out, progress).failures:
         raise RunFailed(f"{len(failures)} of the contest's runs failed. The same command tries them again.")
     runs = {task.job.settings: Run.open(task.folder) for task in tasks}
-    return [[runs[each] for each in group] for group in groups]
+    return [[runs[settings] for settings in group] for group in groups]
 
 
 def _score(settings: MnistSettings, runs: list[Run]) -> ContestResult:

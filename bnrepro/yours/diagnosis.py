@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from torch import nn
 
-from bnrepro.batchnorm.exceptions import Notices
-from bnrepro.batchnorm.gap import gap_table
-from bnrepro.batchnorm.graph.batches import Forward
-from bnrepro.batchnorm.graph.kinds import batch_norms
-from bnrepro.batchnorm.graph.scores import Metric
+from bnrepro.introspection.batches import Forward
+from bnrepro.introspection.exceptions import Notices
+from bnrepro.introspection.kinds import batch_norms
+from bnrepro.measures.gaps import gap_table
+from bnrepro.measures.scores import Metric
 from bnrepro.torch_state import borrowed_generators, devices_of
 from bnrepro.yours.causes import Cause, find_causes
 from bnrepro.yours.examination import ADAPTED, AGAIN, STORED, TRAINING_MODE, Examination
@@ -118,7 +118,9 @@ def _trial(exam: Examination, cure: str) -> str:
 
 
 def _shown(exam: Examination, score: float) -> str:
-    return "NaN" if math.isnan(score) else f"{score:.4g}" if exam.metric else f"{score:.1%}"
+    if math.isnan(score):
+        return "NaN"
+    return f"{score:.4g}" if exam.metric else f"{score:.1%}"
 
 
 def _left_out(exam: Examination) -> list[str]:
@@ -131,5 +133,7 @@ def _left_out(exam: Examination) -> list[str]:
     elif untried := [cure for cure in _CURES if cure not in exam.models]:
         notices.add(f"Not tried, since the batches give no sound estimate: {' and '.join(untried)}.")
     if exam.eval.not_finite:
-        notices.add(f"{exam.eval.not_finite} of {exam.eval.count} evaluation batches give values that are not finite.")
+        notices.add(
+            f"{exam.eval.not_finite} of {exam.eval.batch_count} evaluation batches give values that are not finite."
+        )
     return notices.lines()

@@ -6,25 +6,31 @@ from typing import Any
 
 from torch import nn
 
-from bnrepro.batchnorm.exceptions import BadArgument
-from bnrepro.batchnorm.gap import distance
-from bnrepro.batchnorm.graph.batches import Forward, run
-from bnrepro.batchnorm.graph.copies import copy_of
-from bnrepro.batchnorm.graph.devices import on_device_of
-from bnrepro.batchnorm.graph.kinds import batch_norms, frozen_layers, has_statistics
-from bnrepro.batchnorm.graph.reshuffling import per_example_tensors
-from bnrepro.batchnorm.graph.scores import Metric, Scores, labels_in, score
-from bnrepro.batchnorm.population import measurable_copy, store
-from bnrepro.batchnorm.survey import Statistics, Survey, require_iterable
+from bnrepro.batchnorm.population import measurable_copy, store_statistics
+from bnrepro.batchnorm.survey import Survey
+from bnrepro.introspection.batches import Forward, require_iterable, run
+from bnrepro.introspection.copies import copy_of
+from bnrepro.introspection.devices import on_device_of
+from bnrepro.introspection.exceptions import BadArgument
+from bnrepro.introspection.kinds import batch_norms, frozen_layers, has_statistics
+from bnrepro.introspection.observing import Statistics
+from bnrepro.introspection.reshuffling import per_example_tensors
+from bnrepro.measures.gaps import distance
+from bnrepro.measures.scores import Metric, Scores, labels_in, score
 
 # The ways to run a model: each BN by its batch, as it is, and with each of the two cures.
-TRAINING_MODE, STORED, AGAIN, ADAPTED = "training mode", "stored", "training statistics", "evaluation statistics"
+TRAINING_MODE = "training mode"
+STORED = "stored"
+AGAIN = "training statistics"
+ADAPTED = "evaluation statistics"
 
 _ENOUGH_BATCHES = 8  # with fewer, a metric's noise is estimated from pieces of them
 _GIVE_METRIC = "give metric=lambda output, batch: ..., where higher is better."
 
 
 class Examination:
+    """Surveys a model's BN layers on both sets of batches, and scores the model with and without each cure."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -53,7 +59,7 @@ class Examination:
         self.statistics = {AGAIN: self.train.unbiased_statistics(), ADAPTED: self.eval.unbiased_statistics()}
         for cure, statistics in self.statistics.items():
             if statistics:
-                self.models[cure] = store(copy_of(self.models[STORED]), statistics)
+                self.models[cure] = store_statistics(copy_of(self.models[STORED]), statistics)
         self.cures = score(self.models, self._eval_batches, forward, self._scores(self._eval_batches))
         if not self.cures:
             raise BadArgument(
@@ -114,7 +120,9 @@ class Examination:
         return add
 
     def _scores(self, batches: Iterable[Any]) -> Scores:
-        return Scores(self.metric, pieces=2 * _ENOUGH_BATCHES // count if (count := _few(batches)) else 1)
+        count = _count_if_few(batches)
+        pieces = 2 * _ENOUGH_BATCHES // count if count else 1
+        return Scores(self.metric, pieces)
 
 
 def _repeatable(batches: Iterable[Any]) -> Iterable[Any]:
@@ -122,7 +130,7 @@ def _repeatable(batches: Iterable[Any]) -> Iterable[Any]:
     return list(batches) if isinstance(batches, Iterator) else batches
 
 
-def _few(batches: Iterable[Any]) -> int:
+def _count_if_few(batches: Iterable[Any]) -> int:
     """Their number if they are few, or else 0."""
     try:
         return len(batches) if isinstance(batches, Sized) and len(batches) < _ENOUGH_BATCHES else 0

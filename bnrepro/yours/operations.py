@@ -15,8 +15,14 @@ Observer = Callable[[str, list[Tensor]], Callable[[list[Tensor]], None] | None]
 
 
 def tensors_among(values: Iterable[Any]) -> list[Tensor]:
-    flat = (each for value in values for each in (value if isinstance(value, list | tuple) else [value]))
-    return [each for each in flat if isinstance(each, Tensor)]
+    """Return the tensors among these values, and in those of them that are lists or tuples."""
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, list | tuple):
+            tensors += [item for item in value if isinstance(item, Tensor)]
+    return tensors
 
 
 class _Shared(threading.local):

@@ -38,7 +38,7 @@ class UnitAxes:
             self._axes[output] = _axis_of_product(inputs, output)
         elif operation in FEATURE_AXES:
             self._axes[output] = FEATURE_AXES[operation] % output.dim()
-        elif known := [each for each in inputs if self.of(each) is not None]:
+        elif known := [part for part in inputs if self.of(part) is not None]:
             source = max(known, key=Tensor.numel)
             is_view = output._is_view() and output is not source
             self._axes[output] = (_axis_in_view if is_view else _axis_in_copy)(source, self._axes[source], output)
@@ -48,7 +48,7 @@ class UnitAxes:
 
 def _axis_of_product(inputs: Sequence[Tensor], output: Tensor) -> int:
     """The last one that the weights can have given it, whichever side they are on."""
-    sizes = {size for each in inputs if isinstance(each, nn.Parameter) for size in each.shape}
+    sizes = {size for part in inputs if isinstance(part, nn.Parameter) for size in part.shape}
     return max((axis for axis, size in enumerate(output.shape) if size in sizes), default=output.dim() - 1)
 
 
@@ -58,7 +58,7 @@ def _axis_in_view(source: Tensor, axis: int, view: Tensor) -> int | None:
         return view.shape.index(1) if 1 in view.shape else None
     if source.dim() == 2 and view.dim() > 2 and source.shape[axis] not in view.shape[1:]:
         return None  # the features are unflattened into maps
-    alike = (each for each in range(view.dim()) if view.stride(each) == source.stride(axis) and view.shape[each] > 1)
+    alike = (part for part in range(view.dim()) if view.stride(part) == source.stride(axis) and view.shape[part] > 1)
     return next(alike, None)
 
 
@@ -69,13 +69,13 @@ def _axis_in_copy(source: Tensor, axis: int, output: Tensor) -> int | None:
     from_end = axis + output.dim() - source.dim()
     places = [from_end] if axis == source.dim() - 1 else [axis, from_end]
     return next(
-        (each for each in places if 0 <= each < output.dim() and output.shape[each] == source.shape[axis]), None
+        (part for part in places if 0 <= part < output.dim() and output.shape[part] == source.shape[axis]), None
     )
 
 
 class UnitValues(NamedTuple):
     values: np.ndarray  # [value, unit]
-    drawn_from: int  # so many values of each unit
+    drawn_from: int  # so many values of part unit
 
     @classmethod
     def of(cls, x: Tensor, axis: int | None) -> Self:
@@ -86,14 +86,14 @@ class UnitValues(NamedTuple):
         with torch._C._DisableFuncTorch():
             places = np.unravel_index(_spread(min(count, MOST_VALUES), count), x.shape[:-1])
             return cls(
-                x.detach()[tuple(torch.tensor(each, device=x.device) for each in places)].float().cpu().numpy(), count
+                x.detach()[tuple(torch.tensor(part, device=x.device) for part in places)].float().cpu().numpy(), count
             )
 
     def joined(self, other: "UnitValues") -> "UnitValues":
         """Each has its share of the values."""
         count = self.drawn_from + other.drawn_from
         share = min(1, MOST_VALUES / count)
-        parts = [each.values[_spread(round(share * each.drawn_from), len(each.values))] for each in (self, other)]
+        parts = [part.values[_spread(round(share * part.drawn_from), len(part.values))] for part in (self, other)]
         return UnitValues(np.concatenate(parts), count)
 
 

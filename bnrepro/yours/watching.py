@@ -117,7 +117,7 @@ class Watcher:
         within = place.within
         for output in outputs:
             self._axes.follow(operation, inputs, output)
-            if operation in FEATURE_AXES or any(isinstance(each, nn.Parameter) for each in inputs):
+            if operation in FEATURE_AXES or any(isinstance(tensor, nn.Parameter) for tensor in inputs):
                 within.latest_weights = self._names[place.module]
                 within.has_gradients |= torch.is_grad_enabled() or place.function is not None
             if not within.in_train_mode and (node := place.function or output.grad_fn):
@@ -175,17 +175,19 @@ class Watcher:
 
     def _pool_finished_passes(self) -> None:
         latest = [self._pass] if self._pass.in_train_mode and self._pass.has_gradients else []
-        for each in sorted([*self._backpropagated, *latest], key=lambda each: each.number):
-            pool, uses = self._pools[each.in_train_mode], Counter(layer.name for layer in each.samples)
-            for position, (layer, sample) in enumerate(each.samples.items()):
+        for finished in sorted([*self._backpropagated, *latest], key=lambda entry: entry.number):
+            pool, uses = self._pools[finished.in_train_mode], Counter(layer.name for layer in finished.samples)
+            for position, (layer, sample) in enumerate(finished.samples.items()):
                 if layer not in self._known and uses[layer.name] == 1 and not layer.name.endswith("()"):
                     # A module that is called once is one layer, whatever ran before it.
-                    namesakes = [known for known in self._known if known[:2] == layer[:2]]
+                    namesakes = [
+                        known for known in self._known if (known.name, known.units) == (layer.name, layer.units)
+                    ]
                     layer = namesakes[0] if len(namesakes) == 1 else layer
                 self._known.add(layer)
-                self._first_seen.setdefault(layer, (each.number, position))
+                self._first_seen.setdefault(layer, (finished.number, position))
                 pool[layer] = pool[layer].joined(sample) if layer in pool else sample
-            each.samples = {}
+            finished.samples = {}
         self._backpropagated.clear()
 
 

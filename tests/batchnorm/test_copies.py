@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from bnrepro import BadInput
 from bnrepro.batchnorm import fold_batch_norm
-from bnrepro.batchnorm.graph.copies import copy_of
+from bnrepro.introspection.copies import copy_of
 from tests.batchnorm.helpers import module_with, with_warning
 
 X = 2 + torch.randn(8, 3, 4, 4, generator=torch.Generator().manual_seed(0))

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import bnrepro
 from bnrepro.batchnorm import fold_batch_norm, insert_batch_norm, statistics_gap, with_population_statistics
-from bnrepro.batchnorm.graph import pairs
+from bnrepro.introspection import pairs
 from bnrepro.models.inception import backend, layers
 from bnrepro.models.inception.dataset import open_images
 from bnrepro.models.inception.settings import InceptionSettings

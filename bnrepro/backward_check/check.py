@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from bnrepro.batchnorm.exceptions import BadArgument
+from bnrepro.introspection.exceptions import BadArgument
 
 TOLERANCE = 1e-6
 _ALIKE = 1e-3  # loose enough for any usual eps
-_EXAMPLES, _FEATURES, _STEP, _EPS = 7, 4, 1e-5, 1e-5
+_EXAMPLES = 7
+_FEATURES = 4
+_STEP = 1e-5
+_EPS = 1e-5
 _STEPS_TO_SETTLE = 2000  # enough for a moving average that keeps 0.997 of its past
 _NO_TEST_MODE = "Not checked: the running statistics and the test mode."
 _GRADIENTS = ("dx", "dgamma", "dbeta")
@@ -66,7 +69,9 @@ def check_backward(forward: Callable[..., Any], backward: Callable[..., Any]) ->
     random = np.random.default_rng(0)
     # No mean is 0 and no variance or gamma is 1, since those values hide errors.
     x = random.normal(random.uniform(1, 2, _FEATURES), random.uniform(2, 3, _FEATURES), (_EXAMPLES, _FEATURES))
-    gamma, beta, dy = random.uniform(1.5, 3, _FEATURES), random.normal(size=_FEATURES), random.normal(size=x.shape)
+    gamma = random.uniform(1.5, 3, _FEATURES)
+    beta = random.normal(size=_FEATURES)
+    dy = random.normal(size=x.shape)
 
     y, cache = _run_forward(forward, x, gamma, beta)
     problem = Problem(x, gamma, beta, y, dy)
@@ -121,10 +126,11 @@ def _finite_differences(loss: Callable[..., float], inputs: list[ndarray]) -> li
         moved[which][index] += step
         return loss(*moved) / (2 * step)
 
-    return [
-        np.reshape([slope(which, at, _STEP) + slope(which, at, -_STEP) for at in np.ndindex(each.shape)], each.shape)
-        for which, each in enumerate(inputs)
-    ]
+    gradients = []
+    for which, array in enumerate(inputs):
+        slopes = [slope(which, index, _STEP) + slope(which, index, -_STEP) for index in np.ndindex(array.shape)]
+        gradients.append(np.reshape(slopes, array.shape))
+    return gradients
 
 
 def _run_forward(forward: Callable[..., Any], x: ndarray, gamma: ndarray, beta: ndarray) -> tuple[ndarray, Any]:
@@ -218,7 +224,9 @@ def _errors_in_dx(right: ndarray, problem: Problem) -> dict[str, ndarray]:
     m, x_hat = len(x), (y - beta) / gamma
     std = x.std(0) / np.maximum(x_hat.std(0), 1e-8)
     # dx is the sum of three paths from x to y: straight, through the mean, and through the variance.
-    straight, by_mean, by_var = (gamma / std * path for path in (dy, -dy.mean(0), -x_hat * (dy * x_hat).mean(0)))
+    straight = gamma / std * dy
+    by_mean = gamma / std * -dy.mean(0)
+    by_var = gamma / std * (-x_hat * (dy * x_hat).mean(0))
     return {
         "it treats the mean and the variance as constants, though both depend on x": straight,
         "it treats the mean as a constant, though that depends on x": straight + by_var,

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from bnrepro.batchnorm.graph.copies import outer_variables
+from bnrepro.introspection.copies import outer_variables
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -21,11 +21,16 @@ class Unreadable(Exception):
 
 
 def is_torchs(function: Any) -> bool:
-    return (function.__module__ or "").startswith("torch.") and getattr(function, "__name__", "") != "forward"
+    """Return whether this is one of torch's own functions, other than a module's forward."""
+    package = function.__module__ or ""
+    return package.startswith("torch.") and getattr(function, "__name__", "") != "forward"
 
 
 def other_methods(module: nn.Module) -> dict[str, Any]:
-    """All but the forward, and those that name no layer and come from a framework's base class without a forward."""
+    """Return the module's methods and properties by name, apart from its forward.
+
+    Those of a base class without a forward, such as a framework's, count only if they name one of the layers.
+    """
     methods: dict[str, Any] = {}
     for kind in reversed(type(module).__mro__):
         has_a_forward = getattr(kind, "forward", nn.Module.forward) is not nn.Module.forward
@@ -33,15 +38,20 @@ def other_methods(module: nn.Module) -> dict[str, Any]:
             function = value.fget if isinstance(value, property) else value
             if not isinstance(function, FunctionType) or is_torchs(function):
                 continue
-            if has_a_forward or module._modules.keys() & inspect.unwrap(function).__code__.co_names:
+            if has_a_forward or _names_a_child(function, module):
                 methods[name] = MethodType(function, module)
     methods |= {name: value for name, value in vars(module).items() if isinstance(value, FunctionType | MethodType)}
     methods.pop("forward", None)
     return {name: method for name, method in methods.items() if name == "__call__" or not name.startswith("__")}
 
 
+def _names_a_child(function: FunctionType, module: nn.Module) -> bool:
+    names = inspect.unwrap(function).__code__.co_names
+    return any(name in module._modules for name in names)
+
+
 def attributes_used(code: CodeType) -> Iterator[tuple[str, str]]:
-    """From the bytecode alone: each attribute that is fetched, and whether for a "call", a "loop" or "other" use."""
+    """Yield each attribute that the bytecode fetches, and whether for a "call", a "loop" or "other" use."""
     for step, following in pairwise(dis.get_instructions(code)):
         if isinstance(step.argval, CodeType):
             yield from attributes_used(step.argval)
@@ -54,38 +64,48 @@ def attributes_used(code: CodeType) -> Iterator[tuple[str, str]]:
 
 
 def tree_of(function: FunctionType) -> tuple[Definition, dict[str, Any]]:
-    """The function's definition, and the outer variables that it uses."""
+    """Return the function's definition, and the outer variables that it uses. Raises Unreadable."""
     tree = _parsed(function.__code__)
-    return (tree, outer_variables(function)) if tree else _traced(function)
+    if tree is None:
+        return _traced(function)
+    return tree, outer_variables(function)
 
 
 @lru_cache(maxsize=1024)
 def _parsed(code: CodeType) -> Definition | None:
+    """Return the definition from the source file, or None if it is not there, or was edited since its import."""
     try:
-        definitions = _definitions("".join(inspect.findsource(code)[0]))
-        [tree] = [each for start, each in definitions if start == (code.co_name, code.co_firstlineno)]
+        lines, _ = inspect.findsource(code)
+        definitions = _definitions("".join(lines))
+        [tree] = definitions.get((code.co_name, code.co_firstlineno), [])
         statement = ast.copy_location(ast.Expr(tree), tree) if isinstance(tree, ast.Lambda) else tree
-        compiled = [each for each in compile(ast.Module([statement], []), "", "exec").co_consts if inspect.iscode(each)]
+        module_code = compile(ast.Module([statement], []), "", "exec")
     except (OSError, SyntaxError, ValueError):
         return None
-    edited_since_import = not set(compiled[-1].co_names) <= {*code.co_names, *code.co_freevars}
+    recompiled = [constant for constant in module_code.co_consts if inspect.iscode(constant)][-1]
+    edited_since_import = not set(recompiled.co_names) <= {*code.co_names, *code.co_freevars}
     return None if edited_since_import else tree
 
 
 @lru_cache(maxsize=32)
-def _definitions(source: str) -> list[tuple[tuple[str, int], Definition]]:
-    """Each with the name and the first line that its compiled code has."""
-    return [
-        ((getattr(each, "name", "<lambda>"), [*getattr(each, "decorator_list", ()), each][0].lineno), each)
-        for each in ast.walk(ast.parse(source))
-        if isinstance(each, Definition)
-    ]
+def _definitions(source: str) -> dict[tuple[str, int], list[Definition]]:
+    """Return a file's functions and lambdas, by the name and the first line that their compiled code has."""
+    definitions: dict[tuple[str, int], list[Definition]] = {}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Lambda):
+            definitions.setdefault(("<lambda>", node.lineno), []).append(node)
+        elif isinstance(node, ast.FunctionDef):
+            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            definitions.setdefault((node.name, first_line), []).append(node)
+    return definitions
 
 
 def _traced(function: FunctionType) -> tuple[Definition, dict[str, Any]]:
-    """For code that was typed at a prompt, torch.fx writes the source. That is exact if there is one path."""
+    """Have torch.fx write the source of code that was typed at a prompt. That is exact if there is one path."""
     steps = {step.opname for step in dis.get_instructions(function)}
-    if any("_IF_" in step or (step.startswith("STORE") and "FAST" not in step) for step in steps):
+    branches = any("_IF_" in step for step in steps)
+    stores_elsewhere = any(step.startswith("STORE") and "FAST" not in step for step in steps)
+    if branches or stores_elsewhere:
         raise Unreadable
     if not all(isinstance(value, ModuleType) for value in outer_variables(function).values()):
         raise Unreadable

@@ -2,15 +2,15 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bnrepro.batchnorm.exceptions import BadArgument
-from bnrepro.batchnorm.graph.devices import map_tensors, placements
+from bnrepro.introspection.devices import map_tensors, placements
+from bnrepro.introspection.exceptions import BadArgument
 
 Forward = Callable[[Any, Any], Any]  # (model, batch) -> output
 
@@ -20,7 +20,7 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def run(model: nn.Module, batch: Any, forward: Forward | None, before_retry: Callable[[], None] | None = None) -> Any:
-    """The model's output, through the user's `forward` if there is one."""
+    """Return the model's output, through the user's `forward` if there is one."""
     if forward:
         return _call_on_device(forward, model, batch, before_retry)
     try:
@@ -30,6 +30,12 @@ def run(model: nn.Module, batch: Any, forward: Forward | None, before_retry: Cal
     except (TypeError, ValueError, AttributeError, LookupError, RuntimeError, AssertionError) as error:
         usual = "Batches come from a DataLoader or a list, and each is the input, (inputs..., label) or a dict."
         raise cannot_run(batch, error, f"{usual} For any other, {_GIVE_FORWARD}") from error
+
+
+def require_iterable(batches: Any) -> None:
+    """Raise BadArgument unless a loop over `batches` gives batches."""
+    if isinstance(batches, Mapping) or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
+        raise BadArgument(f"The batches must be a DataLoader or a list, and this is a {type(batches).__name__}.")
 
 
 def _call_on_device(call: Forward, model: nn.Module, batch: Any, before_retry: Callable[[], None] | None = None) -> Any:
@@ -70,7 +76,8 @@ def call_on_batch(model: nn.Module, batch: Any) -> Any:
 
 
 def _call_on_dict(model: nn.Module, batch: Mapping[str, Any], parameters: list[inspect.Parameter]) -> Any:
-    given = {each.name: batch[each.name] for each in parameters if each.name in batch}
+    """Give the model the dict's items by name, or else the whole dict, or else its only float tensor."""
+    given = {parameter.name: batch[parameter.name] for parameter in parameters if parameter.name in batch}
     rest = {key: value for key, value in _inputs_in(batch).items() if key not in given}
     missing = [name for name in _required(parameters) if name not in given]
     if missing or not given:
@@ -83,7 +90,11 @@ def _call_on_dict(model: nn.Module, batch: Mapping[str, Any], parameters: list[i
     inputs = [rest.pop(floats[0])] if missing or not given else []
     if _takes_any_keyword(parameters):
         return model(*inputs, **given, **rest)
-    unfilled = [each.name for each in parameters if each.default is None and each.name not in (*given, *LABEL_NAMES)]
+    unfilled = [
+        parameter.name
+        for parameter in parameters
+        if parameter.default is None and parameter.name not in (*given, *LABEL_NAMES)
+    ]
     unused = [key for key, value in rest.items() if value.dim() > 1 or _is_length(key)]
     if unfilled and unused:
         raise _ambiguous(f"the batch's {unused}", unfilled)
@@ -94,10 +105,14 @@ def _optional_inputs(items: Sequence[Any], parameters: list[inspect.Parameter]) 
     """What a tuple holds after the required inputs, such as a mask, by the name that forward has for it."""
     if items and isinstance(items[0], Mapping) and (keywords := _keywords_in(items[0], parameters)):
         return keywords
-    open_to = [each for each in parameters if not isinstance(each.default, bool) and each.name not in LABEL_NAMES]
+    open_to = [
+        parameter
+        for parameter in parameters
+        if not isinstance(parameter.default, bool) and parameter.name not in LABEL_NAMES
+    ]
     if not items or not open_to:
         return {}
-    names = [each.name for each in open_to if each.kind not in _VARIADIC]
+    names = [parameter.name for parameter in open_to if parameter.kind not in _VARIADIC]
     *inputs, last = items
     if _dims(last) > 1 and last.dtype is torch.bool:
         inputs.append(last)  # a mask, and no label
@@ -108,12 +123,12 @@ def _optional_inputs(items: Sequence[Any], parameters: list[inspect.Parameter]) 
     # A number for each example is as likely a second label, or an index, unless forward asks for lengths.
     fit = (_dims(item) > 1 or _is_length(name) for name, item in zip(names, inputs, strict=True))
     if len(inputs) != len(names) or not all(fit):
-        raise _ambiguous("the batch's further items", [each.name for each in open_to])
+        raise _ambiguous("the batch's further items", [parameter.name for parameter in open_to])
     return dict(zip(names, inputs, strict=True))
 
 
 def _keywords_in(batch: Mapping[str, Any], parameters: list[inspect.Parameter]) -> dict[str, Any]:
-    named = {each.name: batch[each.name] for each in parameters if each.name in batch}
+    named = {parameter.name: batch[parameter.name] for parameter in parameters if parameter.name in batch}
     return named | (_inputs_in(batch) if _takes_any_keyword(parameters) else {})
 
 
@@ -122,7 +137,7 @@ def _inputs_in(batch: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _takes_any_keyword(parameters: list[inspect.Parameter]) -> bool:
-    return any(each.kind is each.VAR_KEYWORD for each in parameters)
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
 def _dims(item: Any) -> int:
@@ -160,6 +175,7 @@ def uncompiled(model: nn.Module) -> AbstractContextManager[Any]:
 
 
 def cannot_run(batch: Any, error: Exception, remedy: str) -> BadArgument:
+    """Make the error for a model that has failed on this batch."""
     return BadArgument(f"The model cannot run on {_describe(batch)}. {type(error).__name__}: {error}\n{remedy}")
 
 
@@ -171,14 +187,18 @@ def _parameters(model: nn.Module) -> list[inspect.Parameter]:
         return _parameters(model.get_submodule("_orig_mod"))
     for forward in (model.forward, type(model).forward.__get__(model)):
         parameters = list(inspect.signature(forward).parameters.values())
-        if any(each.kind not in _VARIADIC for each in parameters):
+        if any(parameter.kind not in _VARIADIC for parameter in parameters):
             return parameters
     children = list(model.children())
     return _parameters(children[0]) if len(children) == 1 else parameters
 
 
 def _required(parameters: list[inspect.Parameter]) -> list[str]:
-    return [each.name for each in parameters if each.default is each.empty and each.kind not in _VARIADIC]
+    return [
+        parameter.name
+        for parameter in parameters
+        if parameter.default is parameter.empty and parameter.kind not in _VARIADIC
+    ]
 
 
 def _describe(batch: Any) -> str:

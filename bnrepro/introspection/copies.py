@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedBuffer, is_lazy
 
-from bnrepro.batchnorm.exceptions import BadArgument
+from bnrepro.introspection.exceptions import BadArgument
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,7 +33,7 @@ class Undistributed(nn.Module):
 
 
 def copy_of(model: Model, replacements: Mapping[nn.Module, nn.Module] | None = None) -> Model:
-    """A deep copy. Wherever the model refers to a key of `replacements`, the copy refers to its value.
+    """Return a deep copy. Wherever the model refers to a key of `replacements`, the copy refers to its value.
 
     copy.deepcopy shares functions, so a wrapped forward or a hook would still run the original. Those are copied too.
     """
@@ -63,6 +63,7 @@ def finish_lazy_layers(model: nn.Module) -> None:
 
 
 def require_values(model: nn.Module) -> None:
+    """Raise BadArgument if a parameter or a buffer is lazy, or on the meta device."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if is_lazy(tensor):
             raise BadArgument(f"{name} has no values, since its layer is lazy. Train the model or load its weights.")
@@ -88,6 +89,7 @@ def _global_names(code: CodeType) -> set[str]:
 
 
 def _deep_copy(model: Model, replacements: Mapping[nn.Module, nn.Module], leading_back: dict[int, Any]) -> Model:
+    """Deep-copy the model, and also the functions among `leading_back`, which hold on to the original."""
     memo: dict[int, Any] = {id(old): new for old, new in replacements.items()}
     # deepcopy refuses unfilled buffers, and computed tensors such as the weight that pruning leaves on a layer.
     for value in _contents(model)[0].values():
@@ -102,7 +104,7 @@ def _deep_copy(model: Model, replacements: Mapping[nn.Module, nn.Module], leadin
         if isinstance(layer, nn.SyncBatchNorm) and layer.process_group is not None:  # which cannot be copied
             memo[id(layer.process_group)] = layer.process_group
     given = set(memo)
-    functions = [each for each in leading_back.values() if isinstance(each, FunctionType)]
+    functions = [holder for holder in leading_back.values() if isinstance(holder, FunctionType)]
     for function in functions:
         cells = tuple(CellType() for _ in function.__closure__ or ())
         memo[id(function)] = FunctionType(function.__code__, dict(function.__globals__), closure=cells)

@@ -5,16 +5,20 @@ from collections import Counter, defaultdict
 import torch
 from torch import Tensor
 
-from bnrepro.batchnorm.graph.observing import BatchStatistics
+from bnrepro.introspection.observing import BatchStatistics
 
 _LEVEL = 1e-5  # of each layer's F-test, over all its features
 # Enough batches make any difference significant, so it must also be large enough to matter.
-_LEAST_RATIO, _LEAST_SHARE, _LEAST_LOST_SHARE = 3, 0.05, 0.1
+_LEAST_RATIO = 3
+_LEAST_SHARE = 0.05
+_LEAST_LOST_SHARE = 0.1
 _ONE_FEATURE = 3  # a single feature must pass a bar that is so many times higher
 _TINY = 1e-12
 
 
 class VarianceAnalysis:
+    """Splits the variance of each of a BN's features into that within its batches and that between them."""
+
     def __init__(self, first: BatchStatistics) -> None:
         self.batches = self.examples = self.values = 0
         self._origin = first.mu  # sums around it lose fewer digits
@@ -46,7 +50,9 @@ class VarianceAnalysis:
         matters = max(_LEAST_RATIO, _LEAST_SHARE * self.batch_size)
         if ratios.mean() > max(least, matters):
             return float(ratios.mean())
-        return float(ratios.max()) if worst_feature and ratios.max() > max(least, _ONE_FEATURE * matters) else 0.0
+        if worst_feature and ratios.max() > max(least, _ONE_FEATURE * matters):
+            return float(ratios.max())
+        return 0.0
 
     @property
     def hides_variance(self) -> bool:
@@ -88,7 +94,8 @@ class ClassSpread:
         """Pearson's chi-squared over its degrees of freedom, or 0 if chance can explain it."""
         from scipy.special import chdtri
 
-        if (freedom := (self._batches - 1) * (len(self._totals) - 1)) < 1 or not self._batches:
+        freedom = (self._batches - 1) * (len(self._totals) - 1)
+        if freedom < 1 or not self._batches:
             return 0.0
         examples = self._totals.total()
         ratio = examples * (sum(self._squares[label] / total for label, total in self._totals.items()) - 1) / freedom

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnrepro.batchnorm.exceptions import BadArgument
-from bnrepro.batchnorm.graph.batches import cannot_run, run_example, uncompiled
-from bnrepro.batchnorm.graph.copies import copy_of
-from bnrepro.batchnorm.graph.kinds import is_batch_norm
+from bnrepro.introspection.batches import cannot_run, run_example, uncompiled
+from bnrepro.introspection.copies import copy_of
+from bnrepro.introspection.exceptions import BadArgument
+from bnrepro.introspection.kinds import is_batch_norm
 from bnrepro.torch_state import borrowed_generators, devices_of
 
 _WAY_OUT = (
@@ -20,6 +20,8 @@ _WAY_OUT = (
 
 
 class ExampleRun:
+    """The outputs of a model on one example, and the ranks of the inputs that its BN layers got."""
+
     def __init__(self, model: nn.Module, example: Any) -> None:
         self.example = example
         self.ranks: dict[nn.Module, set[int]] = defaultdict(set)  # of each BN's inputs
@@ -48,12 +50,13 @@ class ExampleRun:
             outputs = self._run(copy_of(folded))
         except Exception as error:
             raise BadArgument(f"The folded model fails on the example: {error}\n{_WAY_OUT}") from error
-        if [each.shape for each in outputs] != [each.shape for each in self.outputs]:
+        if [tensor.shape for tensor in outputs] != [tensor.shape for tensor in self.outputs]:
             raise BadArgument(f"Folding changes the shape of the example's output. {_WAY_OUT}")
-        floats = [each for each in (*outputs, *folded.parameters()) if each.is_floating_point()]
-        tolerance = max((torch.finfo(each.dtype).eps ** (1 / 3) for each in floats), default=0.0)
+        floats = [tensor for tensor in (*outputs, *folded.parameters()) if tensor.is_floating_point()]
+        tolerance = max((torch.finfo(tensor.dtype).eps ** (1 / 3) for tensor in floats), default=0.0)
         for got, expected in zip(outputs, self.outputs, strict=True):
-            got, expected = got.cpu().double(), expected.cpu().double()
+            got = got.cpu().double()
+            expected = expected.cpu().double()
             largest = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0.0
             if not torch.allclose(got, expected, rtol=0, atol=tolerance * largest, equal_nan=True):
                 gap = float((got - expected).abs().max())

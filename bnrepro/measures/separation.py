@@ -6,7 +6,7 @@ from statistics import mean
 import torch
 from torch import Tensor
 
-from bnrepro.batchnorm.graph.scores import is_clear_gain
+from bnrepro.measures.scores import is_clear_gain
 
 _COMMON_SIZE = 2.0  # of the logits, so that a model gains nothing by being more confident about everything
 _FEWEST_EXAMPLES = 32
@@ -15,11 +15,15 @@ _LEAST_INFORMATION = 0.3  # in nats. Two classes that are told apart for certain
 
 
 def separates_better(logits: Tensor, rival: Tensor) -> bool:
-    """Both are [example, class]. Outputs that do not fall into classes, as a regression's, never do."""
+    """Return whether `logits` tell classes apart more cleanly than `rival`. Both are [example, class].
+
+    Outputs that do not fall into classes, as a regression's, never do.
+    """
     if len(logits) < _FEWEST_EXAMPLES or not logits.isfinite().all():
         return False
     if logits.shape[1] == 1:
-        logits, rival = (torch.cat([each, -each], 1) / 2 for each in (logits, rival))
+        logits = torch.cat([logits, -logits], 1) / 2  # one logit stands for two classes
+        rival = torch.cat([rival, -rival], 1) / 2
     if mean(_information(logits)) < _LEAST_INFORMATION:
         return False
     order = torch.rand(logits.shape, generator=torch.Generator().manual_seed(0)).argsort(0)

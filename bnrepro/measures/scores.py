@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bnrepro.batchnorm.exceptions import BadArgument
-from bnrepro.batchnorm.graph.batches import LABEL_NAMES, Forward, run, uncompiled
-from bnrepro.batchnorm.graph.devices import on_device_of
-from bnrepro.batchnorm.graph.reshuffling import size_of, take
+from bnrepro.introspection.batches import LABEL_NAMES, Forward, run, uncompiled
+from bnrepro.introspection.devices import on_device_of
+from bnrepro.introspection.exceptions import BadArgument
+from bnrepro.introspection.reshuffling import size_of, take
 
 Metric = Callable[[Any, Any], Any]  # (output, batch) -> a number, where higher is better
 
@@ -27,7 +27,8 @@ class Scores:
     """Each model's score on each example or, with a metric, on each of so many pieces of each batch."""
 
     def __init__(self, metric: Metric | None = None, pieces: int = 1) -> None:
-        self._metric, self._pieces = metric, pieces
+        self._metric = metric
+        self._pieces = pieces
         self._values: dict[str, list[float]] = defaultdict(list)
         self._weights: list[int] = []
         self._classes: Counter[int] = Counter()
@@ -36,6 +37,7 @@ class Scores:
         return len(self._weights) > 1
 
     def add(self, outputs: Mapping[str, Any], batch: Any) -> None:
+        """Score each model's output on one batch."""
         if self._metric:
             for some_outputs, examples in _cut(outputs, batch, self._pieces):
                 values = {name: self._metric(output, examples) for name, output in some_outputs.items()}
@@ -55,20 +57,24 @@ class Scores:
                 self._values[name].append(value)
 
     def mean(self, name: str) -> float:
-        return (
-            float(np.average(self._values[name], weights=self._weights)) if self and name in self._values else math.nan
-        )
+        """Return the model's mean score, or NaN if too little was scored."""
+        if not self or name not in self._values:
+            return math.nan
+        return float(np.average(self._values[name], weights=self._weights))
 
     def beats(self, new: str, old: str) -> bool:
         """Whether the gain is clear, and beyond the uncertainty of the score itself."""
         if not math.isfinite(self.mean(new)) or not math.isfinite(self.mean(old)):
             return math.isfinite(self.mean(new))
         values = self._values[new], self._values[old]
-        alone = _LEAST_STANDARD_ERRORS * min(_error(each, self._weights) for each in values)
+        alone = _LEAST_STANDARD_ERRORS * min(_standard_error(scores, self._weights) for scores in values)
         return self.mean(new) - self.mean(old) > alone and is_clear_gain(*values, _LEAST_GAIN, self._weights)
 
     def falls_short(self, name: str, level: float) -> bool:
-        return not self.mean(name) + _LEAST_STANDARD_ERRORS * _error(self._values[name], self._weights) >= level
+        """Return whether the model's score is clearly below this level, or is NaN."""
+        return (
+            not self.mean(name) + _LEAST_STANDARD_ERRORS * _standard_error(self._values[name], self._weights) >= level
+        )
 
     def beats_guessing(self, name: str) -> bool:
         """Whether the accuracy is above that of always naming the commonest class."""
@@ -80,17 +86,18 @@ def is_clear_gain(new: list[float], old: list[float], least: float, weights: lis
     from scipy.special import stdtrit
 
     gains, weights = np.subtract(new, old), weights or [1] * len(old)
-    paired = stdtrit(len(gains) - 1, 1 - _LEVEL) * _error(gains, weights)
+    paired = stdtrit(len(gains) - 1, 1 - _LEVEL) * _standard_error(gains, weights)
     return bool(np.average(gains, weights=weights) > max(paired, least * abs(np.average(old, weights=weights))))
 
 
-def _error(values: Any, weights: list[int]) -> float:
+def _standard_error(values: Any, weights: list[int]) -> float:
     """The standard error of their weighted mean."""
     return math.sqrt(np.cov(values, aweights=weights) * np.square(weights).sum()) / sum(weights)
 
 
 @torch.no_grad()
 def score(models: Mapping[str, nn.Module], batches: Iterable[Any], forward: Forward | None, scores: Scores) -> Scores:
+    """Run each model on each batch, add the results to `scores`, and return those."""
     first = next(iter(models.values()))
     with uncompiled(first):
         for batch in batches:
@@ -124,6 +131,7 @@ def labels_in(batch: Any) -> Any:
 
 
 def logits_in(output: Any) -> Any:
+    """Return the part of a model's output that holds its scores for the classes."""
     if isinstance(output, Mapping):
         output = output.get("logits", output.get("out"))
     return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)

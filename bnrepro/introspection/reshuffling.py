@@ -8,11 +8,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
-_MOST_EXAMPLES, _MOST_BYTES = 10_000, 2**28
-_BATCH_SIZE, _LEAST_BATCH_SIZE = 64, 4
+_MOST_EXAMPLES = 10_000
+_MOST_BYTES = 2**28
+_BATCH_SIZE = 64
+_LEAST_BATCH_SIZE = 4
 
 
 def per_example_tensors(batch: Any) -> list[Tensor]:
+    """Return the batch's tensors, apart from scalars."""
     leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
 
@@ -48,6 +51,7 @@ class ExampleReservoir:
         self._random = random.Random(0)
 
     def add(self, batch: Any) -> None:
+        """Offer each example of the batch to the sample. One that cannot be stacked empties it for good."""
         size, tensors = size_of(batch), per_example_tensors(batch)
         shapes = [tensor.shape[1:] for tensor in tensors]
         try:
@@ -66,7 +70,7 @@ class ExampleReservoir:
             self._examples, self._capacity = [], 0
 
     def batches(self) -> list[Any]:
-        """Empty if the examples differ in shape, cannot be taken apart, or are too large to hold enough of them."""
+        """Return the sample in shuffled batches, or none if the examples cannot be stacked or are too large."""
         size = min(_BATCH_SIZE, self._capacity // 16)  # large examples make small batches, to fit in memory
         if size < _LEAST_BATCH_SIZE or not self._examples:
             return []

@@ -25,15 +25,19 @@ class Notices:
         self._sentences: list[str] = []
 
     def about(self, layer: nn.Module, what_and_why: str) -> None:
+        """Note something about one layer. Layers with the same note share a line."""
         self._layers[what_and_why].append(self._names[layer])
 
     def add(self, sentence: str) -> None:
+        """Note something about the model or the data as a whole."""
         self._sentences.append(sentence)
 
     def lines(self) -> list[str]:
-        return self._sentences + [f"{what}: {', '.join(names)}." for what, names in self._layers.items()]
+        """Return the general notes, and then those about layers."""
+        about_layers = [f"{what}: {', '.join(names)}." for what, names in self._layers.items()]
+        return self._sentences + about_layers
 
     def warn(self) -> None:
-        """Call this from the public function, so that the warning points at its caller's line."""
+        """Warn of all that was noted. Call it from the public function, so that it points at the user's line."""
         if lines := self.lines():
             warnings.warn("\n".join(lines), BatchNormWarning, stacklevel=3)

@@ -1,0 +1,1 @@
+"""Measure models and their batches, and tell a real difference from noise."""

@@ -1,0 +1,49 @@
+"""Have new statistics made a classifier worse?"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bnrepro.introspection.batches import Forward, run, uncompiled
+from bnrepro.introspection.reshuffling import size_of
+from bnrepro.measures.scores import Scores, logits_in, score
+from bnrepro.measures.separation import separates_better
+
+
+@torch.no_grad()
+def describe_harm(
+    old: nn.Module, new: nn.Module, batches: list[Any], forward: Forward | None, is_labelled: bool
+) -> str | None:
+    """Return a sentence for the user if the new model is clearly the worse classifier of these batches."""
+    if is_labelled:
+        scores = score({"old": old, "new": new}, batches, forward, Scores())
+        if scores:
+            return _describe_lost_accuracy(scores)
+
+    old_logits = _all_logits(old, batches, forward)
+    new_logits = _all_logits(new, batches, forward)
+    if len(old_logits) == len(new_logits) and separates_better(old_logits, new_logits):
+        return "New statistics blur the classes that the model tells apart, as when it has learned to rely on the old."
+    return None
+
+
+def _describe_lost_accuracy(scores: Scores) -> str | None:
+    if not (scores.beats_guessing("old") and scores.beats("old", "new")):
+        return None
+    before = scores.mean("old")
+    after = scores.mean("new")
+    return f"New statistics lower the accuracy on these batches from {before:.1%} to {after:.1%}."
+
+
+def _all_logits(model: nn.Module, batches: list[Any], forward: Forward | None) -> Tensor:
+    """Return the outputs as [example, class], or an empty tensor if they are anything else."""
+    by_batch = []
+    with uncompiled(model):
+        for batch in batches:
+            logits = logits_in(run(model, batch, forward))
+            if not (isinstance(logits, Tensor) and logits.dim() in (1, 2) and len(logits) == size_of(batch)):
+                return torch.empty(0)
+            by_batch.append(logits.cpu().float().reshape(len(logits), -1))
+    class_counts = {logits.shape[1] for logits in by_batch}
+    return torch.cat(by_batch) if len(class_counts) == 1 else torch.empty(0)
