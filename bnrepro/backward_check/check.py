@@ -25,6 +25,8 @@ _BACKWARD = "backward(dy, cache) must return (dx, dgamma, dbeta)"
 
 
 class Problem(NamedTuple):
+    """The arrays on which a forward and a backward pass are checked."""
+
     x: ndarray
     gamma: ndarray
     beta: ndarray
@@ -78,8 +80,12 @@ def check_backward(forward: Callable[..., Any], backward: Callable[..., Any]) ->
     gradients = _run_backward(backward, dy, cache)
     expected = _finite_differences(lambda *inputs: np.sum(dy * _run_forward(forward, *inputs)[0]), [x, gamma, beta])
 
-    errors, wrong = {}, {}
-    if fault := _forward_error(problem) or _eps_error(forward, problem):
+    errors = {}
+    wrong = {}
+    fault = _forward_error(problem)
+    if not fault:
+        fault = _eps_error(forward, problem)
+    if fault:
         wrong["forward"] = fault
     unchecked = _NO_TEST_MODE
     if not fault and "param" in _fourth_argument(forward):
@@ -95,7 +101,7 @@ def check_backward(forward: Callable[..., Any], backward: Callable[..., Any]) ->
 
 
 def _eps_error(forward: Callable[..., Any], problem: Problem) -> str | None:
-    """eps shows only where a variance is small, and there each feature's output tells what was added to it."""
+    """Return what is wrong with the forward pass's eps, or None. It shows only where a variance is small."""
     x, gamma, beta, _, _ = problem
     x = (x - x.mean(0)) * 1e-4
     added = x.var(0) / ((_run_forward(forward, x, gamma, beta)[0] - beta) / gamma).var(0) - x.var(0)
@@ -105,12 +111,13 @@ def _eps_error(forward: Callable[..., Any], problem: Problem) -> str | None:
 
 
 def _test_mode_error(forward: Callable[..., Any], problem: Problem) -> str | None:
-    """After many steps on one batch, the moving averages are that batch's statistics."""
+    """Return what is wrong with the test mode, or None. Many steps on one batch settle the moving averages."""
     x, gamma, beta, _, _ = problem
     options = {"mode": "train"}
     for _ in range(_STEPS_TO_SETTLE):
         forward(x.copy(), gamma.copy(), beta.copy(), options)
-    other, options["mode"] = 2 * x[:5] + 1, "test"
+    options["mode"] = "test"
+    other = 2 * x[:5] + 1
     result = forward(other.copy(), gamma.copy(), beta.copy(), options)
     y = np.array(result[0] if isinstance(result, tuple | list) else result, dtype=np.float64)
     if any(_relative_error(y, gamma * (other - x.mean(0)) / x.std(0, ddof=ddof) + beta) < 0.01 for ddof in (0, 1)):
@@ -147,7 +154,7 @@ def _run_forward(forward: Callable[..., Any], x: ndarray, gamma: ndarray, beta: 
 
 
 def _fourth_argument(forward: Callable[..., Any]) -> str:
-    """Its name, if it is required."""
+    """Return the name of the function's fourth argument if that is required, and else ""."""
     for fourth in list(_signature(forward, _FORWARD).parameters.values())[3:4]:
         if fourth.default is fourth.empty and fourth.kind is fourth.POSITIONAL_OR_KEYWORD:
             return fourth.name
@@ -220,8 +227,10 @@ def _gradient_error(name: str, given: ndarray, right: ndarray, problem: Problem)
 
 
 def _errors_in_dx(right: ndarray, problem: Problem) -> dict[str, ndarray]:
+    """Return the dx that each common error would give, by the error's description."""
     x, gamma, beta, y, dy = problem
-    m, x_hat = len(x), (y - beta) / gamma
+    m = len(x)
+    x_hat = (y - beta) / gamma
     std = x.std(0) / np.maximum(x_hat.std(0), 1e-8)
     # dx is the sum of three paths from x to y: straight, through the mean, and through the variance.
     straight = gamma / std * dy
@@ -248,7 +257,8 @@ def _errors_in_dx(right: ndarray, problem: Problem) -> dict[str, ndarray]:
 
 def _errors_in_parameters(name: str, problem: Problem) -> dict[str, ndarray]:
     x, gamma, beta, y, dy = problem
-    x_hat, swapped = (y - beta) / gamma, "return (dx, dgamma, dbeta) in that order"
+    x_hat = (y - beta) / gamma
+    swapped = "return (dx, dgamma, dbeta) in that order"
     if name == "dbeta":
         return {f"it is dgamma; {swapped}": (dy * x_hat).sum(0), "it has a factor gamma too many": (dy * gamma).sum(0)}
     return {

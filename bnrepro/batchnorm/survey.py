@@ -186,7 +186,7 @@ class Survey:
         return {name: population.statistics for name, population in self.populations.items()}
 
     def unbiased_statistics(self) -> dict[str, Statistics] | None:
-        """Return each layer's statistics, from shuffled batches if these are biased. None if that is impossible."""
+        """Return each layer's statistics, shuffling biased batches first. None if they cannot be shuffled."""
         if not self.is_biased:
             return self.statistics()
         shuffled = self.sample.batches()
@@ -202,7 +202,7 @@ class Survey:
             raise BadArgument(f"Population statistics need {need}")
 
     def tell_of_exceptions(self, notices: Notices) -> None:
-        """Note the batches that were left out, and the layers that were not measured in the usual way."""
+        """Note the batches that were left out, and the layers that were not measured as usual."""
         if self.too_small:
             notices.add(
                 f"{self.too_small} of {self.batch_count} batches were left out, since one example has no variance."

@@ -72,7 +72,7 @@ def require_values(model: nn.Module) -> None:
 
 
 def outer_variables(function: FunctionType) -> dict[str, Any]:
-    """The variables that the function takes from its module and from the functions around it."""
+    """Return the variables that the function takes from its module and from the functions around it."""
     variables = {
         name: function.__globals__[name] for name in _global_names(function.__code__) & function.__globals__.keys()
     }
@@ -165,18 +165,20 @@ def _replace_contents(holder: Any, replace: Callable[[Any], Any]) -> None:
 
 
 def _holders(tensors: Iterable[Tensor], within: nn.Module) -> dict[int, Any]:
-    """By id, all that can be reached from this model and leads to one of these tensors."""
+    """Return, by id, all that can be reached from this model and leads to one of these tensors."""
     contents, held_by = _contents(within)
-    holders, waiting = {}, [id(tensor) for tensor in tensors if id(tensor) in contents]
+    holders = {}
+    waiting = [id(tensor) for tensor in tensors if id(tensor) in contents]
     while waiting:
-        if (key := waiting.pop()) not in holders:
+        key = waiting.pop()
+        if key not in holders:
             holders[key] = contents[key]
             waiting += held_by[key]
     return holders
 
 
 def _contents(model: nn.Module) -> tuple[dict[int, Any], dict[int, list[int]]]:
-    """By id, all that can be reached from the model, and what holds each."""
+    """Return, by id, all that can be reached from the model, and what holds each."""
     contents: dict[int, Any] = {id(model): model}
     held_by: dict[int, list[int]] = defaultdict(list)
     waiting: list[Any] = [model]
@@ -191,6 +193,7 @@ def _contents(model: nn.Module) -> tuple[dict[int, Any], dict[int, list[int]]]:
 
 
 def _held(value: Any) -> list[Any]:
+    """Return the objects that this one refers to directly."""
     kind = type(value)
     if issubclass(kind, Tensor | type | ModuleType | FrameType):
         return []

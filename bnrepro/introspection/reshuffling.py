@@ -52,7 +52,8 @@ class ExampleReservoir:
 
     def add(self, batch: Any) -> None:
         """Offer each example of the batch to the sample. One that cannot be stacked empties it for good."""
-        size, tensors = size_of(batch), per_example_tensors(batch)
+        size = size_of(batch)
+        tensors = per_example_tensors(batch)
         shapes = [tensor.shape[1:] for tensor in tensors]
         try:
             if not size or self._shapes not in (None, shapes):
@@ -67,7 +68,8 @@ class ExampleReservoir:
                 elif (place := self._random.randrange(self._seen)) < self._capacity:
                     self._examples[place] = take(batch, row)
         except (TypeError, IndexError):
-            self._examples, self._capacity = [], 0
+            self._examples = []
+            self._capacity = 0
 
     def batches(self) -> list[Any]:
         """Return the sample in shuffled batches, or none if the examples cannot be stacked or are too large."""

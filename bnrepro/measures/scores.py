@@ -63,7 +63,7 @@ class Scores:
         return float(np.average(self._values[name], weights=self._weights))
 
     def beats(self, new: str, old: str) -> bool:
-        """Whether the gain is clear, and beyond the uncertainty of the score itself."""
+        """Return whether the gain is clear, and beyond the uncertainty of the score itself."""
         if not math.isfinite(self.mean(new)) or not math.isfinite(self.mean(old)):
             return math.isfinite(self.mean(new))
         values = self._values[new], self._values[old]
@@ -77,15 +77,17 @@ class Scores:
         )
 
     def beats_guessing(self, name: str) -> bool:
-        """Whether the accuracy is above that of always naming the commonest class."""
+        """Return whether the accuracy is above that of always naming the commonest class."""
         return bool(self) and self.mean(name) > max(self._classes.values()) / self._classes.total()
 
 
 def is_clear_gain(new: list[float], old: list[float], least: float, weights: list[int] | None = None) -> bool:
-    """Whether it passes a paired t-test, and is more than the share `least` of the old score."""
+    """Return whether it passes a paired t-test, and is more than the share `least` of the old score."""
     from scipy.special import stdtrit
 
-    gains, weights = np.subtract(new, old), weights or [1] * len(old)
+    if not weights:
+        weights = [1] * len(old)
+    gains = np.subtract(new, old)
     paired = stdtrit(len(gains) - 1, 1 - _LEVEL) * _standard_error(gains, weights)
     return bool(np.average(gains, weights=weights) > max(paired, least * abs(np.average(old, weights=weights))))
 
@@ -106,6 +108,7 @@ def score(models: Mapping[str, nn.Module], batches: Iterable[Any], forward: Forw
 
 
 def _cut(outputs: Mapping[str, Any], batch: Any, pieces: int) -> list[tuple[Mapping[str, Any], Any]]:
+    """Cut the outputs and the batch into so many pieces, or leave them whole if that cannot be done."""
     size = size_of([batch, *outputs.values()]) or 0
     pieces = min(pieces, size // _LEAST_PIECE)
     if pieces > 1 and all(isinstance(output, Tensor) for output in outputs.values()):
@@ -122,7 +125,7 @@ def _number(value: Any) -> float:
 
 
 def labels_in(batch: Any) -> Any:
-    """The integer tensor that the batch ends in, or None."""
+    """Return the integer tensor that the batch ends in, or None."""
     if isinstance(batch, Mapping):
         batch = [*batch.values(), *(batch[name] for name in LABEL_NAMES if name in batch)]
     last: Any = batch[-1] if isinstance(batch, tuple | list) and len(batch) > 1 else None

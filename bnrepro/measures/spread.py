@@ -20,12 +20,14 @@ class VarianceAnalysis:
     """Splits the variance of each of a BN's features into that within its batches and that between them."""
 
     def __init__(self, first: BatchStatistics) -> None:
-        self.batches = self.examples = self.values = 0
+        self.batches = 0
+        self.examples = 0
+        self.values = 0
         self._origin = first.mu  # sums around it lose fewer digits
         self._offsets = self._squares = self._within = self._within_examples = torch.zeros_like(first.mu)
 
     def add(self, batch: BatchStatistics, examples: int) -> None:
-        """The rows of one example, such as its tokens, are alike, so there may be fewer `examples` than rows."""
+        """Take in one batch. The rows of an example, such as its tokens, are alike, so `examples` may be fewer."""
         offset = batch.mu - self._origin
         self._offsets = self._offsets + batch.m * offset
         self._squares = self._squares + batch.m * offset.square()
@@ -45,7 +47,7 @@ class VarianceAnalysis:
         return (self._within + self.values * self._between) / (self.values - 1)
 
     def mixing(self, worst_feature: bool) -> float:
-        """How many times more than chance the means vary, or 0 if chance can explain it."""
+        """Return how many times more than chance the means vary, or 0 if chance can explain it."""
         ratios, least = self._f_test(self._within_examples, self.examples)
         matters = max(_LEAST_RATIO, _LEAST_SHARE * self.batch_size)
         if ratios.mean() > max(least, matters):
@@ -66,7 +68,7 @@ class VarianceAnalysis:
         return (self._squares / self.values - (self._offsets / self.values).square()).clamp(min=0)
 
     def _f_test(self, within: Tensor, count: int) -> tuple[Tensor, float]:
-        """Each feature's F statistic, and the least that is significant."""
+        """Return each feature's F statistic, and the least that is significant."""
         from scipy.special import fdtri
 
         if not 1 < self.batches < count:
@@ -77,7 +79,7 @@ class VarianceAnalysis:
 
 
 class ClassSpread:
-    """The same question for the batches' labels. It finds a sorted loader whose classes look alike to the first BN."""
+    """Tests whether the batches' labels differ. It finds sorted classes that look alike to the first BN."""
 
     def __init__(self) -> None:
         self._batches = 0
@@ -91,7 +93,7 @@ class ClassSpread:
             self._squares[label] += count**2 / len(labels)
 
     def mixing(self) -> float:
-        """Pearson's chi-squared over its degrees of freedom, or 0 if chance can explain it."""
+        """Return Pearson's chi-squared over its degrees of freedom, or 0 if chance can explain it."""
         from scipy.special import chdtri
 
         freedom = (self._batches - 1) * (len(self._totals) - 1)

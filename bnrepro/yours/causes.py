@@ -18,6 +18,8 @@ _FEW_VALUES = 4  # of a feature, in one batch
 
 
 class Cause(NamedTuple):
+    """One reason why a model is worse in eval(), with what to do about it."""
+
     id: str
     layer: str  # the first that is affected
     explanation: str
@@ -41,7 +43,9 @@ def find_causes(exam: Examination) -> list[Cause]:
     if not of_training and _is_noisy(exam):
         # Noisy moving averages are the batch size's doing, unless they are far off.
         far = any(cause.id != "stale" for cause in of_statistics) or _staleness(exam) > _BEYOND_NOISE
-        return broken + (of_statistics + _small_batch(exam) if far else _small_batch(exam) + of_statistics)
+        if far:
+            return broken + of_statistics + _small_batch(exam)
+        return broken + _small_batch(exam) + of_statistics
     return broken + of_training + of_statistics
 
 
@@ -55,7 +59,7 @@ def _batch_dependence_causes(exam: Examination) -> list[Cause]:
 
 
 def _was_trained_on_biased_batches(exam: Examination) -> bool:
-    """Then the stored variances are those within the batches. Such a model may be poor in both modes alike."""
+    """Return whether the stored variances are those within the batches. Then both modes may be poor alike."""
     shuffled = exam.statistics[AGAIN] or {}
     stored = {name: (mean, exam.stored[name][1]) for name, (mean, _) in shuffled.items()}
     within = {name: (shuffled[name][0], var) for name, (_, var) in exam.train.statistics().items() if name in shuffled}
@@ -79,7 +83,7 @@ def _is_nearer(these: dict[str, float], those: dict[str, float]) -> bool:
 def _not_finite(exam: Examination) -> list[Cause]:
     if not (broken := [name for name, bn in exam.layers.items() if has_broken_statistics(bn)]):
         return []
-    explanation = f"the statistics stored in {_some(broken)} are not finite, or a variance is negative."
+    explanation = f"the statistics stored in {_listed(broken)} are not finite, or a variance is negative."
     advice = "One batch with NaN or an overflow is enough for that, so look at the data, and at any use of float16."
     return [Cause("not-finite", broken[0], explanation, advice)]
 
@@ -114,7 +118,7 @@ def _shifted(exam: Examination) -> Cause:
 
 
 def _first_layer_is_shifted(exam: Examination) -> bool:
-    """Only the first BN's input does not depend on how the data is batched."""
+    """Return whether the two sets of data differ at the first BN, whose input does not depend on the batching."""
     train = {name: population.overall for name, population in exam.train.populations.items()}
     distances = exam.distances(exam.statistics[ADAPTED] or {}, train)
     return next(iter(distances.values()), 0) > _DIFFERENT_DATA
@@ -134,10 +138,11 @@ def _mixed_batches(exam: Examination) -> list[Cause]:
 def _shared_layer(exam: Examination) -> list[Cause]:
     shared = []
     for name, places in exam.train.places.items():
-        bn, first = exam.layers[name], places[0].overall
+        bn = exam.layers[name]
+        first = places[0].overall
         if any(distance(bn, place.overall, first) > _DIFFERENT_PLACES for place in places.values()):
             shared.append(name)
-    explanation = f"one BN serves several places, whose inputs differ: {_some(shared)}."
+    explanation = f"one BN serves several places, whose inputs differ: {_listed(shared)}."
     advice = "No one set of statistics suits them all, so give each place a BN of its own, and train again."
     return [Cause("shared-layer", shared[0], explanation, advice)] if shared else []
 
@@ -156,5 +161,5 @@ def _first_layer_affected(distances: dict[str, float]) -> str:
     return next(name for name, gap in distances.items() if not gap < worst / 2)
 
 
-def _some(names: list[str]) -> str:
+def _listed(names: list[str]) -> str:
     return first_few([name or "the model itself" for name in names], most=3)

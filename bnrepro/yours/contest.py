@@ -57,7 +57,10 @@ class Contest(NamedTuple):
 
 
 def run_contest(norm: str, out: Path | None, jobs: int | None, progress: ProgressCallback) -> Contest | None:
-    """None if the network cannot hold the layer. Runs that the folder already has are not trained again."""
+    """Tune and train each entrant, and draw the results. Returns None if the network cannot hold the layer.
+
+    Runs that the folder already has are not trained again.
+    """
     out = out or DEFAULT_FOLDER
     # With ten sigmoid layers, neither LayerNorm nor the plain network leaves chance in so few steps.
     shared = {"preset": "plain", "activation": "relu", "steps": STEPS, "eval_every": STEPS}
@@ -75,18 +78,20 @@ def run_contest(norm: str, out: Path | None, jobs: int | None, progress: Progres
         log.warning("There is no contest, since the MNIST network cannot hold this layer. %s", error)
         return None
 
-    trials = [
-        [settings.replace(lr=lr, holdout=HELD_OUT) for lr in RATES_BY_BATCH[settings.batch_size]]
-        for settings in entrants
-    ]
+    trials = []
+    for entrant in entrants:
+        rates = RATES_BY_BATCH[entrant.batch_size]
+        trials.append([entrant.replace(lr=lr, holdout=HELD_OUT) for lr in rates])
     tried = _train(trials, out / "trials", jobs, progress)
-    tuned = [
-        settings.replace(lr=max(runs, key=last_value).facts["lr"])
-        for settings, runs in zip(entrants, tried, strict=True)
-    ]
-    finals = _train(
-        [[settings.replace(seed=seed) for seed in SEEDS] for settings in tuned], out / "finals", jobs, progress
-    )
+
+    tuned = []
+    repeats = []
+    for entrant, runs in zip(entrants, tried, strict=True):
+        best_run = max(runs, key=last_value)
+        at_best_rate = entrant.replace(lr=best_run.facts["lr"])
+        tuned.append(at_best_rate)
+        repeats.append([at_best_rate.replace(seed=seed) for seed in SEEDS])
+    finals = _train(repeats, out / "finals", jobs, progress)
 
     scores = list(map(_score, tuned, finals))
     table = _table(scores, _method())
@@ -97,6 +102,7 @@ def run_contest(norm: str, out: Path | None, jobs: int | None, progress: Progres
 def _train(
     groups: list[list[MnistSettings]], out: Path, jobs: int | None, progress: ProgressCallback
 ) -> list[list[Run]]:
+    """Train all the settings in one sweep, and return their runs in the same groups."""
     grid = Grid(out.name, [Job(settings, None, Execution()) for group in groups for settings in group], [], {})
     tasks = plan(grid, out)
     if failures := Launch.of("local", jobs, None, {}).train(out.name, tasks, out, progress).failures:
@@ -146,23 +152,25 @@ def _table(scores: Sequence[ContestResult], method: str) -> Table:
         Column("accuracy", "Accuracy", "{:.1%}"),
         Column("interval", "95% interval"),
     ]
-    rows: list[list[str | float | None]] = [
-        [_title_and_variant(s)[0], s.depth, s.batch_size, s.lr, s.accuracy, f"{s.low:.1%} to {s.high:.1%}"]
-        for s in scores
-    ]
-    notes = [
-        f"{_title_and_variant(s)[0]} diverged in {s.diverged} of its runs at depth {s.depth} and batch {s.batch_size}, "
-        "which count as chance."
-        for s in scores
-        if s.diverged
-    ]
+    rows: list[list[str | float | None]] = []
+    notes = []
+    for score in scores:
+        title, _ = _title_and_variant(score)
+        interval = f"{score.low:.1%} to {score.high:.1%}"
+        rows.append([title, score.depth, score.batch_size, score.lr, score.accuracy, interval])
+        if score.diverged:
+            notes.append(
+                f"{title} diverged in {score.diverged} of its runs at depth {score.depth} "
+                f"and batch {score.batch_size}, which count as chance."
+            )
     return Table("", columns, rows, " ".join([method, *notes]))
 
 
 @style.styled(_OPTIONS)  # type: ignore[operator]
 def _draw(scores: Sequence[ContestResult], numbers: Table) -> Figure:
     """A panel for each depth and batch size."""
-    depths, batches = (list(dict.fromkeys(getattr(s, key) for s in scores)) for key in ("depth", "batch_size"))
+    depths = list(dict.fromkeys(score.depth for score in scores))
+    batches = list(dict.fromkeys(score.batch_size for score in scores))
     figure = style.new_figure(_OPTIONS, 10, 5.2)
     grid = figure.subplots(len(depths), len(batches), sharex="col", sharey=True, squeeze=False)
     for score in scores:

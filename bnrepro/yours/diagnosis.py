@@ -61,7 +61,8 @@ def diagnose(
 
     Raises BadInput if the model cannot run on the batches, or its output cannot be scored.
     """
-    with borrowed_generators(*devices_of(model) if isinstance(model, nn.Module) else ()):
+    devices = devices_of(model) if isinstance(model, nn.Module) else set()  # the examination refuses anything else
+    with borrowed_generators(*devices):
         exam = Examination(model, train_batches, eval_batches, metric, forward)
         causes = find_causes(exam)
     cures = pd.DataFrame({"cure": list(_CURES)})
@@ -79,6 +80,7 @@ def _layers(exam: Examination) -> pd.DataFrame:
 
 
 def _story(exam: Examination, causes: list[Cause]) -> list[str]:
+    """Return the lines that give the symptom, the causes, the cures that were tried, and the advice."""
     if not causes and not exam.train.populations:
         return [_symptom(exam, on_train=False), "No BN could be examined."]
     if not causes:
@@ -97,7 +99,8 @@ def _story(exam: Examination, causes: list[Cause]) -> list[str]:
 
 def _symptom(exam: Examination, on_train: bool) -> str:
     scores = exam.on_train if on_train else exam.on_eval
-    training, stored = (_shown(exam, scores.mean(mode)) for mode in (TRAINING_MODE, STORED))
+    training = _shown(exam, scores.mean(TRAINING_MODE))
+    stored = _shown(exam, scores.mean(STORED))
     in_eval = _shown(exam, exam.cures.mean(STORED))
     if on_train:
         return (
@@ -124,7 +127,9 @@ def _shown(exam: Examination, score: float) -> str:
 
 
 def _left_out(exam: Examination) -> list[str]:
-    notices, layers = Notices(exam.train.model), batch_norms(exam.train.model)
+    """Return a line for each kind of layer, batch or cure that was not examined."""
+    notices = Notices(exam.train.model)
+    layers = batch_norms(exam.train.model)
     exam.train.tell_of_exceptions(notices)
     for name in exam.frozen:
         notices.about(layers[name], "Not examined, since it is frozen")

@@ -44,15 +44,18 @@ class Examination:
         self.stored = {name: (bn.running_mean, bn.running_var) for name, bn in self.layers.items()}
         frozen = frozen_layers(model)
         self.frozen = frozen if len(frozen) < len(self.layers) else []  # else there would be nothing to try
-        self.metric, self._forward = metric, forward
-        self._train_batches, self._eval_batches = _repeatable(train_batches), _repeatable(eval_batches)
+        self.metric = metric
+        self._forward = forward
+        self._train_batches = _repeatable(train_batches)
+        self._eval_batches = _repeatable(eval_batches)
         self._eval_batch = next(iter(self._eval_batches), None)
         if self._eval_batch is None:
             raise BadArgument("A diagnosis needs at least one batch of evaluation data.")
         if not metric and labels_in(self._eval_batch) is None:
             raise BadArgument(f"The evaluation batches do not end in integer labels, so {_GIVE_METRIC}")
 
-        self.on_train, self.on_eval = self._scores(self._train_batches), self._scores(self._eval_batches)
+        self.on_train = self._scores(self._train_batches)
+        self.on_eval = self._scores(self._eval_batches)
         self.train = self._survey(self._train_batches, self._scoring(self.on_train))
         self.train.require_batches()
         self.eval = self._survey(self._eval_batches, self._scoring(self.on_eval))
@@ -69,20 +72,21 @@ class Examination:
             )
 
     def helps(self, cure: str, over: str = STORED) -> bool:
+        """Return whether the cure was tried, and clearly beats `over` on the evaluation batches."""
         return cure in self.models and self.cures.beats(cure, over)
 
     @property
     def best(self) -> str:
-        """Statistics from the evaluation data suit only such data, so they must beat the other cure too."""
+        """The cure to take, or STORED. The evaluation data's statistics suit only it, so they must beat both."""
         best = AGAIN if self.helps(AGAIN) else STORED
         return ADAPTED if self.helps(ADAPTED) and self.helps(ADAPTED, over=best) else best
 
     def distances(self, these: Mapping[str, Statistics], those: Mapping[str, Statistics]) -> dict[str, float]:
-        """By layer, in the order of `those`."""
+        """Return how far apart two sets of statistics are at each layer, in the order of `those`."""
         return {name: distance(self.layers[name], these[name], those[name]) for name in those if name in these}
 
     def statistics_with_dropout(self) -> dict[str, Statistics]:
-        """What the moving averages aim at. Biased batches have had their second pass already."""
+        """Return what the moving averages aim at. Empty for biased batches, which have had their second pass."""
         if self.train.is_biased:
             return {}
         model = copy_of(self.models[STORED]).train()

@@ -15,6 +15,7 @@ _PANELS = {
 
 
 def draw_gaps(layers: pd.DataFrame) -> Figure:
+    """Draw a diagnosis's table of layers, with a panel for the means and one for the variances."""
     figure = Chart((8, 2 + 0.25 * len(layers)), layout="constrained")
     means, variances = figure.subplots(1, 2, sharey=True)
     rows = np.arange(len(layers))
@@ -28,7 +29,8 @@ def draw_gaps(layers: pd.DataFrame) -> Figure:
         axes.grid(color="#E8E8E8")
         axes.spines[["top", "right"]].set_visible(False)
     # A healthy model must not look sick because its small gaps fill the axes.
-    means.set_xlim(-0.03 * (right := max(1, means.get_xlim()[1])), right)
+    widest_gap = max(1, means.get_xlim()[1])
+    means.set_xlim(-0.03 * widest_gap, widest_gap)
     variances.set_xscale("log", base=2)
     variances.set_xlim(min(0.45, variances.get_xlim()[0]), max(2.2, variances.get_xlim()[1]))
     variances.xaxis.set_major_formatter("{x:.3g}")

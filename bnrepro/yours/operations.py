@@ -64,7 +64,8 @@ class _Showing(TorchFunctionMode):
         keywords: dict[str, Any] | None = None,
     ) -> Any:
         keywords = keywords or {}
-        name, inputs = getattr(function, "__name__", "").strip("_"), tensors_among([*arguments, *keywords.values()])
+        name = getattr(function, "__name__", "").strip("_")
+        inputs = tensors_among([*arguments, *keywords.values()])
         waiting = [observer(name, inputs) for observer in _shared.observers] if inputs else []
         result = function(*arguments, **keywords)
         for observer in filter(None, waiting):
@@ -74,7 +75,10 @@ class _Showing(TorchFunctionMode):
 
 @contextmanager
 def observing(observer: Observer) -> Iterator[None]:
-    """Meanwhile compiled code runs uncompiled, since its kernels never store what lies between the layers."""
+    """Within this, show each of the thread's torch operations to the observer.
+
+    Meanwhile compiled code runs uncompiled, since its kernels never store what lies between the layers.
+    """
     if not _shared.observers:
         _shared.held.enter_context(torch.compiler.set_stance("force_eager"))
         _shared.held.enter_context(_Showing())

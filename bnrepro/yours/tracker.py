@@ -80,17 +80,24 @@ def track(
 
 
 class Tracker:
+    """Writes the run folder for `track`. Call `step()` after each update."""
+
     def __init__(self, folder: RunFolder, settings: TrackSettings, watcher: Watcher) -> None:
-        self.folder, self.steps = folder.path, 0
-        self._watcher, self._logs, self._watch = watcher, Logs(folder.path, {}), ExitStack()
+        self.folder = folder.path
+        self.steps = 0
+        self._watcher = watcher
+        self._logs = Logs(folder.path, {})
+        self._watch = ExitStack()  # open during the steps that get a row
         self._record = RunRecord(
             command=settings.command, numerics_version=1, status="running", settings=settings, data=_UNKNOWN_DATA
         )
-        self._record.timings.started, self._began = datetime.now(UTC).isoformat(timespec="seconds"), time.monotonic()
+        self._record.timings.started = datetime.now(UTC).isoformat(timespec="seconds")
+        self._began = time.monotonic()
         self._layers: list[Layer] = []  # in forward order
         self._columns: list[str] = []
         self._values: dict[str, float | torch.Tensor] = {}
-        self._logged_step, self._warned = 0, set[str]()
+        self._logged_step = 0
+        self._warned: set[str] = set()
         self._save("running")
         if scripted := _scripted_parts(watcher):
             self._warn(f"Nonlinearities inside a scripted module cannot be seen, so none is logged in {scripted}.")
@@ -115,6 +122,7 @@ class Tracker:
             self._watch.enter_context(self._watcher.watching())
 
     def close(self, status: Status, error: str | None = None) -> None:
+        """Stop watching, log the last values, and record how the run ended."""
         self._watch.close()
         if self.steps > self._logged_step:
             self._log_values()
@@ -129,7 +137,8 @@ class Tracker:
 
     def _log_activations(self) -> None:
         watcher = self._watcher
-        seen, watcher.seen = watcher.seen, {}
+        seen = watcher.seen
+        watcher.seen = {}
         while watcher.remarks:
             self._warn(watcher.remarks.pop(0))
         if not seen:
@@ -140,14 +149,15 @@ class Tracker:
                 step=self.steps,
             )
         self._add_layers(list(seen))
-        percentiles, not_finite = {}, []
+        percentiles = {}
+        not_finite = []
         for number, (layer, name) in enumerate(zip(self._layers, self._names(), strict=True), start=1):
             if layer in seen and np.isfinite(seen[layer].values).all():
                 percentiles[number] = percentiles_of(np.ascontiguousarray(seen[layer].values.T), PERCENTILES)
             elif layer in seen:
                 not_finite.append(name)
         if not_finite:
-            later = f", nor of {len(not_finite) - 1} later layers" if not_finite[1:] else ""
+            later = f", nor of {len(not_finite) - 1} later layers" if len(not_finite) > 1 else ""
             self._warn(
                 f"The input of {not_finite[0]} is not finite, so no percentiles of it are logged{later}.", self.steps
             )
@@ -155,26 +165,31 @@ class Tracker:
 
     def _add_layers(self, called: list[Layer]) -> None:
         """A layer that is new goes after the one that ran before it, and the rows so far are numbered to match."""
-        before, place = list(self._layers), 0
+        before = list(self._layers)
+        place = 0
         for layer in called:
             if layer not in self._layers:
                 self._layers.insert(place, layer)
             place = self._layers.index(layer) + 1
-        if self._layers[: len(before)] != before and (path := self.folder / ACTIVATIONS).exists():
+        path = self.folder / ACTIVATIONS
+        if self._layers[: len(before)] != before and path.exists():
             numbers = {str(old): str(self._layers.index(layer) + 1) for old, layer in enumerate(before, start=1)}
             rows = (line.split(",", 2) for line in path.read_text().splitlines())
             write_whole(path, "".join(f"{step},{numbers.get(layer, layer)},{rest}\n" for step, layer, rest in rows))
 
     def _names(self) -> tuple[str, ...]:
-        """The second use of a name is `name#2`."""
-        uses, names = Counter[str](), []
+        """Return the layers' names. The second use of a name is `name#2`."""
+        uses: Counter[str] = Counter()
+        names = []
         for layer in self._layers:
             uses[layer.name] += 1
             names.append(layer.name if uses[layer.name] == 1 else f"{layer.name}#{uses[layer.name]}")
         return tuple(names)
 
     def _log_values(self) -> None:
-        path, added = self.folder / METRICS, [name for name in self._values if name not in self._columns]
+        """Add a row to metrics.csv. A name that is new gets a column, which is empty in the earlier rows."""
+        path = self.folder / METRICS
+        added = [name for name in self._values if name not in self._columns]
         if added or not self._logged_step:
             earlier = read_cells(path, ["step"]).rows if self._logged_step else []
             self._columns += added
@@ -189,12 +204,14 @@ class Tracker:
             file.write((",".join([str(self.steps), *cells]) + "\n").encode())
         if math.isfinite(values.get("accuracy", math.nan)):
             self._record.accuracy = values["accuracy"]
-        self._values, self._logged_step = {}, self.steps
+        self._values = {}
+        self._logged_step = self.steps
 
     def _save(self, status: Status) -> None:
         record = self._record
         record.settings = record.settings.replace(steps=max(1, self.steps), layers=self._names())
-        record.status, record.steps_done = status, self.steps
+        record.status = status
+        record.steps_done = self.steps
         record.timings.seconds = round(time.monotonic() - self._began, 2)
         record.write(self.folder / RECORD)
 
@@ -205,7 +222,10 @@ class Tracker:
 
 
 def _kept_number(name: str, value: Any) -> float | torch.Tensor:
-    """A tensor is copied and not read, since reading makes the host wait for a GPU. Raises BadInput for no number."""
+    """Return the value as a number to log later. Raises BadInput if it is none.
+
+    A tensor is copied and not read, since reading makes the host wait for a GPU.
+    """
     if name.lower() != "step":
         is_single = math.prod(getattr(value, "shape", [0])) == 1
         if is_single and isinstance(value, torch.Tensor) and not value.is_complex():
@@ -217,6 +237,6 @@ def _kept_number(name: str, value: Any) -> float | torch.Tensor:
 
 
 def _scripted_parts(watcher: Watcher) -> str:
-    """The outermost ones, if the nonlinearities are wanted."""
+    """Name the outermost scripted modules, if the nonlinearities are wanted."""
     names = [name for module, name in layer_names(watcher.model).items() if isinstance(module, torch.jit.ScriptModule)]
     return ", ".join(name for name in names if watcher.chosen is None and name.rpartition(".")[0] not in names)

@@ -29,74 +29,96 @@ class UnitAxes:
         self._axes = WeakIdKeyDictionary()
 
     def of(self, x: Tensor) -> int | None:
+        """Return the axis that holds the tensor's units, or None if that is not known."""
         return self._axes.get(x)
 
     def follow(self, operation: str, inputs: Sequence[Tensor], output: Tensor) -> None:
+        """Note which axis of an operation's output holds the units."""
         if output.dim() == 0 or output.layout != torch.strided or output.is_nested:
             return
         if operation in _PRODUCTS:
             self._axes[output] = _axis_of_product(inputs, output)
         elif operation in FEATURE_AXES:
             self._axes[output] = FEATURE_AXES[operation] % output.dim()
-        elif known := [part for part in inputs if self.of(part) is not None]:
+        elif known := [tensor for tensor in inputs if self.of(tensor) is not None]:
             source = max(known, key=Tensor.numel)
-            is_view = output._is_view() and output is not source
-            self._axes[output] = (_axis_in_view if is_view else _axis_in_copy)(source, self._axes[source], output)
+            if output._is_view() and output is not source:
+                self._axes[output] = _axis_in_view(source, self._axes[source], output)
+            else:
+                self._axes[output] = _axis_in_copy(source, self._axes[source], output)
         elif operation in ("layer_norm", "rms_norm"):
             self._axes[output] = output.dim() - 1
 
 
 def _axis_of_product(inputs: Sequence[Tensor], output: Tensor) -> int:
-    """The last one that the weights can have given it, whichever side they are on."""
-    sizes = {size for part in inputs if isinstance(part, nn.Parameter) for size in part.shape}
-    return max((axis for axis, size in enumerate(output.shape) if size in sizes), default=output.dim() - 1)
+    """Return the last axis that the weights can have given the product, whichever side they are on."""
+    weight_sizes: set[int] = set()
+    for tensor in inputs:
+        if isinstance(tensor, nn.Parameter):
+            weight_sizes.update(tensor.shape)
+    axes = [axis for axis, size in enumerate(output.shape) if size in weight_sizes]
+    return max(axes, default=output.dim() - 1)
 
 
 def _axis_in_view(source: Tensor, axis: int, view: Tensor) -> int | None:
-    """A transpose, a slice or a reshape keeps the distance in memory from one feature to the next."""
+    """Find the source's axis in a transpose, a slice or a reshape, which keep its stride."""
     if source.shape[axis] == 1:
         return view.shape.index(1) if 1 in view.shape else None
     if source.dim() == 2 and view.dim() > 2 and source.shape[axis] not in view.shape[1:]:
         return None  # the features are unflattened into maps
-    alike = (part for part in range(view.dim()) if view.stride(part) == source.stride(axis) and view.shape[part] > 1)
-    return next(alike, None)
+    for candidate in range(view.dim()):
+        if view.stride(candidate) == source.stride(axis) and view.shape[candidate] > 1:
+            return candidate
+    return None
 
 
 def _axis_in_copy(source: Tensor, axis: int, output: Tensor) -> int | None:
-    """Arithmetic, pooling and joining leave the features in their place, counted from one end or the other."""
+    """Find the source's axis after arithmetic, pooling or joining, which keep its place from one end or the other."""
     if output.dim() == source.dim():
         return axis
     from_end = axis + output.dim() - source.dim()
-    places = [from_end] if axis == source.dim() - 1 else [axis, from_end]
-    return next(
-        (part for part in places if 0 <= part < output.dim() and output.shape[part] == source.shape[axis]), None
-    )
+    candidates = [from_end] if axis == source.dim() - 1 else [axis, from_end]
+    for candidate in candidates:
+        if 0 <= candidate < output.dim() and output.shape[candidate] == source.shape[axis]:
+            return candidate
+    return None
 
 
 class UnitValues(NamedTuple):
+    """A sample of the values that each of a layer's units has had."""
+
     values: np.ndarray  # [value, unit]
-    drawn_from: int  # so many values of part unit
+    drawn_from: int  # so many values of each unit
 
     @classmethod
     def of(cls, x: Tensor, axis: int | None) -> Self:
-        """Without an axis, the whole tensor is one unit."""
+        """Sample a tensor whose units lie along this axis. Without an axis, the whole tensor is one unit."""
         x = x.detach().unsqueeze(-1) if axis is None else x.detach().movedim(axis, -1)
         x = torch.func.debug_unwrap(x.unsqueeze(0))  # under vmap, this brings back the batch
         count = x.shape[:-1].numel()
         with torch._C._DisableFuncTorch():
-            places = np.unravel_index(_spread(min(count, MOST_VALUES), count), x.shape[:-1])
-            return cls(
-                x.detach()[tuple(torch.tensor(part, device=x.device) for part in places)].float().cpu().numpy(), count
-            )
+            chosen = _evenly_spread(min(count, MOST_VALUES), count)
+            coordinates = np.unravel_index(chosen, x.shape[:-1])
+            index = tuple(torch.tensor(coordinate, device=x.device) for coordinate in coordinates)
+            return cls(x.detach()[index].float().cpu().numpy(), count)
 
     def joined(self, other: "UnitValues") -> "UnitValues":
-        """Each has its share of the values."""
+        """Return one sample, in which each of the two has its share of the values."""
         count = self.drawn_from + other.drawn_from
         share = min(1, MOST_VALUES / count)
-        parts = [part.values[_spread(round(share * part.drawn_from), len(part.values))] for part in (self, other)]
+        parts = []
+        for sample in (self, other):
+            wanted = round(share * sample.drawn_from)
+            parts.append(sample.values[_evenly_spread(wanted, len(sample.values))])
         return UnitValues(np.concatenate(parts), count)
 
 
-def _spread(wanted: int, count: int) -> np.ndarray:
-    """Multiples of the golden ratio fall evenly and in no pattern, so they favour no row or column of a map."""
-    return np.arange(count) if wanted >= count else np.sort(np.arange(wanted) * 0.6180339887 % 1 * count).astype(int)
+def _evenly_spread(wanted: int, count: int) -> np.ndarray:
+    """Choose `wanted` indices below `count`.
+
+    Multiples of the golden ratio fall evenly and in no pattern, so they favour no row or column of a map.
+    """
+    if wanted >= count:
+        return np.arange(count)
+    fractions = np.arange(wanted) * 0.6180339887 % 1
+    return np.sort(fractions * count).astype(int)

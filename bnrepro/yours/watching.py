@@ -56,7 +56,7 @@ class _Place(NamedTuple):
 
 
 def layer_names(model: nn.Module) -> dict[nn.Module, str]:
-    """Without the level that torch.compile adds."""
+    """Return each module's name, without the level that torch.compile adds."""
     return {
         module: ".".join(part for part in name.split(".") if part != "_orig_mod")
         for name, module in model.named_modules()
@@ -70,14 +70,17 @@ class Watcher:
     """
 
     def __init__(self, model: nn.Module, chosen: Collection[str] | None) -> None:
-        self.model, self.chosen = model, chosen
+        self.model = model
+        self.chosen = chosen
         self.seen: dict[Layer, UnitValues] = {}
         self.remarks: list[str] = []
         self._known: set[Layer] = set()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self._names, self._axes = layer_names(self.model), UnitAxes()
+        """Within this, sample the inputs of the chosen layers, or else of every nonlinearity."""
+        self._names = layer_names(self.model)
+        self._axes = UnitAxes()
         self._loop = set(_frames())  # the training loop may itself be a method of the model
         self._entry: FrameType | None = None
         self._pass = _Pass(0, False)
@@ -93,18 +96,22 @@ class Watcher:
         self._pool_finished_passes()
         pooled = self._pools[False] | self._pools[True]
         self.seen = {layer: pooled[layer] for layer in sorted(pooled, key=self._first_seen.__getitem__)}
-        self._loop, self._entry, self._pools = set(), None, {}
+        self._loop = set()
+        self._entry = None
+        self._pools = {}
 
     def _before_module(self, module: nn.Module, arguments: Sequence[Any]) -> None:
         name = self._names.get(module)
-        if name in (self.chosen or ()) and not hasattr(module, "_orig_mod") and (place := self._place()):
+        if self.chosen is None or name not in self.chosen or hasattr(module, "_orig_mod"):
+            return
+        if place := self._place():
             # torch does not give a global hook the keywords, but its caller has them.
             keywords = next(frame.f_locals["kwargs"] for frame in _frames() if frame.f_code.co_name == "_call_impl")
             with torch._C.DisableTorchFunction():
                 self._record(str(name), tensors_among([*arguments, *keywords.values()]), place)
 
     def _before_operation(self, operation: str, inputs: list[Tensor]) -> Callable[[list[Tensor]], None] | None:
-        """Before, so that one which works in place has not yet overwritten its input."""
+        """Sample a nonlinearity's input, before one that works in place has overwritten it."""
         if not (place := self._place()):
             return None
         if operation in _NONLINEARITIES and self.chosen is None:
@@ -124,11 +131,13 @@ class Watcher:
                 node.register_prehook(lambda _, reached=self._backpropagated: reached.add(within))
 
     def _place(self) -> _Place | None:
-        """None outside the model, and where it is plainly being evaluated, traced or recomputed."""
+        """Return where in the model this runs. None outside it, and in evaluation, tracing or recomputation."""
         in_backward_pass = torch._C._current_graph_task_id() != -1
         if in_backward_pass or torch.jit.is_tracing() or torch.compiler.is_compiling():
             return None
-        modules, entry, function = [], None, None
+        modules = []  # from the innermost outwards
+        entry = None
+        function = None
         for frame in _frames():
             if frame in self._loop:
                 break
@@ -144,7 +153,8 @@ class Watcher:
         in_train_mode = modules[-1].training
         if entry is not self._entry or in_train_mode != self._pass.in_train_mode:
             self._pool_finished_passes()
-            self._entry, self._pass = entry, _Pass(self._pass.number + 1, in_train_mode)
+            self._entry = entry
+            self._pass = _Pass(self._pass.number + 1, in_train_mode)
         if in_train_mode or torch.is_grad_enabled() or function or self._pass.has_gradients:
             return _Place(modules[0], self._pass, function)
         return None
@@ -174,9 +184,11 @@ class Watcher:
         return axis
 
     def _pool_finished_passes(self) -> None:
+        """Add the samples of the passes that have proved to be training to those of their layers."""
         latest = [self._pass] if self._pass.in_train_mode and self._pass.has_gradients else []
         for finished in sorted([*self._backpropagated, *latest], key=lambda entry: entry.number):
-            pool, uses = self._pools[finished.in_train_mode], Counter(layer.name for layer in finished.samples)
+            pool = self._pools[finished.in_train_mode]
+            uses = Counter(layer.name for layer in finished.samples)
             for position, (layer, sample) in enumerate(finished.samples.items()):
                 if layer not in self._known and uses[layer.name] == 1 and not layer.name.endswith("()"):
                     # A module that is called once is one layer, whatever ran before it.
@@ -193,7 +205,7 @@ class Watcher:
 
 @contextmanager
 def _ignoring(message: str) -> Iterator[None]:
-    """Unlike `catch_warnings`, it keeps any filter that the user's loop adds meanwhile."""
+    """Ignore one warning. Unlike `catch_warnings`, this keeps any filter that the user's loop adds meanwhile."""
     warnings.filterwarnings("ignore", message)
     filters: Any = warnings.filters
     ours = filters[0]
@@ -205,7 +217,7 @@ def _ignoring(message: str) -> Iterator[None]:
 
 
 def _frames() -> Iterator[FrameType]:
-    """From the innermost outwards."""
+    """Yield the frames of the call stack, from the innermost outwards."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         yield frame
