@@ -209,8 +209,8 @@ class Survey:
             )
         if self.not_finite:
             notices.add(
-                f"{self.not_finite} of {self.batch_count} batches were left out, since their statistics are not finite. "
-                "Look for NaN in the data or the weights."
+                f"{self.not_finite} of {self.batch_count} batches were left out, "
+                "since their statistics are not finite. Look for NaN in the data or the weights."
             )
         for bn, name in self._names.items():
             if not has_statistics(bn):
