@@ -74,14 +74,14 @@ def spell_flags(values: Mapping[str, object]) -> list[str]:
     return flags
 
 
-def named(what: str, name: str, known: Mapping[str, T]) -> T:
+def look_up(what: str, name: str, known: Mapping[str, T]) -> T:
     """Return `known[name]`, or refuse the name and suggest another. `what` is the kind of thing, such as "figure"."""
     if name not in known:
         raise BadInput(f"There is no {what} '{name}'. {suggest(name, known)}")
     return known[name]
 
 
-def explain(error: ValidationError) -> str:
+def describe_validation_error(error: ValidationError) -> str:
     """Return the problems that pydantic found, as one line for users."""
     problems = []
     for problem in error.errors():
@@ -130,7 +130,7 @@ class Checked(BaseModel):
         try:
             return cls(**given)
         except ValidationError as error:
-            raise BadInput(f"{explain(error)}.") from None
+            raise BadInput(f"{describe_validation_error(error)}.") from None
 
 
 class Settings(Checked):

@@ -16,7 +16,7 @@ from bnrepro.files import relative
 from bnrepro.plotting.drawing import Drawn, as_figure, render, save, warn_of_unused
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import Found, no_runs
-from bnrepro.settings import named
+from bnrepro.settings import look_up
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -83,7 +83,7 @@ def find_and_draw(
     This is the work of `plot` and of `bnrepro plot`. The command does not call `plot`, because that would make a
     picture of a table that is only to be saved as text.
     """
-    papers_own = options.paper and "paper" in named("figure", name, catalogue.FIGURES).takes
+    papers_own = options.paper and "paper" in look_up("figure", name, catalogue.FIGURES).takes
     if papers_own:
         found = Found()
         if where:
@@ -126,7 +126,7 @@ def verify(
     chosen = _as_list(claims)
     required = _as_list(require)
     for name in required:
-        named("claim", name, catalogue.CLAIMS)  # refuses an unknown id, before any work
+        look_up("claim", name, catalogue.CLAIMS)  # refuses an unknown id, before any work
     found = find_runs(folders, where, reference)
     if not (found.runs or found.results):
         log.warning("%s", no_runs("runs", "bnrepro reproduce"))

@@ -12,7 +12,7 @@ from bnrepro.race import RaceSettings
 from bnrepro.race.protocol import RaceOutcome, race
 from bnrepro.runs.execution import Execution
 from bnrepro.runs.folder import DEFAULT_RUNS
-from bnrepro.settings import named
+from bnrepro.settings import look_up
 from bnrepro.sweeps.grid import Grid, read_grid
 from bnrepro.sweeps.launch import Launch
 from bnrepro.sweeps.sweep import SweepOutcome, preview, run_grid
@@ -51,7 +51,7 @@ def _find_grid(file: PathLike, data: Path | None) -> Grid:
     path = Path(file).expanduser()
     if path.is_file():
         return read_grid(path, data)
-    shipped = named("file or shipped sweep", str(file).removesuffix(".toml"), catalogue.SWEEPS)
+    shipped = look_up("file or shipped sweep", str(file).removesuffix(".toml"), catalogue.SWEEPS)
     return shipped.expanded(data)
 
 
@@ -82,7 +82,7 @@ def run_experiment(
     name: str, folders: Folders = None, *, where: Where = None, data: PathLike | None = None, progress: bool = True
 ) -> list[Path]:
     """Measure inside networks, as `bnrepro experiment` does. It returns the files that hold the findings."""
-    experiment = named("experiment", name, catalogue.EXPERIMENTS)
+    experiment = look_up("experiment", name, catalogue.EXPERIMENTS)
     from bnrepro.claims import experiments
 
     with progress_display(progress) as show:

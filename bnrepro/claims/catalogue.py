@@ -29,7 +29,7 @@ from bnrepro.runs.discovery import Found, Need
 from bnrepro.runs.evidence import Evidence
 from bnrepro.runs.intervals import survive_holm
 from bnrepro.runs.record import TrackSettings
-from bnrepro.settings import named
+from bnrepro.settings import look_up
 from bnrepro.sweeps.grid import Sweep
 
 Named = TypeVar("Named", Drawing, Sweep, Experiment)
@@ -112,8 +112,8 @@ def draw(name: str, found: Found, options: PlotOptions = PlotOptions()) -> Drawn
 
     Where there are tracked models but no MNIST runs, `fig1` and `activations` show the tracked models' layers.
     """
-    drawing = named("figure", name, FIGURES)
-    only_tracked = found.of(TrackSettings.command) and not found.of(MnistSettings.command)
+    drawing = look_up("figure", name, FIGURES)
+    only_tracked = found.runs_of(TrackSettings.command) and not found.runs_of(MnistSettings.command)
     if name in ("fig1", "activations") and only_tracked and not options.paper:
         drawing = tracked_figure
     return draw_from(drawing, found, options)
@@ -125,7 +125,7 @@ def verify(found: Found, ids: Sequence[str] = ()) -> list[Judgement]:
     Holm's correction counts every interval that the runs allow, so asking for fewer claims does not ease it.
     """
     for claim_id in ids:
-        named("claim", claim_id, CLAIMS)  # refuses an unknown one
+        look_up("claim", claim_id, CLAIMS)  # refuses an unknown one
     asked_for = set(ids) if ids else set(CLAIMS)
     evidence = Evidence(found)
     judgements = []

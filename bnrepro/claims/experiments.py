@@ -109,7 +109,7 @@ def _measure_runs(
 
 def _runs_to_measure(experiment: Experiment, found: Found) -> list[Run]:
     """Return the runs that suit the experiment and have its findings or a final checkpoint. Warn of the rest."""
-    suited = [run for run in found.of(MnistSettings.command) if experiment.applies_to(run)]
+    suited = [run for run in found.runs_of(MnistSettings.command) if experiment.applies_to(run)]
     runs = [run for run in suited if experiment.has_measured(run) or _has_final_checkpoint(run)]
     if not runs:
         command = OneRun(MnistSettings(preset="plain", bn=True)).remedy(found)

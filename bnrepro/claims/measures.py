@@ -15,7 +15,7 @@ from bnrepro.runs.copies import conflict, findings_disagree
 from bnrepro.runs.curves import beats_guessing, fair_target, final_accuracy, steps_to_target
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.drift import EARLY, median_drift
-from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided, finding, paired
+from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided, measured_value, paired
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Result, Run, read_activations_of
 from bnrepro.text import counted, first_few
@@ -170,7 +170,7 @@ def measured(groups: Sequence[Group], experiment: str, quantity: str, conditions
     """Return what an experiment found in each run, as [seed, group, condition]."""
 
     def values(run: Run) -> list[float | None]:
-        return [finding(run, experiment, quantity, condition) for condition in conditions]
+        return [measured_value(run, experiment, quantity, condition) for condition in conditions]
 
     return per_seed(groups, values, usable=lambda run: None not in values(run))
 

@@ -23,10 +23,10 @@ from bnrepro.models.kinds import KINDS
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.plotting.choice import OneRun
 from bnrepro.progress import ProgressCallback, duration, no_progress
-from bnrepro.race.figures import Race
+from bnrepro.race.figures import RaceNeed
 from bnrepro.runs.discovery import Found, Need, find
 from bnrepro.runs.run import Result, Run
-from bnrepro.settings import Settings, named
+from bnrepro.settings import Settings, look_up
 from bnrepro.sweeps.grid import Grid, Sweep
 from bnrepro.sweeps.launch import Launch
 from bnrepro.sweeps.plan import plan
@@ -45,7 +45,7 @@ def _needs_of(claims: Iterable[Claim]) -> list[Need]:
     by_id = {}
     for claim in claims:
         for need in claim.needs:
-            if not isinstance(need, Race | OneRun):
+            if not isinstance(need, RaceNeed | OneRun):
                 by_id[need.id] = need
     return list(by_id.values())
 
@@ -87,7 +87,7 @@ class Suite:
     rehearse: int | None = None  # cuts every sweep to one seed of that many steps, to try the whole path
 
     def __post_init__(self) -> None:
-        self.needs = named("suite", self.name, SUITES)
+        self.needs = look_up("suite", self.name, SUITES)
         self.runs = self.out / "runs"
         if self.data and not any(map(_on_photographs, self.needs)):
             raise BadInput(f"--data is for the photographs of Inception. The {self.name} suite needs none.")

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from bnrepro.batchnorm import BatchNormWarning, fold_batch_norm, with_population_statistics
-from bnrepro.data.photos.augment import normalized, uploaded
+from bnrepro.data.photos.augment import normalized, upload
 from bnrepro.data.photos.image_set import ImageSet
 from bnrepro.data.randomness import Purpose, generator
 from bnrepro.errors import BadInput
@@ -20,7 +20,7 @@ from bnrepro.models.inception.backend import Backend, choose_backend
 from bnrepro.models.inception.dataset import decoding_workers, open_images
 from bnrepro.models.inception.feed import Feed, stream_crops
 from bnrepro.models.inception.layers import layout_for
-from bnrepro.models.inception.network import Inception, build_network, moved
+from bnrepro.models.inception.network import Inception, build_network, move_to_device
 from bnrepro.models.inception.settings import EvaluationSettings, InceptionSettings
 from bnrepro.models.inception.torch_engine import TorchInceptionEngine
 from bnrepro.models.inception.trainer import NETWORK_PREFIX, rank_of_label
@@ -158,7 +158,7 @@ def _inference_network(member: _TrainedInception, images: ImageSet, stats: str, 
     """Return Algorithm 2's inference network, with each BN folded into a linear transform."""
     if stats == "population" and is_other_norm(member.settings.norm):
         log.warning("Population statistics are for plain BN. %s is evaluated as it was trained.", member.settings.norm)
-    network = moved(_load_network(member, len(images.classes)), backend.device)
+    network = move_to_device(_load_network(member, len(images.classes)), backend.device)
     if not member.settings.bn:
         return network
     if stats == "population":
@@ -208,7 +208,7 @@ def _predict(
     averaged: list[torch.Tensor] = []
     images_at_a_time = max(1, _CROPS_AT_A_TIME // protocol.crops)
     while crops_by_image := list(itertools.islice(stream, images_at_a_time)):
-        (pixels,) = uploaded([np.concatenate(crops_by_image)], backend.device)
+        (pixels,) = upload([np.concatenate(crops_by_image)], backend.device)
         batches = normalized(pixels, member.settings.pixel_unit).split(_CROPS_AT_A_TIME)
         probabilities = torch.cat([engine.predict(batch) for batch in batches]).softmax(dim=1)
         by_image = probabilities.view(len(crops_by_image), protocol.crops, -1)

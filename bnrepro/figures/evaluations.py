@@ -12,7 +12,7 @@ from bnrepro.runs.groups import Group, group_runs
 from bnrepro.runs.measurements import Finding, unpack_outcomes
 from bnrepro.runs.record import Member
 from bnrepro.runs.run import Result, Run
-from bnrepro.runs.tables import refuse
+from bnrepro.runs.tables import unreadable_log
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def evaluations(source: Run | Result) -> list[Evaluation]:
         try:
             found.append(_parse_evaluation(condition, by_quantity))
         except (KeyError, ValueError):
-            raise refuse(source.folder / MEASUREMENTS, f"the rows of '{condition}' are incomplete") from None
+            raise unreadable_log(source.folder / MEASUREMENTS, f"the rows of '{condition}' are incomplete") from None
     return found
 
 

@@ -90,7 +90,7 @@ def _name_other_norms(found: Found, drawn: Group) -> None:
     """Tell the user of runs with another norm that are left out: their own layers, and any trained like `drawn`."""
     drawn_identity = identity(drawn.runs[0], "norm")
     left_out = []
-    for run in found.of(MnistSettings.command):
+    for run in found.runs_of(MnistSettings.command):
         norm = run.facts["norm"]
         if not is_other_norm(norm):
             continue

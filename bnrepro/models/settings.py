@@ -13,7 +13,7 @@ from bnrepro.models.norms.own_layer import source_digest
 from bnrepro.settings import NORM_OF_BN, Settings, is_other_norm, spell, spell_flags
 
 
-def with_norm(given: Mapping[str, Any]) -> dict[str, Any]:
+def translate_bn(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values with `bn` translated into `norm`. Refuse a `bn` and a `norm` that disagree."""
     values = dict(given)
     bn = values.pop("bn", None)
@@ -41,7 +41,7 @@ class NormalizedSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _translate_bn(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return with_norm(given)
+        return translate_bn(given)
 
     @model_validator(mode="after")
     def _check_batch_size(self) -> Self:
@@ -74,7 +74,7 @@ class NormalizedSettings(Settings):
         return settings.model_copy(update={"layer_digest": source_digest(settings.norm)})
 
     def replace(self, **changes: Any) -> Self:
-        changed = super().replace(**with_norm(changes))
+        changed = super().replace(**translate_bn(changes))
         if changed.norm == self.norm:
             return changed
         return changed.model_copy(update={"layer_digest": ""})  # the digest was the former layer's

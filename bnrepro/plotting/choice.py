@@ -61,7 +61,7 @@ class OneRun:
 DEFAULT_PAIR = [OneRun(MnistSettings(bn=bn)) for bn in (False, True)]
 
 
-def logged(runs: Iterable[Run]) -> list[Group]:
+def logged_groups(runs: Iterable[Run]) -> list[Group]:
     """Group the runs that have logged something. One whose log has gaps is named, and left out."""
     usable = []
     for run in runs:
@@ -85,7 +85,7 @@ def runs_of(groups: Iterable[Group]) -> list[Run]:
 
 def logged_mnist(found: Found, having: Callable[[Run], object] = bool) -> list[Group]:
     """Group the MNIST runs that have logged something, and for which `having` is true."""
-    return logged(filter(having, found.of(MnistSettings.command)))
+    return logged_groups(filter(having, found.runs_of(MnistSettings.command)))
 
 
 def variants_to_draw(
@@ -104,7 +104,7 @@ def variants_to_draw(
     """
     variants = [*needed, *optional]
     runs = [run for run in found.runs if run.settings.variant_name in variants and not run.in_race and having(run)]
-    groups = logged(runs)
+    groups = logged_groups(runs)
     chosen = group_of_each_variant(groups, variants)
     first_drawn = next(iter(chosen.values()), None)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from bnrepro.errors import BadInput
 from bnrepro.plotting import style
-from bnrepro.plotting.choice import DEFAULT_PAIR, NothingToDraw, logged, runs_of
+from bnrepro.plotting.choice import DEFAULT_PAIR, NothingToDraw, logged_groups, runs_of
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.descriptions import describe_data, presets_of
@@ -22,7 +22,7 @@ MOST_LINES = 28  # as many as there are pairs of colour and dash
 
 def groups_with(found: Found, column: str) -> tuple[list[Group], str]:
     """Return the groups that logged a column, and the column's name as the logs spell it."""
-    groups = logged(found.runs)
+    groups = logged_groups(found.runs)
     if not groups:
         raise NothingToDraw("runs")
     columns: list[str] = []
@@ -83,7 +83,7 @@ def _timed_groups(groups: Sequence[Group]) -> list[Group]:
         raise BadInput("None of these runs has a timing.csv. Train them again with --force, or leave out --x.")
     if untimed:
         log.warning("Left out, for lack of a timing.csv: %s.", first_few(untimed))
-    return logged(run for run in runs if len(run.timing))
+    return logged_groups(run for run in runs if len(run.timing))
 
 
 @figure("curves", "Any column of metrics.csv, against steps or seconds.", ("column", "x"), DEFAULT_PAIR)

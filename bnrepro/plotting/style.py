@@ -201,7 +201,7 @@ def legend_label(name: str) -> str:
     return f"\N{ZERO WIDTH SPACE}{name}" if name.startswith("_") else name
 
 
-def record(drawn: "Line2D", series: Series) -> None:
+def attach_series(drawn: "Line2D", series: Series) -> None:
     """Give a line the numbers that an export is to show, where its coordinates and its label are not those."""
     drawn.series = series  # type: ignore[attr-defined]
 
@@ -216,7 +216,7 @@ def draw_band(axes: Panel, seeds: pd.DataFrame, line: dict[str, Any], label: str
     high = seeds.max(axis=1)
     (drawn,) = axes.plot(middle, label=legend_label(label), **line)
     x = [x_names[place] for place in seeds.index] if x_names else seeds.index
-    record(drawn, Series(label, list(zip(x, middle, low, high, strict=True))))
+    attach_series(drawn, Series(label, list(zip(x, middle, low, high, strict=True))))
     axes.fill_between(seeds.index, low, high, color=line["color"], alpha=0.18, linewidth=0)
 
 

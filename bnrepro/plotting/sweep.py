@@ -57,7 +57,7 @@ def sweep_figure(found: Found, options: PlotOptions) -> Drawn:
     return draw_against(family, x, by, column, options)
 
 
-def against(setting: str, name: str, sweep: Need) -> Drawing:
+def accuracy_figure(setting: str, name: str, sweep: Need) -> Drawing:
     """Return the figure of a shipped MNIST sweep: accuracy against one setting, a line for each normalization."""
 
     def draw(found: Found, options: PlotOptions) -> Drawn:

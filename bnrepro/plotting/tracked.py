@@ -24,7 +24,7 @@ _PANELS_A_ROW = 4
 @figure("activations", "Each layer of a tracked model.", ("layer", "unit"))
 def tracked_figure(found: Found, options: PlotOptions) -> Drawn:
     """Draw a panel for each layer, with the percentiles of one unit's input in each run."""
-    runs = [run for run in found.of("track") if len(run.activations)]
+    runs = [run for run in found.runs_of("track") if len(run.activations)]
     if not 0 < len(runs) <= MOST_RUNS:
         raise BadInput(
             f"This draws 1 to {MOST_RUNS} tracked runs, and {len(runs)} have logged a layer. Give their folders."

@@ -39,7 +39,7 @@ _SPEED_UP_COLUMNS = [
 _TARGET_SPACING = 0.005  # between the points of a speed-up's line
 
 
-class Race:
+class RaceNeed:
     """A figure's or a claim's need for the runs of a tuned race."""
 
     @property
@@ -56,7 +56,7 @@ class Race:
         return found.command("race", folder, on_photographs=True)
 
 
-@figure("race", "The tuned race: its final runs, every trial, and a table.", needs=[Race()])
+@figure("race", "The tuned race: its final runs, every trial, and a table.", needs=[RaceNeed()])
 def race_figure(found: Found, options: PlotOptions) -> Drawn:
     """Draw a row of panels for each race: its final runs, and then each entrant's trials."""
     races = tuned_races(found)
@@ -108,7 +108,7 @@ def _draw_trials(axes: style.Panel, race: TunedRace, entrant: str) -> None:
         axes.plot(smoothed(trial), color=_LINES[entrant]["color"], gid=trial.name, **look)
 
 
-@figure("speed-up", "The tuned race's speed-up, against the target.", needs=[Race()])
+@figure("speed-up", "The tuned race's speed-up, against the target.", needs=[RaceNeed()])
 def speed_up_figure(found: Found, options: PlotOptions) -> Drawn:
     """Draw a panel for each finished race, with each finalist's speed-up at every target."""
     races = [race for race in tuned_races(found) if race.finals and not race.unfinished]

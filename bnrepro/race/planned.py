@@ -7,7 +7,7 @@ from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.race.record import RaceEntry
 from bnrepro.runs.folder import FINALS, RECORD, TRIALS
 from bnrepro.runs.run import Run
-from bnrepro.runs.target import rows_to_show
+from bnrepro.runs.target import rows_to_confirm
 
 
 class RaceRun(NamedTuple):
@@ -34,7 +34,7 @@ class RaceRun(NamedTuple):
     def rows_that_count(self, run: Run) -> int:
         """Return how many rows of the run's log were asked for. A later round may have taken it further."""
         accuracy = run.columns["accuracy"][run.columns["step"] <= self.settings.steps]
-        rows_to_target = rows_to_show(accuracy, self.until) if self.until else None
+        rows_to_target = rows_to_confirm(accuracy, self.until) if self.until else None
         return len(accuracy) if rows_to_target is None else rows_to_target
 
     def is_done(self) -> bool:
@@ -48,7 +48,7 @@ class RaceRun(NamedTuple):
             return True
         if not run.last_step:
             return False
-        if self.until and rows_to_show(run.columns["accuracy"], self.until):
+        if self.until and rows_to_confirm(run.columns["accuracy"], self.until):
             return True
         if run.last_step == self.settings.steps:
             return run.complete

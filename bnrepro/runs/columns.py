@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bnrepro.models.trainer import PERCENTILE_COLUMNS, QUANTILE_COLUMNS
-from bnrepro.runs.tables import LogTable, is_as_written, read_log, refuse
+from bnrepro.runs.tables import LogTable, is_as_written, read_log, unreadable_log
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,7 +34,7 @@ def read_metric_columns(path: Path, complete: bool, scored: bool = True) -> Colu
     for name in _FRACTIONS:
         if name in metrics and ((metrics[name] < 0) | (metrics[name] > 1)).any():
             cause = f"its {name} runs from {metrics[name].min():g} to {metrics[name].max():g}"
-            raise refuse(path, f"{cause}, but must be a fraction from 0 to 1, not a percentage")
+            raise unreadable_log(path, f"{cause}, but must be a fraction from 0 to 1, not a percentage")
     return metrics
 
 
@@ -50,7 +50,7 @@ def read_columns(
     columns = _parse_numbers(path, complete, [*keys, *values], checked)
     for name, column in columns.items():
         if name in checked and name not in _MAY_BE_BLANK and not np.isfinite(column).all():
-            raise refuse(path, f"a row has no {name}")
+            raise unreadable_log(path, f"a row has no {name}")
     for name in keys:
         columns[name] = _as_whole_numbers(path, name, columns[name])
 
@@ -62,7 +62,7 @@ def read_columns(
     same_as_next_row = [columns[name][1:] == columns[name][:-1] for name in keys]
     repeated = np.logical_and.reduce(same_as_next_row)
     if repeated.any():
-        raise refuse(path, f"it has step {columns['step'][repeated.argmax()]} twice")
+        raise unreadable_log(path, f"it has step {columns['step'][repeated.argmax()]} twice")
     return columns
 
 
@@ -70,7 +70,7 @@ def _as_whole_numbers(path: Path, name: str, column: np.ndarray) -> np.ndarray:
     """Return the column as integers. Raises BadInput for a fraction, or a number that is negative or too large."""
     wrong = (np.floor(column) != column) | (column < 0) | (column > 2**53)
     if wrong.any():
-        raise refuse(path, f"its {name} {column[wrong][0]:g} is not a whole number")
+        raise unreadable_log(path, f"its {name} {column[wrong][0]:g} is not a whole number")
     return column.astype(int)
 
 
@@ -135,7 +135,7 @@ def _parse_cell_by_cell(table: LogTable, checked: set[str]) -> Columns:
                 blocks[name].append(np.array([_number(cell) for cell in cells]))
             except ValueError as fault:
                 if name in checked:
-                    raise refuse(table.path, f"its {name} {fault}") from None
+                    raise unreadable_log(table.path, f"its {name} {fault}") from None
                 del blocks[name]  # a column of the user's own notes is no fault
     # Each column's blocks are freed as soon as they are joined.
     return {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
@@ -169,7 +169,7 @@ def read_tracked_activations(path: Path, complete: bool) -> "pd.DataFrame":
     whole = units_logged == layer_width
     first_partial_step = table["step"][~whole].min()
     if first_partial_step < table["step"].max():  # only the last step may be half written
-        raise refuse(path, f"step {first_partial_step} lacks some of the units")
+        raise unreadable_log(path, f"step {first_partial_step} lacks some of the units")
     return table[whole]
 
 
@@ -198,7 +198,7 @@ def _whole_steps(path: Path, columns: Columns, parts: str) -> "pd.DataFrame":
     steps, row_counts = np.unique(columns["step"], return_counts=True)
     whole = row_counts == row_counts.max(initial=0)
     if not whole[:-1].all():
-        raise refuse(path, f"step {steps[whole.argmin()]} lacks some of the {parts}")
+        raise unreadable_log(path, f"step {steps[whole.argmin()]} lacks some of the {parts}")
     rows_kept = row_counts[whole].sum()
     return _frame({name: column[:rows_kept] for name, column in columns.items()})
 

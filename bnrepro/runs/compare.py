@@ -116,7 +116,7 @@ def _counterpart(group: Group, others: list[Group], own: list[Group]) -> Group |
     The versions of the code may differ, since a nightly job should see across a change of the code.
     """
     may_differ = [*_CODE_VERSIONS, *_ONLY_LOGGED]
-    if not group.runs[0].record.is_trained:
+    if not group.runs[0].record.is_trained_by_us:
         may_differ += ["layers", "steps"]
         if len(others) == len(own) == 1:  # a tracked run is named after its folder, which may be OLD or NEW itself
             may_differ.append("label")
@@ -214,7 +214,7 @@ def _compare_groups(old: Group | None, new: Group, tolerance: float, groups: int
 
 def _comparable_scores(scores: ScoresBySeed, old: Group, new: Group) -> tuple[ScoresBySeed, str]:
     """Return the new scores without what the old runs logged in another way, and a sentence that says so."""
-    if not new.runs[0].record.is_trained:
+    if not new.runs[0].record.is_trained_by_us:
         # Nobody knows whether a user's loop kept its seed. A negative one is paired with no old run.
         return {-1 - seed: score for seed, score in scores.items()}, ""
     if old.settings.eval_every != new.settings.eval_every:

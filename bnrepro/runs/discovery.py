@@ -57,7 +57,7 @@ class Found:
     search: list[str] = field(default_factory=list)  # the words of a command that finds the same runs
     photographs: Path | None = None  # for new runs, in place of those that these runs had
 
-    def of(self, command: str) -> list[Run]:
+    def runs_of(self, command: str) -> list[Run]:
         """Return one command's runs, but for a race's."""
         return [run for run in self.runs if run.record.command == command and not run.in_race]
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bnrepro.models.mnist.settings import MnistSettings
-from bnrepro.models.settings import with_norm
+from bnrepro.models.settings import translate_bn
 from bnrepro.runs.choosing import choose, families, group_of_each_variant, plain_preset_first
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.groups import Group, group_runs
@@ -65,7 +65,7 @@ class Evidence:
 
         MNIST's are at the plain preset, which no fit has touched. Without `plain` they are at the default one.
         """
-        wanted = [with_norm(values) for values in settings]
+        wanted = [translate_bn(values) for values in settings]
         varied: list[str] = []
         for values in wanted:
             varied += [key for key in values if key not in varied]
@@ -161,7 +161,7 @@ def _usable_seeds(group: Group, usable: Callable[[Run], object]) -> dict[int, Ru
     return by_seed
 
 
-def finding(run: Run, experiment: str, quantity: str, condition: str = "") -> float | None:
+def measured_value(run: Run, experiment: str, quantity: str, condition: str = "") -> float | None:
     """Return the value that an experiment has measured on the run, or None if it has not."""
     for row in run.findings:
         if (row.experiment, row.condition, row.quantity) == (experiment, condition, quantity):

@@ -15,7 +15,7 @@ from bnrepro.models.kinds import KINDS
 from bnrepro.models.trainer import DataRecord, State, rows_until
 from bnrepro.runs.checkpoint import load_checkpoint
 from bnrepro.runs.record import COMPLETE, ResultRecord, RunRecord
-from bnrepro.runs.tables import read_cells, refuse
+from bnrepro.runs.tables import read_cells, unreadable_log
 from bnrepro.settings import Settings, dashed, spell
 from bnrepro.signals import cleaned_up_at_a_stop
 
@@ -251,7 +251,7 @@ def needs_training(record: RunRecord | None, settings: Settings) -> bool:
 
 def missing_rows(record: RunRecord, logged: Collection[int]) -> list[int]:
     """Return the steps that a complete run's metrics.csv should have, and does not."""
-    if not record.is_trained:
+    if not record.is_trained_by_us:
         return []
     # The loop of every release logs the early rows, and records when it started. Another program need do neither.
     written_by_our_loop = bool(record.timings.started)
@@ -268,7 +268,7 @@ def _logged_steps(path: Path) -> list[int]:
     try:
         return [int(float(row[header.index("step")])) for row in rows]
     except (ValueError, OverflowError):
-        raise refuse(path, "its steps are not all plain numbers") from None
+        raise unreadable_log(path, "its steps are not all plain numbers") from None
 
 
 def _differences(record: RunRecord, settings: Settings, data: DataRecord) -> list[str]:

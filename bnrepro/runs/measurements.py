@@ -9,7 +9,7 @@ import numpy as np
 
 from bnrepro.files import write_whole
 from bnrepro.runs.folder import MEASUREMENTS
-from bnrepro.runs.tables import as_logged, read_cells, refuse, to_csv
+from bnrepro.runs.tables import as_logged, read_cells, to_csv, unreadable_log
 
 
 class Finding(NamedTuple):
@@ -42,9 +42,11 @@ def read_findings(folder: Path) -> list[Finding]:
         try:
             finding = Finding(int(step), experiment, condition, quantity, float(value), detail)
         except ValueError:
-            raise refuse(path, f"the row {','.join(row)!r:.60} needs plain numbers for its step and value") from None
+            raise unreadable_log(
+                path, f"the row {','.join(row)!r:.60} needs plain numbers for its step and value"
+            ) from None
         if quantity in ("accuracy", "top1", "top5") and not 0 <= finding.value <= 1:
-            raise refuse(path, f"its {quantity} is {value}, a percentage instead of a fraction")
+            raise unreadable_log(path, f"its {quantity} is {value}, a percentage instead of a fraction")
         findings.append(finding)
     return findings
 

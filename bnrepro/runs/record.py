@@ -16,7 +16,7 @@ from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.kinds import KINDS
 from bnrepro.models.trainer import DataRecord
 from bnrepro.runs.upgrade import upgraded
-from bnrepro.settings import EvalEvery, Seed, Settings, Steps, explain
+from bnrepro.settings import EvalEvery, Seed, Settings, Steps, describe_validation_error
 
 FORMAT_VERSION = 1
 
@@ -78,7 +78,7 @@ class JsonFile(BaseModel):
                 )
             return cls.model_validate(upgraded(content))
         except (OSError, ValueError, RecursionError) as error:
-            cause = explain(error) if isinstance(error, ValidationError) else error
+            cause = describe_validation_error(error) if isinstance(error, ValidationError) else error
             raise BadInput(f"Cannot read {path}: {cause}. Restore the file, or move its folder away.") from None
 
     def write(self, path: Path) -> None:
@@ -136,7 +136,7 @@ class RunRecord(Record):
         return {str(self.execution[key]) for key in ("precision", "earlier_precision") if key in self.execution}
 
     @property
-    def is_trained(self) -> bool:
+    def is_trained_by_us(self) -> bool:
         """Whether our own loop trained it, which logs an accuracy and a loss at known steps. Not so if tracked."""
         return self.command in KINDS
 

@@ -12,7 +12,7 @@ from bnrepro.runs import columns as logs
 from bnrepro.runs.folder import ACTIVATIONS, GRADIENTS, METRICS, QUANTILES, TIMING, RunFolder, missing_rows
 from bnrepro.runs.measurements import Finding, read_findings
 from bnrepro.runs.record import COMPLETE, ResultRecord, RunRecord
-from bnrepro.runs.tables import refuse
+from bnrepro.runs.tables import unreadable_log
 from bnrepro.runs.upgrade import may_start_late
 from bnrepro.settings import Settings
 from bnrepro.text import printable
@@ -105,7 +105,9 @@ class Run:
     @cached_property
     def columns(self) -> logs.Columns:
         """The columns of metrics.csv, as arrays."""
-        return logs.read_metric_columns(self.folder / METRICS, self.record.status in COMPLETE, self.record.is_trained)
+        return logs.read_metric_columns(
+            self.folder / METRICS, self.record.status in COMPLETE, self.record.is_trained_by_us
+        )
 
     @cached_property
     def metrics(self) -> "pd.DataFrame":
@@ -146,7 +148,7 @@ class Run:
 
     def read_activations(self) -> "pd.DataFrame":
         """Read the table of `activations`, without caching it."""
-        reader = logs.read_activations if self.record.is_trained else logs.read_tracked_activations
+        reader = logs.read_activations if self.record.is_trained_by_us else logs.read_tracked_activations
         return self._read(reader, self.activations_file)
 
     @cached_property
@@ -170,8 +172,8 @@ class Run:
         steps = set(table["step"].unique() if "step" in table else table.index)
         first_step = min(steps, default=0) if may_start_late(path.name) else 0
         missing = [step for step in self.columns["step"].tolist() if step >= first_step and step not in steps]
-        if steps and missing and self.complete and self.record.is_trained:
-            raise refuse(path, f"it lacks step {missing[0]:,}, which {METRICS} has")
+        if steps and missing and self.complete and self.record.is_trained_by_us:
+            raise unreadable_log(path, f"it lacks step {missing[0]:,}, which {METRICS} has")
         return table
 
     @cached_property

@@ -21,7 +21,7 @@ class Cells(NamedTuple):
     last_may_be_cut: bool  # it has all its cells, but no line end
 
 
-def refuse(path: Path, cause: str) -> BadInput:
+def unreadable_log(path: Path, cause: str) -> BadInput:
     """Return the error for a log that cannot be read. `cause` completes "Cannot read PATH: ..."."""
     return BadInput(f"Cannot read {path}: {cause}. Correct that, or restore the file that bnrepro wrote.")
 
@@ -63,7 +63,7 @@ class LogTable:
                 return
             if is_too_short or is_too_long:
                 cause = f"the row {','.join(row)!r:.60} has {len(row)} cells for {self.most_cells} columns"
-                raise refuse(self.path, cause)
+                raise unreadable_log(self.path, cause)
             row += [""] * (self.most_cells - len(row))
             yield [row[place] for place in self._places]
 
@@ -102,9 +102,9 @@ def _find_header(path: Path, rows: Iterator[list[str]], required: Sequence[str])
             continue
         for name in names:
             if name and names.count(name) > 1:
-                raise refuse(path, f"it has the column '{name}' twice")
+                raise unreadable_log(path, f"it has the column '{name}' twice")
         return row
-    raise refuse(path, f"it has no column '{fewest_missing[0]}'")
+    raise unreadable_log(path, f"it has no column '{fewest_missing[0]}'")
 
 
 def read_cells(path: Path, required: Sequence[str]) -> Cells:

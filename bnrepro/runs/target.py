@@ -23,7 +23,7 @@ def first_reached(steps: np.ndarray, accuracy: np.ndarray, target: float) -> flo
     return float(reached[0]) if len(reached) else None
 
 
-def rows_to_show(accuracy: np.ndarray, target: float) -> int | None:
+def rows_to_confirm(accuracy: np.ndarray, target: float) -> int | None:
     """Return how many evaluations show that the running median has reached the target. None if it has not."""
     if len(accuracy) < 3:
         return None

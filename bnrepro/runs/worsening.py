@@ -35,7 +35,7 @@ class RunScore(NamedTuple):
     @classmethod
     def of(cls, run: Run, unit: float = 1.0) -> "RunScore":
         """Score a complete run. `unit` is what a tracked run logs for a perfect accuracy: 1, or 100 in percent."""
-        if not run.record.is_trained:  # of a user's own loop we know only what it logs
+        if not run.record.is_trained_by_us:  # of a user's own loop we know only what it logs
             curve = run.curve() / unit
             return cls(float(curve.iloc[-1]), guess=0, late_gain=_late_gain(curve))
         accuracy = last_value(run)

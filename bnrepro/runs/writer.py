@@ -17,8 +17,8 @@ from bnrepro.runs.checkpoint import LogMark, Position, save_checkpoint
 from bnrepro.runs.columns import read_metric_columns
 from bnrepro.runs.folder import ACTIVATIONS, CHECKPOINT, GRADIENTS, METRICS, QUANTILES, RECORD, TIMING, RunFolder
 from bnrepro.runs.record import RunRecord, Status, Timings
-from bnrepro.runs.tables import as_logged, read_cells, refuse, to_csv
-from bnrepro.runs.target import rows_to_show
+from bnrepro.runs.tables import as_logged, read_cells, to_csv, unreadable_log
+from bnrepro.runs.target import rows_to_confirm
 from bnrepro.settings import Settings
 
 # Seconds between checkpoints. Within these bounds, saving gets 1% of the time.
@@ -175,7 +175,7 @@ class FolderWriter(Writer):
         # Judged on the digits that the log will hold, as its readers will.
         logged = read_metric_columns(self.folder.path / METRICS, complete=False)["accuracy"]
         latest = float(as_logged(measurement.accuracy))
-        return rows_to_show(np.append(logged, latest), target) is not None
+        return rows_to_confirm(np.append(logged, latest), target) is not None
 
     def shorten(self, settings: Settings) -> None:
         self.record.settings = settings
@@ -286,5 +286,5 @@ def _timing_rows_before(path: Path, first_dropped_step: int) -> list[tuple[int, 
     try:
         rows = [(int(row[step_column]), float(row[seconds_column])) for row in whole_rows]
     except ValueError:
-        raise refuse(path, "its steps and seconds are not all plain numbers") from None
+        raise unreadable_log(path, "its steps and seconds are not all plain numbers") from None
     return [(step, seconds) for step, seconds in rows if step < first_dropped_step]

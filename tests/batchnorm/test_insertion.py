@@ -88,7 +88,7 @@ def by_position(self, x):
     return self.layers[2](self.layers[:2](x))
 
 
-def by_counting(self, x):
+def percentiles_by_counting(self, x):
     for place, layer in enumerate(self.layers):
         x = layer(x) if place < 3 else x
     return x
@@ -102,7 +102,7 @@ def in_a_loop(self, x):
 
 @pytest.mark.parametrize(
     ("forward", "name"),
-    [(by_position, "layers.0.bn"), (by_counting, "layers.0.bn"), (in_a_loop, "layers.1")],
+    [(by_position, "layers.0.bn"), (percentiles_by_counting, "layers.0.bn"), (in_a_loop, "layers.1")],
 )
 def test_positions_that_a_forward_counts_on_do_not_shift(forward, name):
     model = module_with(forward, layers=nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2)))

@@ -142,7 +142,7 @@ def test_ten_crops_are_torchvisions_and_144_are_googlenets():
 def test_distortion_matches_torchvisions_adjustments():
     pixels = np.random.default_rng(1).integers(100, 150, (6, 5, 5, 3), dtype=np.uint8)
     distortion = augment.draw_distortion(pixels, 1.0, 63.75, np.random.default_rng(0))
-    distorted = augment.distorted(augment.uploaded(distortion, CPU), 63.75)
+    distorted = augment.distorted(augment.upload(distortion, CPU), 63.75)
     random = np.random.default_rng(0)
     mirrored, changes = random.random(6) < 0.5, random.uniform(-1, 1, (3, 6)).T
     assert 0 < mirrored.sum() < 6

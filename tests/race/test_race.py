@@ -22,7 +22,7 @@ from bnrepro.runs.discovery import find
 from bnrepro.runs.execution import Execution
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.loop import train as train_one
-from bnrepro.runs.target import rows_to_show
+from bnrepro.runs.target import rows_to_confirm
 from scripts.keep_reference import keep
 from tests.helpers import TINY_INCEPTION, invoke, logs, plot, write_photos, write_run
 
@@ -46,7 +46,7 @@ def trained(monkeypatch):
             while steps[-1] < settings.steps:
                 steps.append(next_row(steps[-1], settings))
             curve = {step: min(0.9, 0.1 + pace * step) for step in steps}
-            if task.until and (rows := rows_to_show(np.array(list(curve.values())), task.until)):
+            if task.until and (rows := rows_to_confirm(np.array(list(curve.values())), task.until)):
                 steps, curve = steps[:rows], dict(list(curve.items())[:rows])
                 settings = settings.replace(steps=steps[-1])
             for file in task.folder.glob("*"):

@@ -11,7 +11,7 @@ from bnrepro.claims.measures import gain
 from bnrepro.figures.steps_table import choose_target
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.plotting import style
-from bnrepro.plotting.choice import NothingToDraw, logged
+from bnrepro.plotting.choice import NothingToDraw, logged_groups
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Column, Table
@@ -66,7 +66,7 @@ class ChangeWorth(NamedTuple):
 )
 def changes_figure(found: Found, options: PlotOptions) -> Drawn:
     """Draw a row for each change, with the speed and the accuracy that it gains."""
-    groups = logged(found.of(InceptionSettings.command))
+    groups = logged_groups(found.runs_of(InceptionSettings.command))
     chosen = group_of_each_variant(groups, ["inception", "bn-x5"])
     target = choose_target(chosen, options.target)
     if "bn-x5" not in chosen or target is None:

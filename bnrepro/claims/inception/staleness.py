@@ -9,7 +9,7 @@ from bnrepro import paper
 from bnrepro.figures.steps_table import Target, counted_runs
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.plotting import style
-from bnrepro.plotting.choice import NothingToDraw, OneRun, logged
+from bnrepro.plotting.choice import NothingToDraw, OneRun, logged_groups
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Column, Table
@@ -111,7 +111,7 @@ def common_target(groups: Sequence[Group], setups: Sequence[StalenessSetup]) -> 
 @figure("staleness", "BN's lead, against how late the gradients come.", takes=("target",), needs=_A_STALE_PAIR)
 def staleness_figure(found: Found, options: PlotOptions) -> Drawn:
     """Draw each variant's speed-up over Inception against the staleness, with the control as a hollow square."""
-    groups = logged(found.of(InceptionSettings.command))
+    groups = logged_groups(found.runs_of(InceptionSettings.command))
     setups = find_setups(groups)
     if not setups:
         raise NothingToDraw("runs of Inception with --staleness")

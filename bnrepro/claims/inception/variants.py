@@ -18,7 +18,7 @@ from bnrepro.figures.figure2 import fig2_figure
 from bnrepro.figures.figure3 import fig3_figure
 from bnrepro.figures.steps_table import choose_target
 from bnrepro.models.inception.settings import InceptionSettings
-from bnrepro.race.figures import Race, race_figure, speed_up_figure
+from bnrepro.race.figures import RaceNeed, race_figure, speed_up_figure
 from bnrepro.race.results import TunedRace, tuned_races
 from bnrepro.runs.curves import best_accuracy
 from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided
@@ -128,7 +128,7 @@ def _tuned_control(effect: float) -> Test:
         id="tuned",
         scale="ratio",
         effect=effect,
-        needs=[Race()],
+        needs=[RaceNeed()],
     )
 
 

@@ -9,7 +9,7 @@ from bnrepro.claims.measures import extra_drop_with_bn, gain, measured, per_seed
 from bnrepro.claims.needs import BOTH, Experiment, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.models.norms import NORM_TITLES
-from bnrepro.plotting.choice import NothingToDraw, logged
+from bnrepro.plotting.choice import NothingToDraw, logged_groups
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.sweep import draw_against
@@ -108,7 +108,7 @@ def _beats_no_norm_control(norm: str) -> Test:
 @figure("norms", "The normalizations, against the batch size.", takes=("best",), needs=[NORMS_SWEEP])
 def norms_figure(found: Found, options: PlotOptions) -> Drawn:
     """Draw accuracy against the batch size with a line for each normalization, for any kind of run."""
-    groups = logged(run for run in found.runs if "norm" in run.facts)
+    groups = logged_groups(run for run in found.runs if "norm" in run.facts)
     candidates = [family for family in families(groups, "norm", "batch_size") if _has_other_norm(family)]
     if not candidates:
         raise NothingToDraw("runs with a --norm other than none and batch")

@@ -7,7 +7,7 @@ from bnrepro.claims.measures import extra_drop_with_bn, gain, per_seed
 from bnrepro.claims.needs import SEEDS
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.plotting import style
-from bnrepro.plotting.choice import NothingToDraw, family_to_draw, logged
+from bnrepro.plotting.choice import NothingToDraw, family_to_draw, logged_groups
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Series
@@ -61,7 +61,7 @@ def _lost_on_other_sequences(column: str, evidence: Evidence) -> Sample:
 @figure("recurrent", "What an LSTM gains from BN, and loses on other sequences.", needs=[RECURRENT, RECURRENT_SHARED])
 def recurrent_figure(found: Found, options: PlotOptions) -> Drawn:
     """Draw each LSTM's test accuracy over training, and bars of its final accuracy on each kind of sequence."""
-    candidates = logged(found.of("train-lstm"))
+    candidates = logged_groups(found.runs_of("train-lstm"))
     if not candidates:
         raise NothingToDraw("LSTM runs")
     groups = family_to_draw(candidates, "norm", "statistics")
@@ -101,7 +101,7 @@ def _draw_final_accuracy(axes: style.Panel, group: Group, column: str, x: float,
     (dots,) = axes.plot([x] * len(accuracies), accuracies, ".", color=colour)
     sequences = _SEQUENCES[column].replace("\n", " ")
     points = [(sequences, accuracy, None, None) for accuracy in accuracies]
-    style.record(dots, Series(f"{_label(group)}: {column}", points))
+    style.attach_series(dots, Series(f"{_label(group)}: {column}", points))
 
 
 CLAIMS: list[Claim] = [

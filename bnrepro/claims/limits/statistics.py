@@ -5,7 +5,7 @@ from functools import partial
 from bnrepro.claims.measures import accuracies, extra_drop_with_bn, measured
 from bnrepro.claims.needs import BOTH, FIG1_PLAIN, MOVING_AVERAGES, Experiment, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
-from bnrepro.plotting.sweep import against
+from bnrepro.plotting.sweep import accuracy_figure
 from bnrepro.runs.evidence import Evidence, Sample
 
 BATCH_SIZE = plain_sweep(
@@ -19,7 +19,7 @@ ADAPTATION = Experiment(
     "Accuracy on changed digits, before and after the statistics are recomputed.",
     suits={"norm": ["batch"]},
 )
-batch_size_figure = against("batch_size", "batch-size", BATCH_SIZE)
+batch_size_figure = accuracy_figure("batch_size", "batch-size", BATCH_SIZE)
 # Within this the two kinds of statistics count as equal. It is about what BN itself gains in Figure 1.
 MARGIN = 0.005
 

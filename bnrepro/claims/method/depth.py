@@ -13,7 +13,7 @@ from bnrepro.plotting import style
 from bnrepro.plotting.choice import NothingToDraw, OneRun, describe_mnist, family_to_draw, logged_mnist
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
-from bnrepro.plotting.sweep import against
+from bnrepro.plotting.sweep import accuracy_figure
 from bnrepro.runs.curves import final_accuracy
 from bnrepro.runs.discovery import Found
 from bnrepro.runs.evidence import Evidence, Sample
@@ -106,7 +106,7 @@ def _draw_start_and_end(axes: style.Panel, group: Group, column: str, line: dict
     style.draw_band(axes, at_end, line | {"marker": "o", "markersize": 3.5}, f"{group.title}, at the end")
 
 
-depth_figure = against("depth", "depth", DEPTH)
+depth_figure = accuracy_figure("depth", "depth", DEPTH)
 
 CLAIMS: list[Claim] = [
     Claim(

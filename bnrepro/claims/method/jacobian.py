@@ -11,7 +11,7 @@ from bnrepro.plotting.choice import MNIST_PAIR, NothingToDraw, describe_mnist, v
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import Found
-from bnrepro.runs.evidence import Evidence, Sample, finding
+from bnrepro.runs.evidence import Evidence, Sample, measured_value
 from bnrepro.runs.run import Run
 
 JACOBIAN = Experiment(
@@ -38,7 +38,7 @@ def _share_near_one(evidence: Evidence) -> Sample:
         return float(np.mean((values >= 0.5) & (values <= 2)))
 
     def is_measured(run: Run) -> bool:
-        return bool(finding(run, JACOBIAN.name, "mean-abs-log", "layer=2"))
+        return bool(measured_value(run, JACOBIAN.name, "mean-abs-log", "layer=2"))
 
     sample = per_seed(evidence.mnist_pair(), share, usable=is_measured)
     without_bn, with_bn = sample.values.T

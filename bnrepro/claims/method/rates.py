@@ -5,7 +5,7 @@ import numpy as np
 from bnrepro.claims.measures import TRAINS, accuracies
 from bnrepro.claims.needs import BOTH, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
-from bnrepro.plotting.sweep import against
+from bnrepro.plotting.sweep import accuracy_figure
 from bnrepro.runs.evidence import Evidence, Sample
 
 RATES = (0.03, 0.1, 0.3, 1, 3, 10, 30)
@@ -18,8 +18,8 @@ INITIALISATION = plain_sweep(
     "MNIST with and without BN, over the scale of the initial weights.",
     {"bn": BOTH, "init_std": SCALES},
 )
-learning_rate_figure = against("lr", "learning-rate", LEARNING_RATE)
-initialisation_figure = against("init_std", "initialisation", INITIALISATION)
+learning_rate_figure = accuracy_figure("lr", "learning-rate", LEARNING_RATE)
+initialisation_figure = accuracy_figure("init_std", "initialisation", INITIALISATION)
 
 
 def _more_rates_that_train(evidence: Evidence) -> Sample:

@@ -8,9 +8,9 @@ from bnrepro.claims.measures import accuracies, gain
 from bnrepro.claims.needs import BOTH, FIG1_PLAIN, MOVING_AVERAGES, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.models.mnist.settings import PRESETS
-from bnrepro.plotting.sweep import against
+from bnrepro.plotting.sweep import accuracy_figure
 from bnrepro.runs.curves import final_accuracy, last_value, smoothed
-from bnrepro.runs.evidence import Evidence, Sample, Undecided, finding, paired
+from bnrepro.runs.evidence import Evidence, Sample, Undecided, measured_value, paired
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Run
 
@@ -34,7 +34,7 @@ GHOST = plain_sweep(
     "ghost", "BN, and Ghost BN's noisier statistics.", {"norm": ["batch", "ghost"]}, train_size=FEW_IMAGES, steps=10_000
 )
 REMOVABLE = 0.005  # dropout that adds less than this can be left out
-dropout_figure = against("dropout", "dropout", DROPOUT)
+dropout_figure = accuracy_figure("dropout", "dropout", DROPOUT)
 
 
 def _dropouts_gain(evidence: Evidence) -> Sample:
@@ -59,7 +59,7 @@ def _population_accuracy(run: Run) -> float:
     """Return the final accuracy, with population statistics if the run has BN. It is 0 where that was not measured."""
     if run.facts["norm"] != "batch":
         return last_value(run)
-    accuracy = finding(run, MOVING_AVERAGES.name, "accuracy", "stats=population")
+    accuracy = measured_value(run, MOVING_AVERAGES.name, "accuracy", "stats=population")
     return 0 if accuracy is None else accuracy
 
 

@@ -80,8 +80,8 @@ def _plan_pair(normalized: MnistSettings, fingerprint: str, parent: RunsDirector
 
     def pair_showing(unit: int) -> dict[Path, MnistSettings]:
         without_norm = normalized.without_norm().replace(unit=unit)
-        with_norm = normalized.replace(unit=unit)
-        return {parent.folder_for(settings, fingerprint): settings for settings in (without_norm, with_norm)}
+        translate_bn = normalized.replace(unit=unit)
+        return {parent.folder_for(settings, fingerprint): settings for settings in (without_norm, translate_bn)}
 
     # The logs hold every unit, so a pair that was trained to show another one will do.
     for unit in (normalized.unit, *range(normalized.width)):
@@ -99,7 +99,7 @@ def _plan_pair(normalized: MnistSettings, fingerprint: str, parent: RunsDirector
 )
 def activations_figure(found: Found, options: PlotOptions) -> Drawn:
     """Draw a row for each hidden layer: one unit's percentiles in each network, and then the drift of all units."""
-    with_activations = [run for run in found.of(MnistSettings.command) if run.activations_file.exists()]
+    with_activations = [run for run in found.runs_of(MnistSettings.command) if run.activations_file.exists()]
     tracked = [run for run in with_activations if run.facts["all_layers"]]
     groups = _groups_to_compare(found, tracked, with_activations)
     runs = {variant: group.runs[0] for variant, group in groups.items()}

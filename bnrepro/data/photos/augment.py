@@ -11,7 +11,7 @@ _MIDDLE = 127.5  # a pixel becomes (value - _MIDDLE) / unit
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
-def uploaded(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+def upload(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
     """Return the arrays as tensors on the device. They travel as one block, and the host does not wait for it."""
     tensors = [torch.from_numpy(np.require(array, requirements=["C", "W"])) for array in arrays]
     if device.type == "cpu":
@@ -34,7 +34,7 @@ def normalized(pixels: Tensor, unit: float) -> Tensor:
     return pixels.float().sub_(_MIDDLE).div_(unit).permute(0, 3, 1, 2)
 
 
-def shifted(squares: np.ndarray, indices: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
+def random_shifts(squares: np.ndarray, indices: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
     """Cut a random square of that size from each of the chosen images."""
     corners = random.integers(0, squares.shape[1] - size + 1, (len(indices), 2))
     crops = []

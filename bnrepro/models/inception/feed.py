@@ -47,12 +47,14 @@ class Feed:
                 members = self._members(step)
                 random = generator(Purpose.AUGMENT, settings.seed, step, self.rank)
                 if self.in_memory:
-                    pixels = augment.shifted(self.train_squares.pixels, self.train_squares.rows[members], size, random)
+                    pixels = augment.random_shifts(
+                        self.train_squares.pixels, self.train_squares.rows[members], size, random
+                    )
                 else:
                     pixels = np.stack([next(streamed) for _ in members])
                 distortion = augment.draw_distortion(pixels, settings.distortion, settings.pixel_unit, random)
                 arrays = [self.images.train.labels[members], *distortion]
-                labels, *uploaded_distortion = augment.uploaded(arrays, self.device)
+                labels, *uploaded_distortion = augment.upload(arrays, self.device)
                 yield augment.distorted(uploaded_distortion, settings.pixel_unit), labels
 
     def validation(self) -> Iterator[Batch]:
@@ -68,7 +70,7 @@ class Feed:
                 pixels = crops.centre(self.validation_squares[members], size)
             else:
                 pixels = np.concatenate([next(streamed) for _ in members])
-            labels, uploaded_pixels = augment.uploaded([split.labels[members], pixels], self.device)
+            labels, uploaded_pixels = augment.upload([split.labels[members], pixels], self.device)
             yield augment.normalized(uploaded_pixels, self.settings.pixel_unit), labels
 
     def _members(self, step: int) -> np.ndarray:

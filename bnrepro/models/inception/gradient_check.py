@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from bnrepro.errors import RunFailed
 from bnrepro.models.inception.backend import real_fp32
 from bnrepro.models.inception.layers import AveragePool, LocalResponseNorm, SeparableConv, layout_for
-from bnrepro.models.inception.network import Inception, TrainingLoss, build_network, moved
+from bnrepro.models.inception.network import Inception, TrainingLoss, build_network, move_to_device
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.torch_state import borrowed_generators
 
@@ -123,7 +123,7 @@ def _layer_gradients(layer: nn.Module, x: Tensor, device: torch.device) -> dict[
 
 def _gradients(network: Inception, images: Tensor, device: torch.device) -> dict[str, Tensor]:
     """Return each parameter's gradient of the training loss, as computed on the device."""
-    network = moved(copy.deepcopy(network), device)
+    network = move_to_device(copy.deepcopy(network), device)
     labels = torch.arange(len(images), device=device) % _CLASSES
     with real_fp32():  # TF32's rounding would hide a fault
         loss, _ = TrainingLoss(network)(images.to(device, memory_format=layout_for(device)), labels)

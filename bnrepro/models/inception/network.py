@@ -79,7 +79,7 @@ def build_network(settings: InceptionSettings, classes: int) -> Inception:
     return network.to(memory_format=torch.channels_last)
 
 
-def moved(network: Inception, device: torch.device) -> Inception:
+def move_to_device(network: Inception, device: torch.device) -> Inception:
     """Move the network to the device, in the layout that suits it, and return it."""
     return network.to(device, memory_format=layout_for(device))  # type: ignore[call-overload]
 

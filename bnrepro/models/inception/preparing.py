@@ -28,7 +28,7 @@ def launched_processes() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
 
 
-def check(settings: InceptionSettings, data: Path | None, opened: dict[Any, Any]) -> DataRecord:
+def check_run(settings: InceptionSettings, data: Path | None, opened: dict[Any, Any]) -> DataRecord:
     """Return the record of the run's data, or raise BadInput if the run cannot start.
 
     `opened` keeps the images from call to call, so that a sweep opens each data set once.

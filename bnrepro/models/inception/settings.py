@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from bnrepro.models.norms import Norm
-from bnrepro.models.settings import NormalizedSettings, with_norm
+from bnrepro.models.settings import NormalizedSettings, translate_bn
 from bnrepro.settings import Checked, EvalEvery, Seed, Steps
 from bnrepro.text import suggest
 
@@ -154,7 +154,7 @@ class InceptionSettings(NormalizedSettings):
             raise ValueError(f"There is no variant '{variant}'. {suggest(variant, VARIANTS).rstrip('.')}")
         if preset not in PRESETS:
             raise ValueError(f"There is no preset '{preset}'. {suggest(preset, PRESETS).rstrip('.')}")
-        values = defaults_of(variant, preset) | with_norm(given)
+        values = defaults_of(variant, preset) | translate_bn(given)
         pixel_unit = values["pixel_unit"]
         if isinstance(pixel_unit, int | float) and _LEAST_PIXEL_UNIT <= pixel_unit <= _MOST_PIXEL_UNIT:
             values.setdefault("lrn_alpha", default_lrn_alpha(values["norm"], pixel_unit))

@@ -15,7 +15,7 @@ from bnrepro.data.randomness import Purpose, torch_seed
 from bnrepro.models.inception.backend import Backend
 from bnrepro.models.inception.feed import Batch, Feed
 from bnrepro.models.inception.gradient_check import check_gradients
-from bnrepro.models.inception.network import build_network, moved
+from bnrepro.models.inception.network import build_network, move_to_device
 from bnrepro.models.inception.optimizer import DelayedSgd
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.inception.torch_engine import TorchInceptionEngine
@@ -38,8 +38,8 @@ class InceptionTrainer:
             check_gradients(settings, backend.device, backend.precision)
         if backend.note:
             log.info("%s", backend.note)
-        self.held = ExitStack()
-        self.held.enter_context(backend.applied())
+        self.cleanup = ExitStack()
+        self.cleanup.enter_context(backend.applied())
         self.settings = settings
         self.processes = processes
         self.training_images = len(images.train)
@@ -47,7 +47,7 @@ class InceptionTrainer:
         self.stride = 1 if settings.preset == "paper" and backend.device.type == "cpu" else 10
         self.feed = Feed(settings, images, backend.device, backend.workers, processes.rank)
         self.batches: Generator[Batch, None, None] | None = None
-        self.network = moved(build_network(settings, len(images.classes)), backend.device)
+        self.network = move_to_device(build_network(settings, len(images.classes)), backend.device)
         if backend.engine == "fused":
             from bnrepro.models.inception.fused.engine import FusedInceptionEngine
             from bnrepro.models.simd.jit import aligned_zeros
@@ -119,7 +119,7 @@ class InceptionTrainer:
     def close(self) -> None:
         if self.batches:
             self.batches.close()
-        self.held.close()
+        self.cleanup.close()
 
 
 def rank_of_label(scores: Tensor, labels: Tensor) -> Tensor:

@@ -155,12 +155,12 @@ class MnistTrainer:
         state = initial_state(settings, train.pixels, digits.outputs)
         if engine == "fused":
             from bnrepro.models.mnist.fused.engine import FusedMnistEngine
-            from bnrepro.models.mnist.fused.percentiles import by_counting
+            from bnrepro.models.mnist.fused.percentiles import percentiles_by_counting
             from bnrepro.models.simd.jit import aligned_zeros
 
             self.engine: Engine = FusedMnistEngine(settings, state, train, evaluated)
             self.inputs = aligned_zeros(*inputs_shape)
-            self.find_percentiles = by_counting
+            self.find_percentiles = percentiles_by_counting
         else:
             from bnrepro.models.mnist.torch_engine import TorchMnistEngine
             from bnrepro.models.torch_training import on_one_thread

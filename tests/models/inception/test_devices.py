@@ -14,7 +14,7 @@ import bnrepro
 from bnrepro.errors import BadInput, RunFailed
 from bnrepro.models.inception import distributed, gradient_check, trainer
 from bnrepro.models.inception.backend import Backend, _warn_once, choose_backend, choose_device
-from bnrepro.models.inception.network import build_network, moved
+from bnrepro.models.inception.network import build_network, move_to_device
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.runs.execution import Execution
 from bnrepro.sweeps import launch, local
@@ -193,7 +193,7 @@ def test_nothing_is_channels_last_on_mps(monkeypatch):
     on_mps = layers.layout_for(torch.device("mps"))
     for module in (layers, network):
         monkeypatch.setattr(module, "layout_for", lambda _: on_mps)
-    model, contiguous = moved(build_network(BN_X5, 2), CPU), []
+    model, contiguous = move_to_device(build_network(BN_X5, 2), CPU), []
     for layer in model.modules():
         if not isinstance(layer, torch.nn.Conv2d):
             layer.register_forward_pre_hook(lambda _, inputs: contiguous.append(inputs[0].is_contiguous()))

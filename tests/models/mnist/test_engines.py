@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from bnrepro.data.digits.loading import load_digits
 from bnrepro.data.order import BatchOrder
 from bnrepro.models.mnist.draws import initial_state
-from bnrepro.models.mnist.fused.percentiles import by_counting
+from bnrepro.models.mnist.fused.percentiles import percentiles_by_counting
 from bnrepro.models.mnist.network import as_tensors
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.trainer import percentiles_of
@@ -63,7 +63,7 @@ def test_engines_agree_without_vector_extensions(bn, batch_size):
 def quick_percentiles(values):
     values = np.array(values, np.float32)
     by_sorting = percentiles_of(values, [15, 50, 85])
-    np.testing.assert_array_equal(by_counting(values[None], [15, 50, 85])[0], by_sorting)
+    np.testing.assert_array_equal(percentiles_by_counting(values[None], [15, 50, 85])[0], by_sorting)
     return by_sorting
 
 
@@ -73,7 +73,7 @@ def test_counting_finds_the_percentiles_of_units_of_any_shape():
     shapes = [normal, heavy_tails, normal.round(), normal.clip(min=0), 1e30 * normal, 1 + 1e-7 * normal]
     units = np.array(shapes, np.float32)
     expected = np.percentile(units.astype(float), [0, 15, 50, 85, 100], axis=1).T
-    np.testing.assert_allclose(by_counting(units, [0, 15, 50, 85, 100]), expected, rtol=1e-9)
+    np.testing.assert_allclose(percentiles_by_counting(units, [0, 15, 50, 85, 100]), expected, rtol=1e-9)
 
 
 @given(st.lists(st.floats(-1e6, 1e6, width=32) | st.sampled_from([0.0, 1.0]), min_size=1, max_size=150))

@@ -16,7 +16,7 @@ _MOST_SECANT_GUESSES = 12  # after these, the search only bisects
 
 
 @np.errstate(all="ignore")
-def by_counting(values: np.ndarray, percents: Sequence[int]) -> np.ndarray:
+def percentiles_by_counting(values: np.ndarray, percents: Sequence[int]) -> np.ndarray:
     """Return exactly what `percentiles_of` does, for float32 values [unit, example]."""
     values = np.ascontiguousarray(values)  # another layout would have the kernel compiled anew
     units, examples = values.shape
