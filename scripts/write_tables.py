@@ -20,12 +20,13 @@ from bnrepro.claims.limits import batches, gradient_growth, recurrent, statistic
 from bnrepro.claims.measures import standalone_log, steps_needed
 from bnrepro.claims.method import algebra, construction, depth, jacobian, rates, regularisation
 from bnrepro.claims.mnist import speed_and_drift
-from bnrepro.claims.mnist.fit import fits, gaps_to_paper, papers_relative_drift, rms
+from bnrepro.claims.mnist.fit import fits, gaps_to_paper, rms
 from bnrepro.claims.mnist.speed_and_drift import at_own_best_rates
 from bnrepro.claims.report import without_hints
 from bnrepro.claims.verdicts import Claim, Judgement
 from bnrepro.claims.why import rank, self_tuning, shift, smoothness
 from bnrepro.models.mnist.settings import PRESETS
+from bnrepro.paper import PAPERS_STEPS, papers_curve
 from bnrepro.paper.departures import DEPARTURES
 from bnrepro.plotting.drawing import table_to_show
 from bnrepro.plotting.table import Table
@@ -33,7 +34,7 @@ from bnrepro.race import ENTRANTS
 from bnrepro.race.results import tuned_races
 from bnrepro.runs.curves import fair_target, final_accuracy, steps_to_target
 from bnrepro.runs.discovery import find
-from bnrepro.runs.drift import median_drift, unit_drift
+from bnrepro.runs.drift import drift_of, median_drift, unit_drift
 from bnrepro.runs.evidence import Evidence, paired
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Run
@@ -77,6 +78,13 @@ def late_gain(run: Run) -> float:
     last_eighth = accuracy.loc[end * 7 // 8 + 1 :]
     eighth_before = accuracy.loc[end * 6 // 8 + 1 : end * 7 // 8]
     return 100 * float(last_eighth.mean() - eighth_before.mean())
+
+
+def papers_relative_drift(variant: str) -> float:
+    """Return the relative drift of the unit in the paper's Figure 1(b) or (c), from 1% of training on."""
+    percentiles = papers_curve("fig1bc", variant).reset_index().assign(layer=0, unit=0)
+    drift = drift_of(percentiles, PAPERS_STEPS / 100)
+    return float(drift["relative"].iloc[0])
 
 
 def rank_of_papers_unit(runs: Sequence[Run]) -> float:

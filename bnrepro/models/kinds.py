@@ -26,7 +26,7 @@ class Kind:
     seconds_a_step: float  # roughly, on one core at the defaults; for forecasts alone
     execution_keys: tuple[str, ...] = ()  # the fields of Execution that the command takes
 
-    def check_run(self, settings: Any, data: Path | None, opened: Opened) -> DataRecord:
+    def check(self, settings: Any, data: Path | None, opened: Opened) -> DataRecord:
         """Refuse what training would refuse, without training. Return the record of the data."""
         raise NotImplementedError
 
@@ -46,7 +46,7 @@ class _DigitsKind(Kind):
         """Import and return the trainer's class. Its constructor and its `check` take the settings and the digits."""
         raise NotImplementedError
 
-    def check_run(self, settings: Any, data: Path | None, opened: Opened) -> DataRecord:
+    def check(self, settings: Any, data: Path | None, opened: Opened) -> DataRecord:
         from bnrepro.data.digits.loading import load_digits
 
         if data not in opened:
@@ -92,7 +92,7 @@ class _Inception(Kind):
     seconds_a_step = 0.05  # with its share of the evaluations
     execution_keys = ("device", "engine", "precision", "workers", "threads")
 
-    def check_run(self, settings: Any, data: Path | None, opened: Opened) -> DataRecord:
+    def check(self, settings: Any, data: Path | None, opened: Opened) -> DataRecord:
         from bnrepro.models.inception.preparing import check_run
 
         return check_run(settings, data, opened)

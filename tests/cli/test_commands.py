@@ -105,7 +105,8 @@ def test_an_unmet_requirement_still_prints_the_verdicts():
 def test_the_summary_row_shows_a_control_that_fails():
     printed = invoke("verify", REFERENCE / "runs" / "bias-growth")
     assert re.search("bias-growth +holds, but a control fails", printed)
-    assert "bias-growth: A control does not hold. Scaled outside too" in printed
+    (control,) = [test for test in CLAIMS["bias-growth"].controls if test.id == "weights-blow-up"]
+    assert f"bias-growth: A control does not hold. {control.measure}" in printed
     assert "but a control fails" in Path(invoke("report", REFERENCE / "runs" / "bias-growth").strip()).read_text()
 
 

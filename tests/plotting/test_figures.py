@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from bnrepro.claims.catalogue import draw
-from bnrepro.claims.mnist.fit import COMPARED_STEPS, gaps_to_paper, papers_relative_drift, rms
+from bnrepro.claims.mnist.fit import COMPARED_STEPS, gaps_to_paper, rms
 from bnrepro.claims.report import write_report
 from bnrepro.errors import BadInput
 from bnrepro.models.inception.settings import InceptionSettings
@@ -19,6 +19,7 @@ from bnrepro.paper import papers_curve
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import find
 from bnrepro.runs.loop import train
+from scripts.write_tables import papers_relative_drift
 from tests.helpers import invoke, plot, write_run
 from tests.plotting.test_plots import RUNS, inception, legend, mnist
 

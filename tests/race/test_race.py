@@ -267,7 +267,7 @@ def test_the_table_and_the_control(photos, trained):
     assert float(bn["seconds_to_target"]) == pytest.approx(float(bn["steps_to_target"]) / 2)
     assert float(bn["speed_up_low"]) <= float(bn["speed_up"]) == pytest.approx(2, rel=0.03)
     (judgement,) = verify(find([OUT]), ["x5-faster"])
-    assert (judgement.reading.verdict, judgement.controls[2].verdict) == ("not-run", "does-not-hold")
+    assert (judgement.reading.verdict, judgement.control("tuned").verdict) == ("not-run", "does-not-hold")
 
 
 def test_a_lower_target_shows_a_baseline_that_levels_off_just_short(photos, trained):

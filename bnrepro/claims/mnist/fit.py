@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from bnrepro.claims.needs import BOTH, plain_sweep
-from bnrepro.paper import PAPERS_STEPS, papers_curve
+from bnrepro.paper import papers_curve
 from bnrepro.plotting import style
 from bnrepro.plotting.choice import MNIST_PAIR, NothingToDraw, logged_mnist
 from bnrepro.plotting.drawing import Drawn, figure
@@ -19,7 +19,6 @@ from bnrepro.plotting.table import Column, Table
 from bnrepro.runs.choosing import families
 from bnrepro.runs.curves import across_seeds
 from bnrepro.runs.discovery import Found
-from bnrepro.runs.drift import drift_of
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Run
 
@@ -56,13 +55,6 @@ def _at_compared_steps(curve: pd.Series) -> np.ndarray:
 def rms(gaps: np.ndarray) -> float:
     """Return the root of the mean square."""
     return float(np.sqrt(np.mean(np.square(gaps))))
-
-
-def papers_relative_drift(variant: str) -> float:
-    """Return the relative drift of the unit in the paper's Figure 1(b) or (c), from 1% of training on."""
-    percentiles = papers_curve("fig1bc", variant).reset_index().assign(layer=0, unit=0)
-    drift = drift_of(percentiles, PAPERS_STEPS / 100)
-    return float(drift["relative"].iloc[0])
 
 
 class Fit(NamedTuple):
