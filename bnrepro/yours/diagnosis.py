@@ -14,7 +14,7 @@ from bnrepro.introspection.kinds import batch_norms
 from bnrepro.measures.gaps import gap_table
 from bnrepro.measures.scores import Metric
 from bnrepro.torch_state import borrowed_generators, devices_of
-from bnrepro.yours.causes import Cause, find_causes
+from bnrepro.yours.causes import Cause, find_causes, shown_name
 from bnrepro.yours.examination import ADAPTED, AGAIN, STORED, TRAINING_MODE, Examination
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _CURES = {
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Diagnosis:
-    """Prints as the symptom, the cause and the cure."""
+    """What `diagnose` found. It prints as the symptom, the cause and the cure."""
 
     causes: list[str]  # ids, the likeliest first
     layers: pd.DataFrame  # a row for each BN
@@ -40,7 +40,7 @@ class Diagnosis:
         return self._text
 
     def plot(self) -> "Figure":
-        """The gaps between the stored statistics and the data's, by layer."""
+        """Draw the gaps between the stored statistics and the data's, by layer."""
         from bnrepro.yours.gap_figure import draw_gaps
 
         return draw_gaps(self.layers)
@@ -65,43 +65,62 @@ def diagnose(
     with borrowed_generators(*devices):
         exam = Examination(model, train_batches, eval_batches, metric, forward)
         causes = find_causes(exam)
+    lines = _describe_findings(exam, causes) + _describe_omissions(exam)
+    return Diagnosis(
+        causes=[cause.id for cause in causes],
+        layers=_layer_table(exam),
+        cures=_cure_table(exam),
+        model=exam.models[exam.best],
+        _text="\n".join(lines),
+    )
+
+
+def _cure_table(exam: Examination) -> pd.DataFrame:
+    """Return a row for each cure, with its score, its gain, and whether it was taken."""
     cures = pd.DataFrame({"cure": list(_CURES)})
     cures["metric"] = [exam.cures.mean(cure) for cure in _CURES]
     cures["gain"] = cures["metric"] - exam.cures.mean(STORED)
     cures["taken"] = cures["cure"] == exam.best
-    text = "\n".join([*_story(exam, causes), *_left_out(exam)])
-    return Diagnosis([cause.id for cause in causes], _layers(exam), cures, exam.models[exam.best], text)
+    return cures
 
 
-def _layers(exam: Examination) -> pd.DataFrame:
-    train = gap_table(exam.models[STORED], exam.statistics[AGAIN] or exam.train.statistics())
-    evaluation = gap_table(exam.models[STORED], exam.statistics[ADAPTED] or exam.eval.statistics())
-    return train.join(evaluation.drop(columns="layer").add_prefix("eval_"))
+def _layer_table(exam: Examination) -> pd.DataFrame:
+    """Return a row for each BN, with the gaps between its stored statistics and those of both sets of batches."""
+    tables = {}
+    for cure, survey in ((AGAIN, exam.train), (ADAPTED, exam.eval)):
+        statistics = exam.statistics[cure]
+        if not statistics:
+            statistics = survey.statistics()  # biased, but all that there is
+        tables[cure] = gap_table(exam.models[STORED], statistics)
+    eval_columns = tables[ADAPTED].drop(columns="layer").add_prefix("eval_")
+    return tables[AGAIN].join(eval_columns)
 
 
-def _story(exam: Examination, causes: list[Cause]) -> list[str]:
+def _describe_findings(exam: Examination, causes: list[Cause]) -> list[str]:
     """Return the lines that give the symptom, the causes, the cures that were tried, and the advice."""
     if not causes and not exam.train.populations:
-        return [_symptom(exam, on_train=False), "No BN could be examined."]
+        return [_describe_symptom(exam, on_train=False), "No BN could be examined."]
+    shows_on_eval = exam.on_eval.beats(TRAINING_MODE, STORED)
     if not causes:
-        verdict = "No known cause explains that" if exam.on_eval.beats(TRAINING_MODE, STORED) else "No problem found"
-        return [_symptom(exam, on_train=False), f"{verdict}, and new statistics do not clearly help."]
+        verdict = "No known cause explains that" if shows_on_eval else "No problem found"
+        return [_describe_symptom(exam, on_train=False), f"{verdict}, and new statistics do not clearly help."]
+
     first, *others = causes
-    on_train = exam.on_train.beats(TRAINING_MODE, STORED) and not exam.on_eval.beats(TRAINING_MODE, STORED)
-    return [
-        f"{_symptom(exam, on_train)} The first layer affected is {first.layer or 'the model itself'}.",
-        f"Cause: {first.explanation}",
-        *(f"Also: {cause.explanation}" for cause in others),
-        *(_trial(exam, cure) for cure in _CURES if cure in exam.models),
-        first.advice,
-    ]
+    shows_on_train = exam.on_train.beats(TRAINING_MODE, STORED)
+    symptom = _describe_symptom(exam, on_train=shows_on_train and not shows_on_eval)
+    lines = [f"{symptom} The first layer affected is {shown_name(first.layer)}.", f"Cause: {first.explanation}"]
+    lines += [f"Also: {cause.explanation}" for cause in others]
+    lines += [_describe_cure(exam, cure) for cure in _CURES if cure in exam.models]
+    lines.append(first.advice)
+    return lines
 
 
-def _symptom(exam: Examination, on_train: bool) -> str:
+def _describe_symptom(exam: Examination, on_train: bool) -> str:
+    """Return the scores in training mode and in eval(), on the training batches or on the evaluation data."""
     scores = exam.on_train if on_train else exam.on_eval
-    training = _shown(exam, scores.mean(TRAINING_MODE))
-    stored = _shown(exam, scores.mean(STORED))
-    in_eval = _shown(exam, exam.cures.mean(STORED))
+    training = _format_score(exam, scores.mean(TRAINING_MODE))
+    stored = _format_score(exam, scores.mean(STORED))
+    in_eval = _format_score(exam, exam.cures.mean(STORED))
     if on_train:
         return (
             f"On its training batches this model scores {training} in training mode, and {stored} in eval(). "
@@ -112,30 +131,35 @@ def _symptom(exam: Examination, on_train: bool) -> str:
     return f"In training mode this model scores {training}, and in eval() {in_eval}."
 
 
-def _trial(exam: Examination, cure: str) -> str:
+def _describe_cure(exam: Examination, cure: str) -> str:
+    """Return a sentence with the cure's score, and whether it helps."""
     if cure == exam.best:
         verdict = "and the returned model has that cure"
+    elif exam.helps(cure):
+        verdict = "which helps too"
     else:
-        verdict = "which helps too" if exam.helps(cure) else "so that is no cure"
-    return f"{_CURES[cure]} gives {_shown(exam, exam.cures.mean(cure))}, {verdict}."
+        verdict = "so that is no cure"
+    return f"{_CURES[cure]} gives {_format_score(exam, exam.cures.mean(cure))}, {verdict}."
 
 
-def _shown(exam: Examination, score: float) -> str:
+def _format_score(exam: Examination, score: float) -> str:
+    """Format an accuracy as a percentage, and the user's metric as a plain number."""
     if math.isnan(score):
         return "NaN"
     return f"{score:.4g}" if exam.metric else f"{score:.1%}"
 
 
-def _left_out(exam: Examination) -> list[str]:
+def _describe_omissions(exam: Examination) -> list[str]:
     """Return a line for each kind of layer, batch or cure that was not examined."""
     notices = Notices(exam.train.model)
     layers = batch_norms(exam.train.model)
     exam.train.tell_of_exceptions(notices)
     for name in exam.frozen:
         notices.about(layers[name], "Not examined, since it is frozen")
+    untried = [cure for cure in _CURES if cure not in exam.models]
     if not exam.layers:
         notices.add("The model has no BN layers that store statistics.")
-    elif untried := [cure for cure in _CURES if cure not in exam.models]:
+    elif untried:
         notices.add(f"Not tried, since the batches give no sound estimate: {' and '.join(untried)}.")
     if exam.eval.not_finite:
         notices.add(
