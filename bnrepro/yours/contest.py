@@ -1,4 +1,4 @@
-"""A user's layer against no normalization, BN and LayerNorm on MNIST, each at the best of a few rates."""
+"""Train a user's layer against no normalization, BN and LayerNorm on MNIST, each at the best of a few rates."""
 
 import itertools
 import logging
@@ -39,6 +39,8 @@ _OPTIONS = PlotOptions()
 
 
 class ContestResult(NamedTuple):
+    """One entrant's mean test accuracy at its best rate, with the ends of its 95% interval."""
+
     norm: str
     depth: int
     batch_size: int
@@ -51,6 +53,8 @@ class ContestResult(NamedTuple):
 
 
 class Contest(NamedTuple):
+    """Every entrant's result, the same as a table, and the path of their figure."""
+
     scores: list[ContestResult]
     table: Table
     figure: Path
@@ -61,16 +65,9 @@ def run_contest(norm: str, out: Path | None, jobs: int | None, progress: Progres
 
     Runs that the folder already has are not trained again.
     """
-    out = out or DEFAULT_FOLDER
-    # With ten sigmoid layers, neither LayerNorm nor the plain network leaves chance in so few steps.
-    shared = {"preset": "plain", "activation": "relu", "steps": STEPS, "eval_every": STEPS}
-    entrants = [
-        MnistSettings.from_user(shared | {"depth": depth, "batch_size": batch_size, "norm": name})
-        for depth, batch_size, name in itertools.product(DEPTHS, RATES_BY_BATCH, (*RIVALS, norm))
-    ]
-    entrants = [
-        settings.replace(engine="torch") if settings.beyond_the_fused_engine else settings for settings in entrants
-    ]
+    if out is None:
+        out = DEFAULT_FOLDER
+    entrants = _entrants(norm)
     try:
         for entrant in entrants:
             check_norm(entrant, (entrant.batch_size, entrant.width))
@@ -93,25 +90,45 @@ def run_contest(norm: str, out: Path | None, jobs: int | None, progress: Progres
         repeats.append([at_best_rate.replace(seed=seed) for seed in SEEDS])
     finals = _train(repeats, out / "finals", jobs, progress)
 
-    scores = list(map(_score, tuned, finals))
-    table = _table(scores, _method())
+    scores = [_result_of(settings, runs) for settings, runs in zip(tuned, finals, strict=True)]
+    table = _table(scores, _describe_method())
     name = MnistSettings(norm=norm).folder_name().removesuffix("_seed-0")
-    return Contest(scores, table, save(out / f"{name}.png", render(_draw(scores, table), ".png")))
+    image = render(_draw(scores, table), ".png")
+    return Contest(scores, table, save(out / f"{name}.png", image))
+
+
+def _entrants(norm: str) -> list[MnistSettings]:
+    """Return the settings of the rivals and of the user's layer, at each depth and batch size."""
+    # With ten sigmoid layers, neither LayerNorm nor the plain network leaves chance in so few steps.
+    shared = {"preset": "plain", "activation": "relu", "steps": STEPS, "eval_every": STEPS}
+    entrants = []
+    for depth, batch_size, name in itertools.product(DEPTHS, RATES_BY_BATCH, (*RIVALS, norm)):
+        settings = MnistSettings.from_user(shared | {"depth": depth, "batch_size": batch_size, "norm": name})
+        if settings.beyond_the_fused_engine:
+            settings = settings.replace(engine="torch")
+        entrants.append(settings)
+    return entrants
 
 
 def _train(
     groups: list[list[MnistSettings]], out: Path, jobs: int | None, progress: ProgressCallback
 ) -> list[list[Run]]:
     """Train all the settings in one sweep, and return their runs in the same groups."""
-    grid = Grid(out.name, [Job(settings, None, Execution()) for group in groups for settings in group], [], {})
-    tasks = plan(grid, out)
-    if failures := Launch.of("local", jobs, None, {}).train(out.name, tasks, out, progress).failures:
+    grid_jobs = [Job(settings, None, Execution()) for settings in itertools.chain.from_iterable(groups)]
+    tasks = plan(Grid(out.name, grid_jobs, varying=[], slurm={}), out)
+    launch = Launch.of("local", jobs, shard=None, slurm_table={})
+    failures = launch.train(out.name, tasks, out, progress).failures
+    if failures:
         raise RunFailed(f"{len(failures)} of the contest's runs failed. The same command tries them again.")
     runs = {task.job.settings: Run.open(task.folder) for task in tasks}
-    return [[runs[settings] for settings in group] for group in groups]
+    grouped_runs = []
+    for group in groups:
+        grouped_runs.append([runs[settings] for settings in group])
+    return grouped_runs
 
 
-def _score(settings: MnistSettings, runs: list[Run]) -> ContestResult:
+def _result_of(settings: MnistSettings, runs: list[Run]) -> ContestResult:
+    """Sum up one entrant's runs, which differ only in their seeds."""
     accuracies = np.array([last_value(run) for run in runs])
     low, high = t_interval(accuracies)
     return ContestResult(
@@ -127,7 +144,8 @@ def _score(settings: MnistSettings, runs: list[Run]) -> ContestResult:
     )
 
 
-def _method() -> str:
+def _describe_method() -> str:
+    """Return the caption's sentences on how the entrants were tuned and scored."""
     ranges = " and ".join(
         f"{len(rates)} from {rates[0]:g} to {rates[-1]:g} at a batch of {batch_size}"
         for batch_size, rates in RATES_BY_BATCH.items()
@@ -140,10 +158,12 @@ def _method() -> str:
 
 
 def _title_and_variant(score: ContestResult) -> tuple[str, str]:
+    """Return the entrant's name for the reader, and the variant whose colour it takes."""
     return RIVALS.get(score.norm, (score.norm, score.norm))
 
 
 def _table(scores: Sequence[ContestResult], method: str) -> Table:
+    """Return a row for each entrant. The caption gives the method, and any runs that diverged."""
     columns = [
         Column("norm", "Normalization"),
         Column("depth", "Depth"),
@@ -167,14 +187,14 @@ def _table(scores: Sequence[ContestResult], method: str) -> Table:
 
 
 @style.styled(_OPTIONS)  # type: ignore[operator]
-def _draw(scores: Sequence[ContestResult], numbers: Table) -> Figure:
-    """A panel for each depth and batch size."""
+def _draw(scores: Sequence[ContestResult], table: Table) -> Figure:
+    """Draw the accuracies with their intervals, in a panel for each depth and batch size."""
     depths = list(dict.fromkeys(score.depth for score in scores))
-    batches = list(dict.fromkeys(score.batch_size for score in scores))
+    batch_sizes = list(dict.fromkeys(score.batch_size for score in scores))
     figure = style.new_figure(_OPTIONS, 10, 5.2)
-    grid = figure.subplots(len(depths), len(batches), sharex="col", sharey=True, squeeze=False)
+    grid = figure.subplots(len(depths), len(batch_sizes), sharex="col", sharey=True, squeeze=False)
     for score in scores:
-        axes = grid[depths.index(score.depth), batches.index(score.batch_size)]
+        axes = grid[depths.index(score.depth), batch_sizes.index(score.batch_size)]
         title, variant = _title_and_variant(score)
         errors = [[score.accuracy - score.low], [score.high - score.accuracy]]
         colour = style.variant_line(variant)["color"]
@@ -186,4 +206,4 @@ def _draw(scores: Sequence[ContestResult], numbers: Table) -> Figure:
     for axes in grid[-1]:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.set_xlabel("Test accuracy")
-    return style.add_caption(figure, _OPTIONS, numbers.caption)
+    return style.add_caption(figure, _OPTIONS, table.caption)

@@ -25,29 +25,35 @@ def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     return tensors
 
 
-class _Shared(threading.local):
-    """The compiler's stances must end in reverse order and observers need not, so they all share one, and one mode."""
+class _ThreadObservers(threading.local):
+    """A thread's observers, and the compiler's stance and the function mode that they share.
+
+    They share these because stances must end in reverse order, and observers need not.
+    """
 
     def __init__(self) -> None:
         self.observers: list[Observer] = []
-        self.held = ExitStack()
+        self.contexts = ExitStack()
 
 
-_shared = _Shared()
+_this_thread = _ThreadObservers()
 if hasattr(os, "register_at_fork"):  # a DataLoader's workers would otherwise be observed for life
-    os.register_at_fork(after_in_child=lambda: _shared.held.close())
+    os.register_at_fork(after_in_child=lambda: _this_thread.contexts.close())
 
 
 def _set_modes(modes: Sequence[TorchFunctionMode]) -> None:
+    """Replace torch's stack of function modes. The first goes to the bottom."""
     for _ in _get_current_function_mode_stack():
         _pop_mode()
     for mode in modes:
         _push_mode(mode)
 
 
-class _Showing(TorchFunctionMode):
+class _ObservingMode(TorchFunctionMode):
+    """Shows each torch operation to the thread's observers, before and after it runs."""
+
     def __enter__(self) -> None:
-        """Beneath the user's modes, such as `with torch.device`, since those may end first and pop the top one."""
+        """Go beneath the user's modes, such as `with torch.device`, since those may end first and pop the top one."""
         modes = _get_current_function_mode_stack()
         default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)  # torch keeps it at the bottom
         modes.insert(1 if default_device in modes else 0, self)
@@ -63,13 +69,17 @@ class _Showing(TorchFunctionMode):
         arguments: Sequence[Any] = (),
         keywords: dict[str, Any] | None = None,
     ) -> Any:
-        keywords = keywords or {}
+        if keywords is None:
+            keywords = {}
         name = getattr(function, "__name__", "").strip("_")
         inputs = tensors_among([*arguments, *keywords.values()])
-        waiting = [observer(name, inputs) for observer in _shared.observers] if inputs else []
+        callbacks = []
+        if inputs:
+            callbacks = [observer(name, inputs) for observer in _this_thread.observers]
         result = function(*arguments, **keywords)
-        for observer in filter(None, waiting):
-            observer(tensors_among([result]))
+        for callback in callbacks:
+            if callback is not None:
+                callback(tensors_among([result]))
         return result
 
 
@@ -79,13 +89,13 @@ def observing(observer: Observer) -> Iterator[None]:
 
     Meanwhile compiled code runs uncompiled, since its kernels never store what lies between the layers.
     """
-    if not _shared.observers:
-        _shared.held.enter_context(torch.compiler.set_stance("force_eager"))
-        _shared.held.enter_context(_Showing())
-    _shared.observers.append(observer)
+    if not _this_thread.observers:
+        _this_thread.contexts.enter_context(torch.compiler.set_stance("force_eager"))
+        _this_thread.contexts.enter_context(_ObservingMode())
+    _this_thread.observers.append(observer)
     try:
         yield
     finally:
-        _shared.observers.remove(observer)
-        if not _shared.observers:
-            _shared.held.close()
+        _this_thread.observers.remove(observer)
+        if not _this_thread.observers:
+            _this_thread.contexts.close()

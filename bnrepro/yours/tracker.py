@@ -56,19 +56,17 @@ def track(
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise BadInput(f"track takes a torch.nn.Module that is not scripted, not a {type(model).__name__}.")
     model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
-    layers = [layers] if isinstance(layers, str) else layers
     if layers is not None:
-        layers = [str(name).replace("_orig_mod.", "") for name in layers]
-    for name in layers or ():
-        if name not in (names := layer_names(model).values()):
-            raise BadInput(f"The model has no layer '{name}'. {suggest(name, filter(None, names))}")
+        layers = _checked_layer_names(model, layers)
     folder = RunFolder(Path(out))
     settings = TrackSettings.parse(
         {"label": folder.path.resolve().name, "model": type(model).__name__, "eval_every": every}
     )
     with folder.locked():
-        if not force and (held := folder.own_files()):
-            raise BadInput(f"{folder.path} already holds a {held[0]}. Choose another out, or pass force=True.")
+        if not force:
+            held = folder.own_files()
+            if held:
+                raise BadInput(f"{folder.path} already holds a {held[0]}. Choose another out, or pass force=True.")
         folder.remove_run()
         tracker = Tracker(folder, settings, Watcher(model, layers))
         try:
@@ -77,6 +75,18 @@ def track(
             tracker.close("failed" if isinstance(error, Exception) else "interrupted", repr(error))
             raise
         tracker.close("finished")
+
+
+def _checked_layer_names(model: nn.Module, layers: str | Sequence[str]) -> list[str]:
+    """Return the names without the level that torch.compile adds. Raises BadInput if the model lacks one."""
+    if isinstance(layers, str):
+        layers = [layers]
+    names = [str(name).replace("_orig_mod.", "") for name in layers]
+    known = layer_names(model).values()
+    for name in names:
+        if name not in known:
+            raise BadInput(f"The model has no layer '{name}'. {suggest(name, filter(None, known))}")
+    return names
 
 
 class Tracker:
@@ -99,7 +109,8 @@ class Tracker:
         self._logged_step = 0
         self._warned: set[str] = set()
         self._save("running")
-        if scripted := _scripted_parts(watcher):
+        scripted = _scripted_parts(watcher)
+        if scripted:
             self._warn(f"Nonlinearities inside a scripted module cannot be seen, so none is logged in {scripted}.")
         self._watch.enter_context(watcher.watching())
 
@@ -110,7 +121,7 @@ class Tracker:
         A row has the latest value of each that was given since the row before.
         """
         for name, value in values.items():
-            self._values[name] = _kept_number(name, value)
+            self._values[name] = _number_to_log(name, value)
         self.steps += 1
         every = self._record.settings.eval_every
         if self.steps == 1 or self.steps % every == 0:
@@ -130,12 +141,14 @@ class Tracker:
         self._save(status)
         if status == "finished" and not self.steps:
             self._warn("tracker.step() was never called, so nothing is logged.")
-        elif status == "finished" and self._layers:
+        elif status == "finished" and self._layers and self._watcher.chosen:
             logged = {layer.name for layer in self._layers}
-            if unseen := [name for name in self._watcher.chosen or () if name not in logged]:
+            unseen = [name for name in self._watcher.chosen if name not in logged]
+            if unseen:
                 self._warn(f"No logged step called these layers with a tensor: {', '.join(unseen)}.")
 
     def _log_activations(self) -> None:
+        """Write the percentiles of each layer's input in this step, and warn of those that cannot be written."""
         watcher = self._watcher
         seen = watcher.seen
         watcher.seen = {}
@@ -151,10 +164,13 @@ class Tracker:
         self._add_layers(list(seen))
         percentiles = {}
         not_finite = []
-        for number, (layer, name) in enumerate(zip(self._layers, self._names(), strict=True), start=1):
-            if layer in seen and np.isfinite(seen[layer].values).all():
-                percentiles[number] = percentiles_of(np.ascontiguousarray(seen[layer].values.T), PERCENTILES)
-            elif layer in seen:
+        for number, (layer, name) in enumerate(zip(self._layers, self._unique_names(), strict=True), start=1):
+            if layer not in seen:
+                continue
+            values = seen[layer].values
+            if np.isfinite(values).all():
+                percentiles[number] = percentiles_of(np.ascontiguousarray(values.T), PERCENTILES)
+            else:
                 not_finite.append(name)
         if not_finite:
             later = f", nor of {len(not_finite) - 1} later layers" if len(not_finite) > 1 else ""
@@ -164,26 +180,39 @@ class Tracker:
         self._logs.write_activations(self.steps, percentiles)
 
     def _add_layers(self, called: list[Layer]) -> None:
-        """A layer that is new goes after the one that ran before it, and the rows so far are numbered to match."""
+        """Put each layer that is new after the one that ran before it, and renumber the rows so far to match."""
         before = list(self._layers)
         place = 0
         for layer in called:
             if layer not in self._layers:
                 self._layers.insert(place, layer)
             place = self._layers.index(layer) + 1
-        path = self.folder / ACTIVATIONS
-        if self._layers[: len(before)] != before and path.exists():
-            numbers = {str(old): str(self._layers.index(layer) + 1) for old, layer in enumerate(before, start=1)}
-            rows = (line.split(",", 2) for line in path.read_text().splitlines())
-            write_whole(path, "".join(f"{step},{numbers.get(layer, layer)},{rest}\n" for step, layer, rest in rows))
+        if self._layers[: len(before)] != before:
+            self._renumber_activations(before)
 
-    def _names(self) -> tuple[str, ...]:
+    def _renumber_activations(self, before: list[Layer]) -> None:
+        """Rewrite the layers' numbers in the rows so far, which follow the order `before`."""
+        path = self.folder / ACTIVATIONS
+        if not path.exists():
+            return
+        new_numbers = {}
+        for old_number, layer in enumerate(before, start=1):
+            new_numbers[str(old_number)] = str(self._layers.index(layer) + 1)
+        lines = []
+        for line in path.read_text().splitlines():
+            step, number, rest = line.split(",", 2)
+            number = new_numbers.get(number, number)  # the header stays as it is
+            lines.append(f"{step},{number},{rest}\n")
+        write_whole(path, "".join(lines))
+
+    def _unique_names(self) -> tuple[str, ...]:
         """Return the layers' names. The second use of a name is `name#2`."""
         uses: Counter[str] = Counter()
         names = []
         for layer in self._layers:
             uses[layer.name] += 1
-            names.append(layer.name if uses[layer.name] == 1 else f"{layer.name}#{uses[layer.name]}")
+            use = uses[layer.name]
+            names.append(layer.name if use == 1 else f"{layer.name}#{use}")
         return tuple(names)
 
     def _log_values(self) -> None:
@@ -191,43 +220,53 @@ class Tracker:
         path = self.folder / METRICS
         added = [name for name in self._values if name not in self._columns]
         if added or not self._logged_step:
-            earlier = read_cells(path, ["step"]).rows if self._logged_step else []
-            self._columns += added
-            write_whole(
-                path,
-                to_csv(["step", *self._columns], [])
-                + "".join(",".join(row + [""] * len(added)) + "\n" for row in earlier),
-            )
+            self._add_columns(added)
         values = {name: float(value) for name, value in self._values.items()}
         cells = [as_logged(values[name]) if name in values else "" for name in self._columns]
+        line = ",".join([str(self.steps), *cells]) + "\n"
         with path.open("ab") as file:
-            file.write((",".join([str(self.steps), *cells]) + "\n").encode())
+            file.write(line.encode())
         if math.isfinite(values.get("accuracy", math.nan)):
             self._record.accuracy = values["accuracy"]
         self._values = {}
         self._logged_step = self.steps
 
+    def _add_columns(self, added: list[str]) -> None:
+        """Write metrics.csv anew, with these further columns."""
+        path = self.folder / METRICS
+        earlier_rows = read_cells(path, ["step"]).rows if self._logged_step else []
+        self._columns += added
+        header = to_csv(["step", *self._columns], [])
+        empty_cells = [""] * len(added)
+        lines = [",".join(row + empty_cells) + "\n" for row in earlier_rows]
+        write_whole(path, header + "".join(lines))
+
     def _save(self, status: Status) -> None:
+        """Bring the run's record up to date, and write it."""
         record = self._record
-        record.settings = record.settings.replace(steps=max(1, self.steps), layers=self._names())
+        record.settings = record.settings.replace(steps=max(1, self.steps), layers=self._unique_names())
         record.status = status
         record.steps_done = self.steps
         record.timings.seconds = round(time.monotonic() - self._began, 2)
         record.write(self.folder / RECORD)
 
     def _warn(self, message: str, step: int | None = None) -> None:
-        if message not in self._warned:  # once, whatever the step
-            self._warned.add(message)
-            warnings.warn(f"Step {step}: {message}" if step else message, stacklevel=5)
+        """Give this warning, unless it has been given at any step before."""
+        if message in self._warned:
+            return
+        self._warned.add(message)
+        if step:
+            message = f"Step {step}: {message}"
+        warnings.warn(message, stacklevel=5)
 
 
-def _kept_number(name: str, value: Any) -> float | torch.Tensor:
+def _number_to_log(name: str, value: Any) -> float | torch.Tensor:
     """Return the value as a number to log later. Raises BadInput if it is none.
 
     A tensor is copied and not read, since reading makes the host wait for a GPU.
     """
     if name.lower() != "step":
-        is_single = math.prod(getattr(value, "shape", [0])) == 1
+        is_single = hasattr(value, "shape") and math.prod(value.shape) == 1
         if is_single and isinstance(value, torch.Tensor) and not value.is_complex():
             return value.detach().clone()
         number = value.item() if is_single else value
@@ -237,6 +276,14 @@ def _kept_number(name: str, value: Any) -> float | torch.Tensor:
 
 
 def _scripted_parts(watcher: Watcher) -> str:
-    """Name the outermost scripted modules, if the nonlinearities are wanted."""
-    names = [name for module, name in layer_names(watcher.model).items() if isinstance(module, torch.jit.ScriptModule)]
-    return ", ".join(name for name in names if watcher.chosen is None and name.rpartition(".")[0] not in names)
+    """Return the names of the outermost scripted modules, or "" if the user has chosen the layers."""
+    if watcher.chosen is not None:
+        return ""
+    names = layer_names(watcher.model)
+    scripted = [name for module, name in names.items() if isinstance(module, torch.jit.ScriptModule)]
+    outermost = []
+    for name in scripted:
+        parent, _, _ = name.rpartition(".")
+        if parent not in scripted:
+            outermost.append(name)
+    return ", ".join(outermost)
