@@ -1,4 +1,4 @@
-"""How far one mean and variance of a BN layer lie from another."""
+"""Measure how far one mean and variance of a BN layer lie from another."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -34,6 +34,7 @@ def distance(bn: Any, stored: Statistics, population: Statistics) -> float:
 
 
 def _gap_columns(bn: Any, population: Statistics) -> dict[str, float]:
+    """Return one layer's cells in the table: its gaps over all features, and those of its worst feature."""
     gaps, ratios = _gaps_and_ratios(bn, (bn.running_mean, bn.running_var), population)
     worst = int(_squared_distances(gaps, ratios).argmax())  # NaN counts as the largest
     return {

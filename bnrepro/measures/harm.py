@@ -29,6 +29,7 @@ def describe_harm(
 
 
 def _describe_lost_accuracy(scores: Scores) -> str | None:
+    """Return a sentence if the old model beats both guessing and the new one."""
     if not (scores.beats_guessing("old") and scores.beats("old", "new")):
         return None
     before = scores.mean("old")

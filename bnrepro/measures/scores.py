@@ -20,11 +20,14 @@ Metric = Callable[[Any, Any], Any]  # (output, batch) -> a number, where higher 
 _LEVEL = 0.005  # of the one-sided paired t-test
 _LEAST_STANDARD_ERRORS = 2
 _LEAST_GAIN = 0.01  # of the old score
-_LEAST_PIECE = 16
+_LEAST_PIECE = 16  # examples
 
 
 class Scores:
-    """Each model's score on each example or, with a metric, on each of so many pieces of each batch."""
+    """Each model's score on each example or, with a metric, on each of so many pieces of each batch.
+
+    It is false until it holds two scores, since one says nothing about the noise.
+    """
 
     def __init__(self, metric: Metric | None = None, pieces: int = 1) -> None:
         self._metric = metric
@@ -39,18 +42,29 @@ class Scores:
     def add(self, outputs: Mapping[str, Any], batch: Any) -> None:
         """Score each model's output on one batch."""
         if self._metric:
-            for some_outputs, examples in _cut(outputs, batch, self._pieces):
-                values = {name: self._metric(output, examples) for name, output in some_outputs.items()}
-                self._keep({name: _number(value) for name, value in values.items()}, size_of(examples) or 1)
-            return
+            self._add_metric(self._metric, outputs, batch)
+        else:
+            self._add_accuracy(outputs, batch)
+
+    def _add_metric(self, metric: Metric, outputs: Mapping[str, Any], batch: Any) -> None:
+        for piece_outputs, piece in _cut(outputs, batch, self._pieces):
+            results = {name: metric(output, piece) for name, output in piece_outputs.items()}
+            values = {name: _as_number(result) for name, result in results.items()}
+            examples = size_of(piece)
+            self._keep(values, weight=examples if examples else 1)
+
+    def _add_accuracy(self, outputs: Mapping[str, Any], batch: Any) -> None:
         labels = labels_in(batch)
-        hits = {name: _hits(output, labels) for name, output in outputs.items()}
-        if all(hits.values()):
-            self._classes.update(labels[labels >= 0].tolist())
-            for example in zip(*hits.values(), strict=True):
-                self._keep(dict(zip(hits, example, strict=True)), 1)
+        accuracies = {name: _accuracy_by_example(output, labels) for name, output in outputs.items()}
+        if not all(accuracies.values()):
+            return
+        self._classes.update(labels[labels >= 0].tolist())
+        names = list(accuracies)
+        for of_one_example in zip(*accuracies.values(), strict=True):
+            self._keep(dict(zip(names, of_one_example, strict=True)), weight=1)
 
     def _keep(self, values: dict[str, float], weight: int) -> None:
+        """Store one score for each model, unless none of them is finite."""
         if any(map(math.isfinite, values.values())):  # or else the data is at fault
             self._weights.append(weight)
             for name, value in values.items():
@@ -63,38 +77,52 @@ class Scores:
         return float(np.average(self._values[name], weights=self._weights))
 
     def beats(self, new: str, old: str) -> bool:
-        """Return whether the gain is clear, and beyond the uncertainty of the score itself."""
-        if not math.isfinite(self.mean(new)) or not math.isfinite(self.mean(old)):
-            return math.isfinite(self.mean(new))
-        values = self._values[new], self._values[old]
-        alone = _LEAST_STANDARD_ERRORS * min(_standard_error(scores, self._weights) for scores in values)
-        return self.mean(new) - self.mean(old) > alone and is_clear_gain(*values, _LEAST_GAIN, self._weights)
+        """Return whether `new` clearly gains on `old`, by more than the uncertainty of the score itself."""
+        new_mean = self.mean(new)
+        old_mean = self.mean(old)
+        if not math.isfinite(new_mean):
+            return False
+        if not math.isfinite(old_mean):
+            return True
+        uncertainty = min(self._uncertainty(new), self._uncertainty(old))
+        exceeds_uncertainty = new_mean - old_mean > uncertainty
+        return exceeds_uncertainty and is_clear_gain(self._values[new], self._values[old], _LEAST_GAIN, self._weights)
 
     def falls_short(self, name: str, level: float) -> bool:
         """Return whether the model's score is clearly below this level, or is NaN."""
-        return (
-            not self.mean(name) + _LEAST_STANDARD_ERRORS * _standard_error(self._values[name], self._weights) >= level
-        )
+        reaches_level = self.mean(name) + self._uncertainty(name) >= level
+        return not reaches_level
 
     def beats_guessing(self, name: str) -> bool:
         """Return whether the accuracy is above that of always naming the commonest class."""
-        return bool(self) and self.mean(name) > max(self._classes.values()) / self._classes.total()
+        if not self:
+            return False
+        commonest_share = max(self._classes.values()) / self._classes.total()
+        return self.mean(name) > commonest_share
+
+    def _uncertainty(self, name: str) -> float:
+        """Return how far chance may have moved the model's mean score."""
+        return _LEAST_STANDARD_ERRORS * _standard_error(self._values[name], self._weights)
 
 
 def is_clear_gain(new: list[float], old: list[float], least: float, weights: list[int] | None = None) -> bool:
-    """Return whether it passes a paired t-test, and is more than the share `least` of the old score."""
+    """Return whether the gain passes a paired t-test, and is more than the share `least` of the old score."""
     from scipy.special import stdtrit
 
     if not weights:
         weights = [1] * len(old)
     gains = np.subtract(new, old)
-    paired = stdtrit(len(gains) - 1, 1 - _LEVEL) * _standard_error(gains, weights)
-    return bool(np.average(gains, weights=weights) > max(paired, least * abs(np.average(old, weights=weights))))
+    critical_t = stdtrit(len(gains) - 1, 1 - _LEVEL)
+    least_significant = critical_t * _standard_error(gains, weights)
+    least_worthwhile = least * abs(np.average(old, weights=weights))
+    mean_gain = np.average(gains, weights=weights)
+    return bool(mean_gain > max(least_significant, least_worthwhile))
 
 
 def _standard_error(values: Any, weights: list[int]) -> float:
-    """The standard error of their weighted mean."""
-    return math.sqrt(np.cov(values, aweights=weights) * np.square(weights).sum()) / sum(weights)
+    """Return the standard error of the values' weighted mean."""
+    variance = np.cov(values, aweights=weights)
+    return math.sqrt(variance * np.square(weights).sum()) / sum(weights)
 
 
 @torch.no_grad()
@@ -103,13 +131,16 @@ def score(models: Mapping[str, nn.Module], batches: Iterable[Any], forward: Forw
     first = next(iter(models.values()))
     with uncompiled(first):
         for batch in batches:
-            scores.add({name: run(model, batch, forward) for name, model in models.items()}, on_device_of(first, batch))
+            outputs = {name: run(model, batch, forward) for name, model in models.items()}
+            scores.add(outputs, on_device_of(first, batch))
     return scores
 
 
 def _cut(outputs: Mapping[str, Any], batch: Any, pieces: int) -> list[tuple[Mapping[str, Any], Any]]:
     """Cut the outputs and the batch into so many pieces, or leave them whole if that cannot be done."""
-    size = size_of([batch, *outputs.values()]) or 0
+    size = size_of([batch, *outputs.values()])
+    if size is None:
+        return [(outputs, batch)]
     pieces = min(pieces, size // _LEAST_PIECE)
     if pieces > 1 and all(isinstance(output, Tensor) for output in outputs.values()):
         with suppress(TypeError):
@@ -117,7 +148,8 @@ def _cut(outputs: Mapping[str, Any], batch: Any, pieces: int) -> list[tuple[Mapp
     return [(outputs, batch)]
 
 
-def _number(value: Any) -> float:
+def _as_number(value: Any) -> float:
+    """Return the mean of what a metric gave. Raises BadArgument if that is not numeric."""
     try:
         return float(torch.as_tensor(value).cpu().double().mean())
     except (TypeError, RuntimeError):
@@ -127,29 +159,40 @@ def _number(value: Any) -> float:
 def labels_in(batch: Any) -> Any:
     """Return the integer tensor that the batch ends in, or None."""
     if isinstance(batch, Mapping):
-        batch = [*batch.values(), *(batch[name] for name in LABEL_NAMES if name in batch)]
-    last: Any = batch[-1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
-    whole = isinstance(last, Tensor) and not last.is_floating_point() and last.dtype is not torch.bool
-    return last if whole and last.dim() else None
+        named_labels = [batch[name] for name in LABEL_NAMES if name in batch]
+        batch = [*batch.values(), *named_labels]  # so that an item with a label's name comes last
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        return None
+    last = batch[-1]
+    if not isinstance(last, Tensor) or last.dim() == 0:
+        return None
+    if last.is_floating_point() or last.dtype is torch.bool:
+        return None
+    return last
 
 
 def logits_in(output: Any) -> Any:
     """Return the part of a model's output that holds its scores for the classes."""
     if isinstance(output, Mapping):
         output = output.get("logits", output.get("out"))
-    return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+    if isinstance(output, tuple | list):
+        return output[0]
+    return getattr(output, "logits", output)
 
 
-def _hits(output: Any, labels: Any) -> list[float]:
-    """Each example's share of right answers, or nothing if the output is not a score for each class of each label."""
-    output = logits_in(output)
-    if labels is None or not isinstance(output, Tensor):
+def _accuracy_by_example(output: Any, labels: Any) -> list[float]:
+    """Return each example's share of right answers. Empty unless the output scores each class for each label."""
+    logits = logits_in(output)
+    if labels is None or not isinstance(logits, Tensor) or logits.dim() < 2:
         return []
-    labels = labels.squeeze(1) if labels.dim() == output.dim() > 1 else labels
+    if labels.dim() == logits.dim():  # such as a column of labels
+        labels = labels.squeeze(1)
     for dim in (1, -1):  # the classes come second in a segmentation, and last in a tagged sequence
-        if output.dim() > 1 and output.shape[dim] > 1 and output.select(dim, 0).shape == labels.shape:
-            labels = labels.to(output.device)
-            right = (output.argmax(dim) == labels) & ~output.isnan().any(dim)
-            counted = labels >= 0  # torch's losses ignore the label -100
-            return (right.reshape(len(labels), -1).sum(1) / counted.reshape(len(labels), -1).sum(1)).tolist()
+        if logits.shape[dim] > 1 and logits.select(dim, 0).shape == labels.shape:
+            labels = labels.to(logits.device)
+            is_right = (logits.argmax(dim) == labels) & ~logits.isnan().any(dim)
+            is_counted = labels >= 0  # torch's losses ignore the label -100
+            right = is_right.reshape(len(labels), -1).sum(1)
+            counted = is_counted.reshape(len(labels), -1).sum(1)
+            return (right / counted).tolist()
     return []

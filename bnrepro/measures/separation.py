@@ -26,19 +26,33 @@ def separates_better(logits: Tensor, rival: Tensor) -> bool:
         rival = torch.cat([rival, -rival], 1) / 2
     if mean(_information(logits)) < _LEAST_INFORMATION:
         return False
-    order = torch.rand(logits.shape, generator=torch.Generator().manual_seed(0)).argsort(0)
-    classless = _resized(logits).gather(0, order)  # each class's scores, dealt to other examples
-    pairs = [(logits, rival), (_resized(logits), _resized(rival)), (_resized(logits), _resized(classless))]
-    return all(is_clear_gain(_information(one), _information(other), _LEAST_GAIN) for one, other in pairs)
+    resized = _resized(logits)
+    generator = torch.Generator().manual_seed(0)
+    order = torch.rand(logits.shape, generator=generator).argsort(0)
+    classless = resized.gather(0, order)  # each class's scores, dealt to other examples
+    return (
+        _is_more_informative(logits, rival)
+        and _is_more_informative(resized, _resized(rival))
+        and _is_more_informative(resized, _resized(classless))
+    )
+
+
+def _is_more_informative(logits: Tensor, rival: Tensor) -> bool:
+    return is_clear_gain(_information(logits), _information(rival), _LEAST_GAIN)
 
 
 def _resized(logits: Tensor) -> Tensor:
+    """Centre each example's logits, and scale them all to a root mean square of _COMMON_SIZE."""
     centred = logits - logits.mean(1, keepdim=True)
     return centred * _COMMON_SIZE / centred.square().mean().sqrt()
 
 
 def _information(logits: Tensor) -> list[float]:
-    """How far each prediction lies from the average one. The mean is the mutual information of input and class."""
-    predictions = logits.log_softmax(1)
-    average = predictions.logsumexp(0) - math.log(len(logits))
-    return (predictions.exp() * (predictions - average)).sum(1).tolist()
+    """Return each prediction's KL divergence from the average prediction.
+
+    Their mean is the mutual information of input and class.
+    """
+    log_predictions = logits.log_softmax(1)
+    log_average = log_predictions.logsumexp(0) - math.log(len(logits))
+    divergences = (log_predictions.exp() * (log_predictions - log_average)).sum(1)
+    return divergences.tolist()
