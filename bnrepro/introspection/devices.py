@@ -15,13 +15,15 @@ from bnrepro.torch_state import devices_of
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
-    """A copy of the batch with each tensor changed, in tuples, lists, any mappings and dataclasses."""
+    """Return a copy of the batch with each tensor changed, in tuples, lists, any mappings and dataclasses."""
 
     def changed(part: Any) -> Any:
         if isinstance(part, Tensor):
             return change(part)
         if isinstance(part, PackedSequence):  # its batch sizes must stay on the CPU
-            return PackedSequence(change(part.data), part.batch_sizes, *map_tensors(change, tuple(part[2:])))
+            data = change(part.data)
+            indices = map_tensors(change, (part.sorted_indices, part.unsorted_indices))
+            return PackedSequence(data, part.batch_sizes, *indices)
         if isinstance(part, Mapping):  # one that is no dict, such as a tokenizer's output
             values = {key: map_tensors(change, value) for key, value in part.items()}
             if not (isinstance(part, MutableMapping) and hasattr(part, "__copy__")):
@@ -32,7 +34,8 @@ def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
         if dataclasses.is_dataclass(part) and not isinstance(part, type):
             same_class = copy.copy(part)
             for field in dataclasses.fields(part):
-                object.__setattr__(same_class, field.name, map_tensors(change, getattr(part, field.name)))
+                value = map_tensors(change, getattr(part, field.name))
+                object.__setattr__(same_class, field.name, value)  # which works on a frozen dataclass too
             return same_class
         return part
 
@@ -40,12 +43,12 @@ def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
 
 
 def on_device_of(model: nn.Module, batch: Any) -> Any:
-    """The batch on the model's device. For a model that spans several devices, it stays where it is."""
+    """Return the batch on the model's device. For a model that spans several devices, it stays where it is."""
     return next(placements(model, batch))
 
 
 def placements(model: nn.Module, batch: Any) -> Iterator[Any]:
-    """The batch with all its tensors on the model's device, and then the other ways in which a loop may place it.
+    """Yield the batch with all its tensors on the model's device, and then in the other ways that a loop may use.
 
     Those leave vectors of integers on the CPU, where torch wants the lengths of sequences: first all, then each alone.
     The last moves nothing, for a `forward` that works on the CPU before it moves its input itself.
@@ -72,7 +75,7 @@ def placements(model: nn.Module, batch: Any) -> Iterator[Any]:
 
 
 def _moved(batch: Any, device: torch.device, staying: Collection[int]) -> Any:
-    """`staying` has the places, among the batch's tensors, of those that are not to move."""
+    """Return the batch on the device, except for the tensors whose places among its tensors are in `staying`."""
     places = itertools.count()
 
     def move(tensor: Tensor) -> Tensor:
@@ -87,14 +90,14 @@ def _moved(batch: Any, device: torch.device, staying: Collection[int]) -> Any:
 
 
 def _integer_vectors_on_the_cpu(batch: Any) -> list[int]:
-    """Their places among the batch's tensors."""
+    """Return the places, among the batch's tensors, of the vectors of integers that are on the CPU."""
     tensors: list[Tensor] = []
 
-    def note(tensor: Tensor) -> Tensor:
+    def collect(tensor: Tensor) -> Tensor:
         tensors.append(tensor)
         return tensor
 
-    map_tensors(note, batch)
+    map_tensors(collect, batch)
     return [
         place
         for place, tensor in enumerate(tensors)

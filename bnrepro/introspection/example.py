@@ -13,7 +13,7 @@ from bnrepro.introspection.exceptions import BadArgument
 from bnrepro.introspection.kinds import is_batch_norm
 from bnrepro.torch_state import borrowed_generators, devices_of
 
-_WAY_OUT = (
+_ADVICE = (
     "Either its forward uses its layers in a way that its code does not show, or it ranks values that tie to within "
     "rounding, as a detector may. Fold its parts, such as the backbone, one by one."
 )
@@ -41,6 +41,7 @@ class ExampleRun:
             raise cannot_run(example, error, "Give one batch of input as example, or a tuple of arguments.") from error
 
     def _run(self, model: nn.Module) -> list[Tensor]:
+        """Return the tensors in the model's output on the example, and leave the random generators as they were."""
         with borrowed_generators(*devices_of(model)), uncompiled(model):
             return _tensors_in(run_example(model, self.example))
 
@@ -49,25 +50,41 @@ class ExampleRun:
         try:
             outputs = self._run(copy_of(folded))
         except Exception as error:
-            raise BadArgument(f"The folded model fails on the example: {error}\n{_WAY_OUT}") from error
+            raise BadArgument(f"The folded model fails on the example: {error}\n{_ADVICE}") from error
         if [tensor.shape for tensor in outputs] != [tensor.shape for tensor in self.outputs]:
-            raise BadArgument(f"Folding changes the shape of the example's output. {_WAY_OUT}")
-        floats = [tensor for tensor in (*outputs, *folded.parameters()) if tensor.is_floating_point()]
-        tolerance = max((torch.finfo(tensor.dtype).eps ** (1 / 3) for tensor in floats), default=0.0)
+            raise BadArgument(f"Folding changes the shape of the example's output. {_ADVICE}")
+        tolerance = _tolerance([*outputs, *folded.parameters()])
         for got, expected in zip(outputs, self.outputs, strict=True):
             got = got.cpu().double()
             expected = expected.cpu().double()
-            largest = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0.0
+            largest = _largest_finite_magnitude(expected)
             if not torch.allclose(got, expected, rtol=0, atol=tolerance * largest, equal_nan=True):
                 gap = float((got - expected).abs().max())
-                raise BadArgument(f"Folding moves the example's output by {gap:.3g}, of {largest:.3g}. {_WAY_OUT}")
+                raise BadArgument(f"Folding moves the example's output by {gap:.3g}, of {largest:.3g}. {_ADVICE}")
+
+
+def _tolerance(tensors: list[Tensor]) -> float:
+    """Return the relative error that rounding may cause, given the coarsest floating-point type among these."""
+    epsilons = [torch.finfo(tensor.dtype).eps for tensor in tensors if tensor.is_floating_point()]
+    return max(epsilons, default=0.0) ** (1 / 3)
+
+
+def _largest_finite_magnitude(tensor: Tensor) -> float:
+    if not tensor.numel():
+        return 0.0
+    return float(tensor.nan_to_num(nan=0, posinf=0, neginf=0).abs().max())
 
 
 def _tensors_in(output: Any) -> list[Tensor]:
+    """Return the tensors in a model's output, which may be nested in containers or be an object's attributes."""
     if isinstance(output, Tensor):
         return [output]
     if isinstance(output, Mapping):
         return _tensors_in(list(output.values()))
     if isinstance(output, tuple | list):
-        return [tensor for part in output for tensor in _tensors_in(part)]
-    return [value for value in getattr(output, "__dict__", {}).values() if isinstance(value, Tensor)]
+        tensors = []
+        for part in output:
+            tensors += _tensors_in(part)
+        return tensors
+    attributes = getattr(output, "__dict__", {})
+    return [value for value in attributes.values() if isinstance(value, Tensor)]

@@ -21,13 +21,13 @@ def per_example_tensors(batch: Any) -> list[Tensor]:
 
 
 def size_of(batch: Any) -> int | None:
-    """The number of examples, if every tensor in the batch has a row for each."""
+    """Return the number of examples, or None unless every tensor in the batch has a row for each."""
     sizes = {len(tensor) for tensor in per_example_tensors(batch)}
     return sizes.pop() if len(sizes) == 1 else None
 
 
 def take(batch: Any, rows: int | slice) -> Any:
-    """A copy of these examples. Raises TypeError for a batch that cannot be taken apart."""
+    """Return a copy of these examples. Raises TypeError for a batch that cannot be taken apart."""
     if isinstance(batch, Tensor) and batch.dim():
         return batch[rows].clone()
     if isinstance(batch, Mapping):
@@ -37,7 +37,9 @@ def take(batch: Any, rows: int | slice) -> Any:
     if batch and isinstance(batch[0], str):  # such as the files' names
         return batch[rows]
     parts = [take(part, rows) for part in batch]
-    return batch._make(parts) if hasattr(batch, "_make") else parts
+    if hasattr(batch, "_make"):  # a named tuple
+        return batch._make(parts)
+    return parts
 
 
 class ExampleReservoir:
@@ -62,14 +64,20 @@ class ExampleReservoir:
             example_bytes = sum(tensor[0].numel() * tensor.element_size() for tensor in tensors)
             self._capacity = min(self._capacity, _MOST_BYTES // max(1, example_bytes))
             for row in range(size):
-                self._seen += 1
-                if len(self._examples) < self._capacity:
-                    self._examples.append(take(batch, row))
-                elif (place := self._random.randrange(self._seen)) < self._capacity:
-                    self._examples[place] = take(batch, row)
+                self._offer(batch, row)
         except (TypeError, IndexError):
             self._examples = []
             self._capacity = 0
+
+    def _offer(self, batch: Any, row: int) -> None:
+        """Keep this example if there is room, or else with the same chance as every example so far."""
+        self._seen += 1
+        if len(self._examples) < self._capacity:
+            self._examples.append(take(batch, row))
+            return
+        place = self._random.randrange(self._seen)
+        if place < self._capacity:
+            self._examples[place] = take(batch, row)
 
     def batches(self) -> list[Any]:
         """Return the sample in shuffled batches, or none if the examples cannot be stacked or are too large."""
