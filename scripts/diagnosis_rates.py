@@ -17,12 +17,14 @@ from torch import Tensor, nn
 import bnrepro
 
 Batches = list[tuple[Tensor, Tensor]]
-_SIDE = 14
-_TRAIN = 4096
-_EVAL = 2000
+_SIDE = 14  # of an image, in pixels
+_TRAIN_IMAGES = 4096
+_EVAL_IMAGES = 2000
 
 
 class Case(NamedTuple):
+    """A trained model and its batches, in the order that `diagnose` takes them."""
+
     model: nn.Module
     train_batches: Batches
     eval_batches: Batches
@@ -30,22 +32,32 @@ class Case(NamedTuple):
 
 @cache
 def _digits() -> tuple[Tensor, Tensor]:
+    """Return some of MNIST's training images at half their size, and their labels."""
     digits = bnrepro.load_digits().train[:20_000]
     images = torch.tensor(digits.unpacked()).float().view(-1, 1, 28, 28)
     return F.adaptive_avg_pool2d(images, _SIDE), torch.tensor(digits.labels).long()
 
 
 def _batches(size: int = 32) -> tuple[Batches, Batches]:
-    """Training and evaluation batches, from a random split."""
+    """Return training and evaluation batches, from a random split."""
     images, labels = _digits()
-    train, held_out = torch.randperm(len(labels))[: _TRAIN + _EVAL].split(_TRAIN)
-    return (
-        [(images[rows], labels[rows]) for rows in train.split(size)],
-        [(images[rows], labels[rows]) for rows in held_out.split(100)],
-    )
+    chosen = torch.randperm(len(labels))[: _TRAIN_IMAGES + _EVAL_IMAGES]
+    train_rows, held_out_rows = chosen.split(_TRAIN_IMAGES)
+    train = [(images[rows], labels[rows]) for rows in train_rows.split(size)]
+    held_out = [(images[rows], labels[rows]) for rows in held_out_rows.split(100)]
+    return train, held_out
+
+
+def _brightened(batches: Batches, amount: float) -> Batches:
+    return [(images + amount, labels) for images, labels in batches]
+
+
+def _randomly_brightened(batches: Batches) -> Batches:
+    return [(images + torch.randn(len(images), 1, 1, 1), labels) for images, labels in batches]
 
 
 def _trained(model: nn.Module, train: Batches, held_out: Batches, steps: int = 400, rate: float = 0.1) -> Case:
+    """Train the model with SGD, and return it with its batches."""
     optimizer = torch.optim.SGD(model.parameters(), lr=rate)
     for images, labels in itertools.islice(itertools.cycle(train), steps):
         optimizer.zero_grad()
@@ -90,46 +102,51 @@ HEALTHY: dict[str, Callable[[], Case]] = {
 
 
 def _not_finite() -> Case:
-    """One batch holds a NaN. Its update is skipped, as a gradient scaler does, but the moving averages take it in."""
+    """Let the moving averages take in a batch with NaN. Its update is skipped, as a gradient scaler does."""
     case = _trained(_dense(64, 64), *_batches(), steps=200)
-    case.model(case.train_batches[0][0].index_fill(0, torch.tensor(0), torch.nan))
+    images, _ = case.train_batches[0]
+    case.model(images.index_fill(0, torch.tensor(0), torch.nan))
     return case
 
 
 def _stale() -> Case:
+    """Train with so low a momentum that the moving averages lag behind."""
     return _trained(_dense(64, 64, momentum=0.001), *_batches(), steps=200)
 
 
 def _shifted() -> Case:
+    """Evaluate on images that are brighter, and have less contrast."""
     model, train, held_out = _trained(_dense(64, 64), *_batches(), steps=200)
     return Case(model, train, [(0.4 * images + 0.5, labels) for images, labels in held_out])
 
 
 def _mixed_batches() -> Case:
-    """Every other batch is of brighter images."""
+    """Train with brighter images in every other batch."""
     train, held_out = _batches()
-    train[::2] = [(images + 1, labels) for images, labels in train[::2]]
+    train[::2] = _brightened(train[::2], 1)
     return _trained(_dense(64, 64), train, held_out, steps=200)
 
 
 def _shared_layer() -> Case:
+    """Use the first BN in place of the second too."""
     model = _dense(64, 64)
     model[5] = model[2]
     return _trained(model, *_batches(), steps=200)
 
 
 def _small_batch() -> Case:
-    """Each image is a batch, so BN evens out their brightness in training, and not in eval()."""
-    train, held_out = (
-        [(images + torch.randn(len(images), 1, 1, 1), labels) for images, labels in batches] for batches in _batches(1)
-    )
+    """Train on batches of one image, so that BN evens out their brightness in training, and not in eval()."""
+    train, held_out = _batches(1)
+    train = _randomly_brightened(train)
+    held_out = _randomly_brightened(held_out)
     return _trained(_convolutional(8, 24), train[:300], held_out, steps=600, rate=0.03)
 
 
 def _dropout_before() -> Case:
-    """The further its inputs lie from 0, the more variance dropout adds."""
-    train, held_out = ([(images + 1.5, labels) for images, labels in batches] for batches in _batches())
-    return _trained(_dense(64, 64).insert(1, nn.Dropout(0.3)), train, held_out, steps=300)
+    """Put dropout before the first BN. The further its inputs lie from 0, the more variance it adds."""
+    train, held_out = _batches()
+    model = _dense(64, 64).insert(1, nn.Dropout(0.3))
+    return _trained(model, _brightened(train, 1.5), _brightened(held_out, 1.5), steps=300)
 
 
 FAULTY: dict[str, Callable[[], Case]] = {
@@ -144,19 +161,27 @@ FAULTY: dict[str, Callable[[], Case]] = {
 
 
 def build(make: Callable[[], Case], seed: int) -> Case:
+    """Make one of the HEALTHY or FAULTY cases, with this seed."""
     torch.manual_seed(seed)
     return make()
 
 
+def _first_cause(case: Case) -> str:
+    causes = bnrepro.diagnose(*case).causes
+    return causes[0] if causes else "nothing"
+
+
 def main() -> None:
+    """Print a table of how often each cause is named first, for each kind of model."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
     seeds = range(parser.parse_args().seeds)
     print("| Model | Named first |\n|---|---|")
     for name, make in (HEALTHY | FAULTY).items():
-        firsts = Counter(next(iter(bnrepro.diagnose(*build(make, seed)).causes), "nothing") for seed in seeds)
+        firsts = Counter(_first_cause(build(make, seed)) for seed in seeds)
         counts = ", ".join(f"{cause} in {count}" for cause, count in firsts.most_common())
-        print(f"| {'Healthy: ' if name in HEALTHY else 'Faulty: '}{name} | {counts} |", flush=True)
+        health = "Healthy" if name in HEALTHY else "Faulty"
+        print(f"| {health}: {name} | {counts} |", flush=True)
 
 
 if __name__ == "__main__":
