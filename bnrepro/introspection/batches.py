@@ -19,7 +19,9 @@ _GIVE_FORWARD = "give forward=lambda model, batch: model(...)."
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-def run(model: nn.Module, batch: Any, forward: Forward | None, before_retry: Callable[[], None] | None = None) -> Any:
+def run_on_batch(
+    model: nn.Module, batch: Any, forward: Forward | None, before_retry: Callable[[], None] | None = None
+) -> Any:
     """Return the model's output, through the user's `forward` if there is one.
 
     `before_retry` is called before each further try, with the batch placed on the devices in another way.
@@ -180,7 +182,7 @@ def _ambiguity_error(items: str, names: list[str]) -> BadArgument:
 def run_example(model: nn.Module, example: Any) -> Any:
     """Return the model's output on an example.
 
-    Unlike in `run`, a tuple that the forward has room for is its arguments, optional ones included.
+    Unlike in `run_on_batch`, a tuple that the forward has room for is its arguments, optional ones included.
     """
     return _call_on_device(_call_on_example, model, example)
 

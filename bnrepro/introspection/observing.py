@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from bnrepro.introspection.batches import Forward, run
+from bnrepro.introspection.batches import Forward, run_on_batch
 from bnrepro.introspection.copies import copy_of
 from bnrepro.introspection.markers import OwnBatchNorm
 
@@ -63,7 +63,7 @@ class BatchObserver:
         self._seen = defaultdict(list)
         torch_layers = [bn for bn in self._layers if isinstance(bn, _BatchNorm)]
         with _BeforeTorchBatchNorm(torch_layers, self._record):
-            output = run(model, batch, forward, before_retry=self._seen.clear)
+            output = run_on_batch(model, batch, forward, before_retry=self._seen.clear)
         return output, self._seen
 
     def _before_call(self, bn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ def per_example_tensors(batch: Any) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
 
 
-def size_of(batch: Any) -> int | None:
+def example_count(batch: Any) -> int | None:
     """Return the number of examples, or None unless every tensor in the batch has a row for each."""
     sizes = {len(tensor) for tensor in per_example_tensors(batch)}
     return sizes.pop() if len(sizes) == 1 else None
@@ -54,7 +54,7 @@ class ExampleReservoir:
 
     def add(self, batch: Any) -> None:
         """Offer each example of the batch to the sample. One that cannot be stacked empties it for good."""
-        size = size_of(batch)
+        size = example_count(batch)
         tensors = per_example_tensors(batch)
         shapes = [tensor.shape[1:] for tensor in tensors]
         try:

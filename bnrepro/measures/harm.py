@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bnrepro.introspection.batches import Forward, run, uncompiled
-from bnrepro.introspection.reshuffling import size_of
+from bnrepro.introspection.batches import Forward, run_on_batch, uncompiled
+from bnrepro.introspection.reshuffling import example_count
 from bnrepro.measures.scores import Scores, logits_in, score
 from bnrepro.measures.separation import separates_better
 
@@ -42,8 +42,8 @@ def _all_logits(model: nn.Module, batches: list[Any], forward: Forward | None) -
     by_batch = []
     with uncompiled(model):
         for batch in batches:
-            logits = logits_in(run(model, batch, forward))
-            if not (isinstance(logits, Tensor) and logits.dim() in (1, 2) and len(logits) == size_of(batch)):
+            logits = logits_in(run_on_batch(model, batch, forward))
+            if not (isinstance(logits, Tensor) and logits.dim() in (1, 2) and len(logits) == example_count(batch)):
                 return torch.empty(0)
             by_batch.append(logits.cpu().float().reshape(len(logits), -1))
     class_counts = {logits.shape[1] for logits in by_batch}

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bnrepro.introspection.batches import LABEL_NAMES, Forward, run, uncompiled
+from bnrepro.introspection.batches import LABEL_NAMES, Forward, run_on_batch, uncompiled
 from bnrepro.introspection.devices import on_device_of
 from bnrepro.introspection.exceptions import BadArgument
-from bnrepro.introspection.reshuffling import size_of, take
+from bnrepro.introspection.reshuffling import example_count, take
 
 Metric = Callable[[Any, Any], Any]  # (output, batch) -> a number, where higher is better
 
@@ -50,7 +50,7 @@ class Scores:
         for piece_outputs, piece in _cut(outputs, batch, self._pieces):
             results = {name: metric(output, piece) for name, output in piece_outputs.items()}
             values = {name: _as_number(result) for name, result in results.items()}
-            examples = size_of(piece)
+            examples = example_count(piece)
             self._keep(values, weight=examples if examples else 1)
 
     def _add_accuracy(self, outputs: Mapping[str, Any], batch: Any) -> None:
@@ -131,14 +131,14 @@ def score(models: Mapping[str, nn.Module], batches: Iterable[Any], forward: Forw
     first = next(iter(models.values()))
     with uncompiled(first):
         for batch in batches:
-            outputs = {name: run(model, batch, forward) for name, model in models.items()}
+            outputs = {name: run_on_batch(model, batch, forward) for name, model in models.items()}
             scores.add(outputs, on_device_of(first, batch))
     return scores
 
 
 def _cut(outputs: Mapping[str, Any], batch: Any, pieces: int) -> list[tuple[Mapping[str, Any], Any]]:
     """Cut the outputs and the batch into so many pieces, or leave them whole if that cannot be done."""
-    size = size_of([batch, *outputs.values()])
+    size = example_count([batch, *outputs.values()])
     if size is None:
         return [(outputs, batch)]
     pieces = min(pieces, size // _LEAST_PIECE)

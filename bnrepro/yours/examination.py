@@ -10,7 +10,7 @@ from torch import nn
 
 from bnrepro.batchnorm.population import measurable_copy, store_statistics
 from bnrepro.batchnorm.survey import Survey
-from bnrepro.introspection.batches import Forward, require_iterable, run
+from bnrepro.introspection.batches import Forward, require_iterable, run_on_batch
 from bnrepro.introspection.copies import copy_of
 from bnrepro.introspection.devices import on_device_of
 from bnrepro.introspection.exceptions import BadArgument
@@ -141,7 +141,7 @@ class Examination:
         def score_both_modes(output: Any, batch: Any) -> None:
             has_labels = len(per_example_tensors(batch)) >= len(per_example_tensors(self._eval_batch))
             if has_labels or not self.metric:
-                outputs = {TRAINING_MODE: output, STORED: run(model, batch, self._forward)}
+                outputs = {TRAINING_MODE: output, STORED: run_on_batch(model, batch, self._forward)}
                 scores.add(outputs, on_device_of(model, batch))
 
         names = [name for name in batch_norms(model) if name not in self.frozen]

@@ -55,11 +55,13 @@ def _learned_and_fixed(evidence: Evidence) -> tuple[Group, Group]:
 
 
 def _loss_ratio(evidence: Evidence) -> Sample:
+    """Return the final training loss without gamma and beta, divided by that with them."""
     learned, fixed = _learned_and_fixed(evidence)
     return ratio([fixed, learned], partial(last_value, column="train_loss"))
 
 
 def _spread_ratio(evidence: Evidence) -> Sample:
+    """Return the spread of a sigmoid's input with gamma and beta, divided by that without them."""
     learned, fixed = _learned_and_fixed(evidence)
     return ratio([learned, fixed], _final_spread, has_activations)
 

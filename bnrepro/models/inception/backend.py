@@ -40,7 +40,7 @@ class Backend:
     def applied(self) -> Iterator[None]:
         """Set torch up for this backend.
 
-        Afterwards the caller has its threads, generators, subnormal numbers, GPU and cuDNN's settings back.
+        Afterwards the caller has its threads, generators, GPU and cuDNN's settings back.
         """
         with borrowed_generators(self.device), real_fp32(), ExitStack() as undo:
             undo.callback(torch.set_num_threads, torch.get_num_threads())

@@ -114,7 +114,7 @@ def _gradients(y: Tensor, upstream: Tensor, variables: Sequence[Tensor]) -> Sequ
     return torch.autograd.grad(y, variables, upstream.to(y.dtype), materialize_grads=True)
 
 
-def _differ(one: Tensor, other: Tensor) -> bool:
+def _differ_beyond_rounding(one: Tensor, other: Tensor) -> bool:
     return not torch.allclose(one, other, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
@@ -122,7 +122,7 @@ def _require_repeatable(subject: _Subject, training: bool) -> None:
     """Give up on a layer whose output changes by itself, since comparing its outputs would show nothing."""
     first = _call(subject.trained_layer().train(training), subject.batch(0))
     second = _call(subject.trained_layer().train(training), subject.batch(0))
-    if _differ(first, second):
+    if _differ_beyond_rounding(first, second):
         raise _Unknowable("Two like calls give different outputs. Draw random numbers with torch, so that they repeat.")
 
 
@@ -194,7 +194,7 @@ def _check_batch_in_eval(subject: _Subject) -> None:
         mixed_batch = other_batch.clone()
         mixed_batch[kept] = x[kept]
         y = _call(subject.trained_layer().eval(), mixed_batch)
-        if _differ(y[kept], expected[kept]):
+        if _differ_beyond_rounding(y[kept], expected[kept]):
             raise _Fault(
                 "In eval(), an example's output depends on the rest of its batch. Use stored statistics when "
                 "self.training is false."
@@ -202,7 +202,7 @@ def _check_batch_in_eval(subject: _Subject) -> None:
 
     layer = subject.trained_layer().eval()
     _call(layer, other_batch)
-    if _differ(_call(layer, x), expected):
+    if _differ_beyond_rounding(_call(layer, x), expected):
         raise _Fault("In eval(), an output depends on earlier batches. Update statistics only when self.training.")
 
 
@@ -215,7 +215,7 @@ def _check_state(subject: _Subject) -> None:
     for seed, training in enumerate((False, True, False)):
         original_y = _call(original.train(training), subject.batch(seed))
         restored_y = _call(restored.train(training), subject.batch(seed))
-        if _differ(original_y, restored_y):
+        if _differ_beyond_rounding(original_y, restored_y):
             raise _Fault(
                 "A new layer that loads its state_dict gives other outputs. Keep all state in parameters, or in "
                 "buffers from register_buffer()."
