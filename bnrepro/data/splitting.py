@@ -1,7 +1,7 @@
 """Choose training images to evaluate on instead. No choice here depends on a run's seed."""
 
 import logging
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +77,22 @@ def interleaved(labels: np.ndarray) -> np.ndarray:
         ranks = generator(Purpose.HOLDOUT, 0, size).permutation(size)
         places[labels == label] = (ranks + 0.5) / size  # evenly spaced between 0 and 1
     return np.argsort(places, kind="stable")
+
+
+def without_copies(train: Iterable[Hashable], labels: np.ndarray, set_aside: Iterable[Hashable]) -> np.ndarray:
+    """Return the indices of the training images that are no copy of one that we set aside. An item is its content.
+
+    A class that would lose most of its images has only a few different ones, and so keeps them all.
+    """
+    evaluated = set(set_aside)
+    is_dropped = np.array([image in evaluated for image in train])
+    for label in np.unique(labels[is_dropped]):
+        in_class = labels == label
+        if is_dropped[in_class].mean() > 0.5:
+            is_dropped[in_class] = False
+    if is_dropped.any():
+        log.warning("Not training on copies of the images that are set aside: %s of them.", f"{is_dropped.sum():,}")
+    return np.flatnonzero(~is_dropped)
 
 
 def report_copies(train: Collection[Hashable], evaluated: Collection[Hashable], source: Path) -> None:

@@ -1,15 +1,13 @@
 """Copy a model, so that running or editing the copy cannot touch the original."""
 
 import copy
-import dis
 import gc
 import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from functools import lru_cache, partial
-from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from functools import partial
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -17,6 +15,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedBuffer, is_lazy
 
 from bnrepro.introspection.exceptions import BadArgument
+from bnrepro.introspection.variables import outer_variables
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -78,24 +77,6 @@ def require_values(model: nn.Module) -> None:
             raise BadArgument(f"{name} has no values, since its layer is lazy. Train the model or load its weights.")
         if tensor.is_meta:
             raise BadArgument(f"{name} has no values, since it is on the meta device. Load the model's weights.")
-
-
-def outer_variables(function: FunctionType) -> dict[str, Any]:
-    """Return the variables that the function takes from its module and from the functions around it."""
-    names = _global_names(function.__code__) & function.__globals__.keys()
-    variables = {name: function.__globals__[name] for name in names}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not yet assigned
-            variables[name] = cell.cell_contents
-    return variables
-
-
-@lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> set[str]:
-    """Return the global names that this code or the functions inside it read."""
-    names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
-    inner_names = [_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)]
-    return names.union(*inner_names)
 
 
 def _deep_copy(model: Model, replacements: Mapping[nn.Module, nn.Module], leading_back: dict[int, Any]) -> Model:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from bnrepro.introspection.copies import outer_variables
+from bnrepro.introspection.variables import outer_variables
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -55,7 +55,7 @@ def attributes_used(code: CodeType) -> Iterator[tuple[str, str]]:
     for step, following in pairwise(dis.get_instructions(code)):
         if isinstance(step.argval, CodeType):
             yield from attributes_used(step.argval)
-        elif step.argval == "getattr":
+        elif step.argval == "getattr" or _loads_eval(step):
             yield "_modules", "other"
         elif step.opname == "LOAD_METHOD" or (step.opname == "LOAD_ATTR" and "NULL" in step.argrepr):
             yield step.argval, "call"
@@ -63,8 +63,15 @@ def attributes_used(code: CodeType) -> Iterator[tuple[str, str]]:
             yield step.argval, "loop" if following.opname == "GET_ITER" else "other"
 
 
+def _loads_eval(step: dis.Instruction) -> bool:
+    """Return whether the instruction fetches Python's eval or exec, with which code can reach any layer unseen."""
+    return step.opname == "LOAD_GLOBAL" and step.argval in ("eval", "exec")
+
+
 def tree_of(function: FunctionType) -> tuple[Definition, dict[str, Any]]:
     """Return the function's definition, and the outer variables that it uses. Raises Unreadable."""
+    if any(map(_loads_eval, dis.get_instructions(function))):
+        raise Unreadable
     tree = _parsed(function.__code__)
     if tree is None:
         return _traced(function)

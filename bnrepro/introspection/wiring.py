@@ -11,7 +11,6 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from bnrepro.introspection.copies import outer_variables
 from bnrepro.introspection.exceptions import Notices
 from bnrepro.introspection.kinds import (
     NONLINEARITIES,
@@ -34,6 +33,7 @@ from bnrepro.introspection.nodes import (
 )
 from bnrepro.introspection.paths import InnerFunction, Paths
 from bnrepro.introspection.source import attributes_used, is_torchs, other_methods, tree_of
+from bnrepro.introspection.variables import outer_variables
 
 _LIST_CHILDREN = ("children", "named_children", "values", "items", "keys")
 _LIST_ALL = ("modules", "named_modules", "get_submodule")

@@ -76,3 +76,13 @@ def test_what_cannot_be_copied_is_refused():
         copy_of(nn.Linear(2, 2).state_dict())
     with pytest.raises(BadInput, match="lock"):
         copy_of(module_with(None, lock=threading.Lock()))
+
+
+def test_a_layer_that_is_reached_through_eval_is_not_folded_into():
+    def forward(self, x):
+        return self.bn(self.conv(x)) + eval("self.conv(x)")
+
+    model = module_with(forward, conv=nn.Conv2d(3, 4, 1), bn=nn.BatchNorm2d(4))
+    model(X)
+    folded, _ = with_warning(fold_batch_norm, model)
+    assert_close(folded(X), model.eval()(X))

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -472,7 +473,7 @@ def test_a_hook_may_use_the_layers_too():
 
 
 def test_the_example_catches_what_the_code_does_not_show():
-    model = with_a_pair(lambda self, x: self.bn(self.conv(x)) + eval("self.conv(x)"))
+    model = with_a_pair(lambda self, x: self.bn(self.conv(x)) + sys._getframe().f_locals["self"].conv(x))
     with pytest.raises(BadInput, match="moves the example's output"):
         fold_batch_norm(as_if_trained(model), example=X)
 

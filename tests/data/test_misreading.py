@@ -1,5 +1,6 @@
 """Data that could be taken for something that it is not."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ from PIL import Image
 import bnrepro
 from bnrepro.data.photos.image_folder import list_images
 from bnrepro.errors import BadInput
+from bnrepro.models.inception.dataset import open_images
+from bnrepro.models.inception.settings import InceptionSettings
 
 RANDOM = np.random.default_rng(0)
 
@@ -94,3 +97,15 @@ def test_a_skipped_digit_is_in_the_record():
     Path("data/0/0.png").write_bytes(b"")
     data = bnrepro.train_mnist(data="data", steps=1).record.data
     assert (data.skipped_images, data.skipped) == (1, ["0/0.png"])
+
+
+def test_no_copy_of_an_image_that_is_set_aside_is_trained_on():
+    for n in range(40):
+        picture(f"data/{n % 2}/{n}.png")
+        shutil.copy(f"data/{n % 2}/{n}.png", f"data/{n % 2}/{n} (1).png")
+    images, _ = open_images(Path("data"), InceptionSettings(variant="bn-x5"), 0)
+    digits = bnrepro.load_digits(Path("data"))
+    trained, evaluated = ([path.read_bytes() for path in split.paths()] for split in (images.train, images.validation))
+    assert len(evaluated) == len(digits.test) == 8
+    assert len(trained) == len(digits.train) == 2 * (40 - len(set(evaluated)))
+    assert not set(trained) & set(evaluated) and not set(digits.train.contents()) & set(digits.test.contents())

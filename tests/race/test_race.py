@@ -190,7 +190,7 @@ def test_on_imagenette_the_target_is_the_papers_and_beta_gets_a_control(trained)
 
 def test_a_race_keeps_the_runs_of_seeds_that_are_no_longer_asked_for(photos, trained):
     run(photos, trials=1), run(photos, trials=1, seeds=1)
-    assert len(find([OUT]).runs) == 12 and not find([OUT]).of("imagenet-variant")
+    assert len(find([OUT]).runs) == 12 and not find([OUT]).runs_of("imagenet-variant")
 
 
 def test_it_resumes_says_so_first_and_refuses_another_races_folder(photos, trained, caplog):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import bnrepro
 from bnrepro.errors import BadInput, RunFailed, Stopped
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.models.mnist.trainer import MnistTrainer
+from bnrepro.models.norms.own_layer import source_digest
 from bnrepro.runs.loop import train
 from bnrepro.runs.writer import FolderWriter
 from tests.helpers import ROOT, logs, write_sweep
@@ -140,3 +142,14 @@ def test_a_layer_that_an_installed_package_hands_on_gets_another_run_when_it_is_
         (packages / "library/layers.py").write_text(f"def Scale(features):\n    return {factor}\n")
         folders.append(subprocess.check_output([sys.executable, "-B", "-c", program], env=environment))
     assert folders[0] == folders[2] != folders[1]  # also before either has been trained, as when sweeps plan them
+
+
+def test_a_notebooks_layer_gets_another_digest_when_its_helper_or_constant_is_edited(monkeypatch):
+    def digest(constant, operator):
+        notebook = ModuleType("notebook")
+        cells = f"EPS = {constant}\ndef scale(x): return x {operator} EPS\ndef Layer(features): return scale(Layer)"
+        exec(cells, vars(notebook))
+        monkeypatch.setitem(sys.modules, "notebook", notebook)
+        return source_digest("notebook:Layer")
+
+    assert digest(1, "+") == digest(1, "+") and len({digest(1, "+"), digest(2, "+"), digest(1, "*")}) == 3

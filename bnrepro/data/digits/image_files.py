@@ -26,7 +26,8 @@ def read_digit_images(root: Path) -> digits.Digits:
     size = load_image(images.train.path(0)).size
     train = _read_split(_in_order_of_names(images.train), labels, size)
     test = _read_split(_in_order_of_names(images.validation), labels, size)
-    return replace(digits.as_digits(root, train, test), skipped=tuple(images.skipped_names(root)))
+    found = digits.as_digits(root, train, test, listing.is_set_aside)
+    return replace(found, skipped=tuple(images.skipped_names(root)))
 
 
 def _labels_of_classes(classes: list[str], root: Path) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from bnrepro.data.digits import MNIST_FINGERPRINT
 from bnrepro.data.names import data_name
-from bnrepro.data.splitting import interleaved, is_lopsided, report_copies, set_aside_a_tenth
+from bnrepro.data.splitting import interleaved, is_lopsided, report_copies, set_aside_a_tenth, without_copies
 from bnrepro.errors import BadInput
 
 MOST_BYTES = 10**9
@@ -131,10 +131,10 @@ def labelled_images(
     return BinaryImages(np.ascontiguousarray(bits), labels.astype(np.uint8).ravel(), pixels)
 
 
-def as_digits(source: Path, train: BinaryImages, test: BinaryImages | None) -> Digits:
+def as_digits(source: Path, train: BinaryImages, test: BinaryImages | None, is_set_aside: bool = False) -> Digits:
     """Join two splits into a data set. Raises BadInput if they do not belong together.
 
-    Without `test`, a tenth of `train` is set aside.
+    Without `test`, a tenth of `train` is set aside. `is_set_aside` says that `test` is such a tenth already.
     """
     if len(np.unique(train.labels)) < 2:
         raise BadInput(f"Every training image in {source} has the label {train.labels[0]}. Are those the labels?")
@@ -142,6 +142,9 @@ def as_digits(source: Path, train: BinaryImages, test: BinaryImages | None) -> D
         kept, aside = set_aside_a_tenth(train.labels, source)
         test = train[aside]
         train = train[kept]
+        is_set_aside = True
+    if is_set_aside:
+        train = train[without_copies(train.contents(), train.labels, test.contents())]
     if train.pixels != test.pixels:
         raise BadInput(
             f"The test images in {source} have {test.pixels} pixels, but the training images {train.pixels}. "

@@ -60,6 +60,7 @@ class Listing:
     validation: Split
     stamp: str  # changes with any file's place, label, size or date
     unreadable: tuple[Path, ...] = ()  # files in a format that Pillow lacks
+    is_set_aside: bool = False  # the data has no validation split, so we made one
 
 
 def list_images(root: Path) -> Listing:
@@ -92,7 +93,9 @@ def list_images(root: Path) -> Listing:
     for split in (train_split, validation_split):
         contents.stamp.update(os.fsencode(split.folder.resolve()) + split.files.tobytes() + split.labels.tobytes())
     stamp = contents.stamp.hexdigest()[:24]
-    return Listing(classes, train_split, validation_split, stamp, tuple(contents.unreadable))
+    return Listing(
+        classes, train_split, validation_split, stamp, tuple(contents.unreadable), is_set_aside=not validation
+    )
 
 
 def _checked_classes(root: Path, contents: FolderContents, train: Classes, validation: Classes) -> list[str]:

@@ -17,7 +17,7 @@ from bnrepro.data.photos.crops import central_square
 from bnrepro.data.photos.decoding import BadImage, in_parallel, inspect_image, load_image
 from bnrepro.data.photos.folders import MOST_SKIPPED
 from bnrepro.data.photos.image_folder import Listing, Split
-from bnrepro.data.splitting import evenly_by_class
+from bnrepro.data.splitting import evenly_by_class, without_copies
 from bnrepro.errors import BadInput
 from bnrepro.files import replacing
 from bnrepro.machine import cache_folder
@@ -72,6 +72,16 @@ class ImageSet:
         """Return the skipped files' paths within the data's folder. `root` is that folder, or a table in it."""
         folder = root if root.is_dir() else root.parent
         return [decoded(path.relative_to(folder).as_posix()) for path in self.skipped]
+
+    def without_copies_to_train_on(self) -> "ImageSet":
+        """Return the set without those training images that are copies of a validation image."""
+        train_contents, validation_contents = self.contents
+        kept = without_copies(train_contents.tolist(), self.train.labels, validation_contents.tolist())
+        if len(kept) == len(self.train):
+            return self
+        fingerprint = hashlib.sha256(f"{self.fingerprint} without copies".encode()).hexdigest()[:16]
+        contents = train_contents[kept], validation_contents
+        return replace(self, train=self.train.select(kept), contents=contents, fingerprint=fingerprint)
 
     def holding_out(self, count: int) -> "ImageSet":
         """Return the same set with `count` training images in place of the validation images."""

@@ -35,7 +35,10 @@ def open_images(data: Path | None, settings: InceptionSettings, workers: int) ->
             f"The small preset keeps its images in memory and takes at most {most:,}, but {root} has {count:,}. "
             "Use --preset paper, which streams them, with a lower --width and --image-size if you like."
         )
-    images = check_images(listing, workers).holding_out(settings.holdout)
+    images = check_images(listing, workers)
+    if listing.is_set_aside:
+        images = images.without_copies_to_train_on()
+    images = images.holding_out(settings.holdout)
     report_copies(*images.contents, root)
     return images, DataRecord(
         name=data_name(root),

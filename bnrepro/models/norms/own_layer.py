@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from bnrepro.errors import BadInput
+from bnrepro.introspection.variables import outer_variables
 from bnrepro.models.norms import NORMS, OwnLayer
 
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -66,19 +67,35 @@ def source_digest(norm: str) -> str:
     return hashlib.sha256(code.encode()).hexdigest()[:12]
 
 
-def _bytecode(defined: object) -> str:
-    """Return the compiled code of a class or a function as text, with its constants and its default arguments."""
+def _bytecode(defined: object, within: tuple[object, ...] = ()) -> str:
+    """Return the compiled code of a class or a function as text, with its constants, defaults and helpers.
+
+    `within` holds the functions that led here, so that one which calls itself is taken once.
+    """
     if inspect.isclass(defined):
-        return "".join(_bytecode(method) for method in _methods_from_own_module(defined))
+        return "".join(_bytecode(method, within) for method in _methods_from_own_module(defined))
     if inspect.isfunction(defined):
-        defaults = defined.__defaults__ or ()
-        return _bytecode(defined.__code__) + "".join(map(_bytecode, defaults))
+        if defined in within:
+            return ""
+        parts = [defined.__code__, *(defined.__defaults__ or ()), *_helpers_of(defined)]
+        return "".join(_bytecode(part, (*within, defined)) for part in parts)
     if isinstance(defined, CodeType):
         constants = [_bytecode(constant) for constant in defined.co_consts]
         return repr([defined.co_code, defined.co_names, *constants])
     if isinstance(defined, int | float | str | tuple):
         return repr(defined)
     return ""
+
+
+def _helpers_of(function: FunctionType) -> list[object]:
+    """Return the constants, and the functions and classes of its own module, that a function takes from outside."""
+    helpers = []
+    for name, value in sorted(outer_variables(function).items()):
+        is_constant = isinstance(value, int | float | str)
+        is_own_code = getattr(value, "__module__", None) == function.__module__ and name != "__class__"
+        if is_constant or is_own_code:
+            helpers.append(value)
+    return helpers
 
 
 def _methods_from_own_module(layer_class: type) -> list[object]:
