@@ -4,7 +4,7 @@ import copy
 import gc
 import inspect
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import CellType, FrameType, FunctionType, MethodType, ModuleType
@@ -163,15 +163,18 @@ def _with_twins(value: Any, memo: dict[int, Any]) -> Any:
         return memo.get(id(value), value)
     if isinstance(value, MethodType) and id(value.__func__) in memo:
         return MethodType(memo[id(value.__func__)], value.__self__)
-    if type(value) is tuple and any(callable(item) for item in value):
-        return tuple(_with_twins(item, memo) for item in value)
+    if type(value) is tuple:
+        items = tuple(_with_twins(item, memo) for item in value)
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return items
     return value
 
 
 def _replace_contents(holder: Any, replace: Callable[[Any], Any]) -> None:
-    """Replace a list's items, a dict's values, a partial's function and arguments, or an object's attributes."""
-    if isinstance(holder, list):
-        holder[:] = map(replace, holder)
+    """Replace a sequence's items, a dict's values, a partial's function and arguments, or an object's attributes."""
+    if isinstance(holder, list | deque):
+        for index in range(len(holder)):
+            holder[index] = replace(holder[index])
     elif isinstance(holder, dict):
         for key, value in list(holder.items()):
             new = replace(value)
