@@ -28,15 +28,17 @@ def evaluate(runs, data=None, **protocol):
 
 
 def test_moving_statistics_give_the_logged_accuracy_and_population_ones_do_not_use_them(photos):
-    run = trained(photos, steps=60)  # at 20, rounding decides whether it has learnt the last class
+    run = trained(photos, steps=60)
     assert evaluate([run], stats="moving")["top1"] == pytest.approx(float(rows(run)[-1]["accuracy"]))
+    intact = evaluate([run])["top1"]
+    assert intact > 0.5  # rounding decides whether it has learnt the last class
     position, state = load_checkpoint(run / CHECKPOINT)
     save_checkpoint(
         run / CHECKPOINT, position, {name: a + 1000 * ("running_mean" in name) for name, a in state.items()}
     )
     checkpoint = (run / CHECKPOINT).read_bytes()
     assert evaluate([run], stats="moving")["top1"] == pytest.approx(1 / 3)
-    assert evaluate([run])["top1"] > 0.9
+    assert evaluate([run])["top1"] == intact
     assert (run / CHECKPOINT).read_bytes() == checkpoint
 
 
