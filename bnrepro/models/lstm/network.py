@@ -1,5 +1,7 @@
 """An LSTM, normalized where Recurrent BN puts it (Cooijmans et al., 2016)."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -9,6 +11,14 @@ from bnrepro.models.norms.layers import make_norm
 
 INITIAL_GAMMA = 0.1  # that paper's: 1 saturates the gates
 INITIAL_NOISE = 0.1  # in the first hidden state, since a digit's blank first rows have no variance of their own
+
+
+class Memory(NamedTuple):
+    """What the LSTM holds after it has read so many time steps."""
+
+    hidden: Tensor
+    cell: Tensor
+    time_steps: int
 
 
 class StepNorm(nn.Module):
@@ -46,6 +56,7 @@ class Lstm(nn.Module):
     def __init__(self, settings: LstmSettings, side: int, outputs: int) -> None:
         super().__init__()
         self.units = settings.width
+        self.is_normalized = settings.norm != "none"
         gate_units = 4 * self.units
         self.from_input = nn.Linear(side, gate_units, bias=False)
         self.from_hidden = nn.Linear(self.units, gate_units, bias=False)
@@ -58,14 +69,44 @@ class Lstm(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         """Return the logits for rows of [example, time step, pixel]."""
-        cell = rows.new_zeros(len(rows), self.units)
-        hidden = INITIAL_NOISE * torch.randn_like(cell) if self.training else torch.zeros_like(cell)
-        for time_step, row in enumerate(rows.unbind(1)):
-            input_term = self.input_norm(self.from_input(row), time_step)
+        return self.classifier(self.read(rows).hidden)
+
+    def read(self, rows: Tensor, memory: Memory | None = None) -> Memory:
+        """Return the memory after these rows. With `memory`, go on from the rows that were read before."""
+        if memory is None:
+            cell = rows.new_zeros(len(rows), self.units)
+            hidden = INITIAL_NOISE * torch.randn_like(cell) if self.training else torch.zeros_like(cell)
+            memory = Memory(hidden, cell, time_steps=0)
+        if self.is_normalized:
+            return self._read_step_by_step(rows, memory)
+        return self._read_with_torchs_kernel(rows, memory)
+
+    def _read_step_by_step(self, rows: Tensor, memory: Memory) -> Memory:
+        hidden, cell, time_step = memory
+        input_products = self.from_input(rows.transpose(0, 1))  # for all time steps at once
+        for input_product in input_products:
+            input_term = self.input_norm(input_product.clone(), time_step)  # a user's layer may work in place
             hidden_term = self.hidden_norm(self.from_hidden(hidden), time_step)
             gates = input_term + hidden_term + self.bias
             input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=1)
             # The cell's own recurrence is not normalized.
             cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
             hidden = output_gate.sigmoid() * self.cell_norm(cell, time_step).tanh()
-        return self.classifier(hidden)
+            time_step += 1
+        return Memory(hidden, cell, time_step)
+
+    def _read_with_torchs_kernel(self, rows: Tensor, memory: Memory) -> Memory:
+        """Do the same without a normalization, in the one call that nn.LSTM makes."""
+        weights = [self.from_input.weight, self.from_hidden.weight, self.bias, torch.zeros_like(self.bias)]
+        _, hidden, cell = torch.lstm(
+            rows,
+            [memory.hidden[None], memory.cell[None]],
+            weights,
+            has_biases=True,
+            num_layers=1,
+            dropout=0.0,
+            train=self.training,
+            bidirectional=False,
+            batch_first=True,
+        )
+        return Memory(hidden[0], cell[0], memory.time_steps + rows.shape[1])

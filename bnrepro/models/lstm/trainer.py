@@ -67,24 +67,30 @@ class LstmTrainer:
             losses.append(loss.item())
         return np.array(losses)
 
-    def measure(self, step: int) -> Measurement:
-        accuracy, loss = self._evaluate()
-        # Blank rows before the digit shift it to other time steps, and those after it make the sequence longer.
-        shifted_accuracy, _ = self._evaluate(blank_before=BLANK_ROWS)
-        longer_accuracy, _ = self._evaluate(blank_after=BLANK_ROWS)
-        columns = {"shifted_accuracy": shifted_accuracy, "longer_accuracy": longer_accuracy}
-        return Measurement(accuracy, loss, columns)
-
     @torch.no_grad()
-    def _evaluate(self, blank_before: int = 0, blank_after: int = 0) -> tuple[float, float]:
-        """Return the accuracy and the loss on the test images, with so many blank rows around each."""
+    def measure(self, step: int) -> Measurement:
         self.network.eval()
         rows, labels = self._as_rows(self.digits.test)
-        padded = F.pad(rows, (0, 0, blank_before, blank_after))
-        logits = torch.cat([self.network(batch) for batch in padded.split(_EVALUATED_TOGETHER)])
-        accuracy = (logits.argmax(dim=1) == labels).double().mean()
-        loss = F.cross_entropy(logits, labels)
-        return float(accuracy), float(loss)
+        by_batch = [self._test_logits(batch) for batch in rows.split(_EVALUATED_TOGETHER)]
+        plain, shifted, longer = (torch.cat(logits) for logits in zip(*by_batch, strict=True))
+
+        def accuracy(logits: Tensor) -> float:
+            return float((logits.argmax(dim=1) == labels).double().mean())
+
+        columns = {"shifted_accuracy": accuracy(shifted), "longer_accuracy": accuracy(longer)}
+        return Measurement(accuracy(plain), float(F.cross_entropy(plain, labels)), columns)
+
+    def _test_logits(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the logits for the images as they are, with blank rows before them, and with blank rows after them.
+
+        Blank rows before a digit shift it to other time steps, and those after it make the sequence longer.
+        """
+        blank = rows.new_zeros(len(rows), BLANK_ROWS, self.side)
+        plain = self.network.read(rows)
+        shifted = self.network.read(rows, self.network.read(blank))
+        longer = self.network.read(blank, plain)
+        classifier = self.network.classifier
+        return classifier(plain.hidden), classifier(shifted.hidden), classifier(longer.hidden)
 
     def _as_rows(self, images: BinaryImages) -> tuple[Tensor, Tensor]:
         """Return the pixels, as floats of [image, row, column], and the labels."""

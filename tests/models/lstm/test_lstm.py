@@ -27,11 +27,28 @@ def lstm(**values):
     return model
 
 
-def test_without_normalization_it_is_torchs_lstm():
-    ours, theirs, x = lstm().eval(), nn.LSTM(3, 4, batch_first=True).double(), torch.randn(5, 7, 3).double()
+@pytest.mark.parametrize("norm", ["none", "torch.nn:Identity"])  # torch's kernel, and our own loop
+def test_without_normalization_it_is_torchs_lstm(norm):
+    ours = lstm(norm=norm).eval()
+    theirs = nn.LSTM(3, 4, batch_first=True).double()
+    x = torch.randn(5, 7, 3).double()
     weights = ours.from_input.weight, ours.from_hidden.weight, ours.bias, 0 * ours.bias
     theirs.load_state_dict(dict(zip(theirs.state_dict(), weights, strict=True)))
     assert_close(ours(x), ours.classifier(theirs(x)[0][:, -1]))
+
+
+@pytest.mark.parametrize("norm", ["none", "batch"])
+def test_reading_in_two_parts_is_reading_the_whole(norm):
+    model = lstm(norm=norm)
+    x = torch.randn(6, 5, 3).double()
+    model(x)  # now each time step has statistics of its own
+    model.eval()
+    assert_close(model.read(x[:, 1:], model.read(x[:, :1])), model.read(x))
+
+
+def test_a_layer_may_work_in_place():
+    x = torch.randn(6, 3, 3).double()
+    assert_close(lstm(norm="torch.nn:Threshold(value=0,inplace=True)")(x), lstm(norm="torch.nn:Threshold(value=0)")(x))
 
 
 def test_recurrent_bn_follows_its_equations(monkeypatch):
