@@ -119,25 +119,41 @@ def _eps_error(forward: Callable[..., Any], problem: Problem) -> str | None:
 
 
 def _test_mode_error(forward: Callable[..., Any], problem: Problem) -> str | None:
-    """Return what is wrong with the test mode, or None. Many steps on one batch settle the moving averages."""
+    """Return what is wrong with the test mode, or None."""
     x, gamma, beta, _, _ = problem
-    options = {"mode": "train"}
-    for _ in range(_STEPS_TO_SETTLE):
-        forward(x.copy(), gamma.copy(), beta.copy(), options)
-    options["mode"] = "test"
     other = 2 * x[:5] + 1
-    result = forward(other.copy(), gamma.copy(), beta.copy(), options)
-    if isinstance(result, tuple | list):
-        result = result[0]
-    y = np.array(result, dtype=np.float64)
+    y = _in_test_mode(forward, problem, trained_on=x, tested_on=other)
     for ddof in (0, 1):  # the running variance may be biased or unbiased
         by_running_statistics = gamma * (other - x.mean(0)) / x.std(0, ddof=ddof) + beta
         if relative_error(y, by_running_statistics) < _ALIKE_IN_TEST_MODE:
-            return None
+            return _test_mode_eps_error(forward, problem)
     by_batch_statistics = gamma * (other - other.mean(0)) / other.std(0) + beta
     if relative_error(y, by_batch_statistics) < _ALIKE_IN_TEST_MODE:
         return "it uses the batch's own statistics, where it should use the running mean and variance"
     return "y should be gamma * (x - running mean) / sqrt(running variance + eps) + beta; check how those are updated"
+
+
+def _test_mode_eps_error(forward: Callable[..., Any], problem: Problem) -> str | None:
+    """Return what is wrong with the test mode's eps, or None. Without it, a nearly constant feature is magnified."""
+    x, gamma, beta, _, _ = problem
+    nearly_constant = (x - x.mean(0)) * 1e-6
+    in_training, _ = _run_forward(forward, nearly_constant, gamma, beta)
+    in_test = _in_test_mode(forward, problem, trained_on=nearly_constant, tested_on=nearly_constant)
+    if np.all(in_test.std(0) < 2 * in_training.std(0)):
+        return None
+    return "it should add training's eps to the running variance, under the square root"
+
+
+def _in_test_mode(forward: Callable[..., Any], problem: Problem, trained_on: ndarray, tested_on: ndarray) -> ndarray:
+    """Return the output in the test mode, after so many steps on one batch that the moving averages have settled."""
+    options = {"mode": "train"}
+    for _ in range(_STEPS_TO_SETTLE):
+        forward(trained_on.copy(), problem.gamma.copy(), problem.beta.copy(), options)
+    options["mode"] = "test"
+    result = forward(tested_on.copy(), problem.gamma.copy(), problem.beta.copy(), options)
+    if isinstance(result, tuple | list):
+        result = result[0]
+    return np.array(result, dtype=np.float64)
 
 
 def _finite_differences(loss: Callable[..., float], inputs: list[ndarray]) -> list[ndarray]:

@@ -80,20 +80,34 @@ def test_a_missing_or_misplaced_eps_is_named():
     assert all(check_backward(partial(forward, eps=eps), chain_rule()) for eps in (1e-12, 1e-8, 1e-3))
 
 
-def with_modes(keeps=0.9, spread=np.var, test_mode="test"):
+def with_modes(keeps=0.9, spread=np.var, test_mode="test", root=lambda var: np.sqrt(var + 1e-5)):
     def layer(x, gamma, beta, bn_param):
         mean, var = bn_param.get("mean", 0), bn_param.get("var", 1)
         if bn_param["mode"] == test_mode:
-            return gamma * (x - mean) / np.sqrt(var + 1e-5) + beta, None
+            return gamma * (x - mean) / root(var) + beta, None
         bn_param.update(mean=keeps * mean + (1 - keeps) * x.mean(0), var=keeps * var + (1 - keeps) * spread(x, 0))
         return forward(x, gamma, beta)
 
     return layer
 
 
-@pytest.mark.parametrize("fault", [{"keeps": 1}, {"spread": np.std}, {"test_mode": None}])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"keeps": 1},
+        {"spread": np.std},
+        {"test_mode": None},
+        {"root": np.sqrt},
+        {"root": lambda var: np.sqrt(var) + 1e-5},
+    ],
+)
 def test_a_wrong_test_mode_is_named(fault):
     assert list(check_backward(with_modes(**fault), chain_rule()).wrong) == ["test mode"]
+
+
+@pytest.mark.parametrize("keeps", [0, 0.9, 0.997])
+def test_a_right_test_mode_passes_at_any_momentum(keeps):
+    assert check_backward(with_modes(keeps), chain_rule())
 
 
 def test_the_output_says_whether_the_test_mode_was_checked():

@@ -1,5 +1,7 @@
-"""Five checks for the faults that a hand-written normalization most often has."""
+"""Checks for the faults that a hand-written normalization most often has."""
 
+import gc
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -19,6 +21,9 @@ _FORMS = {2: "[example, feature]", 4: "[example, feature, row, column]"}
 # The longer steps are for layers that compute in float32, whatever they are given.
 _DIFFERENCE_STEPS = (1e-6, 1e-3, 1e-2)
 _GRADIENT_TOLERANCE = 0.005
+_STEPS_TO_SETTLE = (50, 500, 5000)  # each in turn, since a moving average may be slow
+_LARGEST_RATIO_OF_SCALES = 2
+_STEPS_TO_FORGET = 50  # a layer may keep its last few inputs
 
 
 class Check(NamedTuple):
@@ -76,6 +81,7 @@ class _Subject:
         features = self.shape[1]
         return self.make(features)
 
+    @torch.enable_grad()
     def trained_layer(self) -> nn.Module:
         """Return a layer whose statistics and parameters have moved, always in the same way.
 
@@ -126,6 +132,18 @@ def _require_repeatable(subject: _Subject, training: bool) -> None:
         raise _Unknowable("Two like calls give different outputs. Draw random numbers with torch, so that they repeat.")
 
 
+def _with_gradients_on_and_off(check: Callable[[_Subject], None]) -> Callable[[_Subject], None]:
+    """Return a check that runs both ways, since a layer may take no_grad() for eval()."""
+
+    def check_both_ways(subject: _Subject) -> None:
+        check(subject)
+        with torch.no_grad():
+            check(subject)
+
+    return check_both_ways
+
+
+@_with_gradients_on_and_off
 def _check_shape(subject: _Subject) -> None:
     """Check that the output has the input's shape, in both modes."""
     for training in (True, False):
@@ -180,7 +198,7 @@ def _check_gradient(subject: _Subject) -> None:
                 )
 
 
-@torch.no_grad()
+@_with_gradients_on_and_off
 def _check_batch_in_eval(subject: _Subject) -> None:
     """Check that in eval(), an example's output depends neither on its batch nor on earlier batches."""
     _require_repeatable(subject, training=False)
@@ -206,6 +224,7 @@ def _check_batch_in_eval(subject: _Subject) -> None:
         raise _Fault("In eval(), an output depends on earlier batches. Update statistics only when self.training.")
 
 
+@_with_gradients_on_and_off
 def _check_state(subject: _Subject) -> None:
     """Check that the state_dict holds all of the layer's state."""
     _require_repeatable(subject, training=True)
@@ -222,6 +241,54 @@ def _check_state(subject: _Subject) -> None:
             )
 
 
+@_with_gradients_on_and_off
+def _check_modes(subject: _Subject) -> None:
+    """Check that after training on one distribution, eval() gives it about the scale that train() does."""
+
+    def draw_batch() -> Tensor:
+        return 10 + 4 * torch.randn(subject.shape, dtype=torch.float32)  # far from any initial statistics
+
+    def root_mean_square(y: Tensor) -> float:
+        return float(y.detach().square().mean().sqrt())
+
+    layer = subject.trained_layer()
+    for steps in _STEPS_TO_SETTLE:
+        layer.train()
+        with torch.enable_grad():
+            for _ in range(steps):
+                layer(draw_batch())
+            in_train = root_mean_square(layer(draw_batch()))
+        in_eval = root_mean_square(layer.eval()(draw_batch()))
+        if max(in_train, in_eval) <= _LARGEST_RATIO_OF_SCALES * min(in_train, in_eval):
+            return
+    raise _Fault(
+        f"After {sum(_STEPS_TO_SETTLE):,} like batches, its output has a root mean square of {in_train:.3g} in "
+        f"train(), and of {in_eval:.3g} in eval(). Update the statistics that eval() uses."
+    )
+
+
+class _Tag:
+    """Hangs on a node of the autograd graph, and lives as long as that does."""
+
+
+def _check_leak(subject: _Subject) -> None:
+    """Check that the layer lets go of the autograd graphs of earlier steps."""
+    layer = subject.trained_layer()
+    tags = []
+    for seed in range(_STEPS_TO_FORGET):
+        x = subject.batch(seed).requires_grad_().clone()  # a clone has a node in the graph, as a layer's output has
+        assert x.grad_fn is not None
+        metadata: Any = x.grad_fn.metadata
+        metadata["tag"] = _Tag()
+        tags.append(weakref.ref(metadata["tag"]))
+        layer(x)
+    first_tag = tags[0]
+    if first_tag() is not None:
+        gc.collect()  # it is slow, and only needed if a circle of references holds the graph
+    if first_tag() is not None:
+        raise _Fault("It keeps every step's autograd graph, so its memory grows. Store statistics with detach().")
+
+
 def _constant_inputs(subject: _Subject) -> Iterator[tuple[str, Tensor]]:
     """Yield inputs of which a part has no variance, each with its description."""
     indices: dict[str, Any] = {"feature": (slice(None), 0), "example": 0, "batch": ...}
@@ -233,6 +300,7 @@ def _constant_inputs(subject: _Subject) -> Iterator[tuple[str, Tensor]]:
             yield description, x.requires_grad_()
 
 
+@_with_gradients_on_and_off
 def _check_finite(subject: _Subject) -> None:
     """Check that outputs and gradients stay finite where a variance is zero."""
     for description, x in _constant_inputs(subject):
@@ -256,6 +324,8 @@ _CHECKS: dict[str, tuple[Callable[[_Subject], None], str]] = {
     "batch-in-eval": (_check_batch_in_eval, "In eval(), no example's output depends on the others."),
     "state": (_check_state, "A new layer that loads its state_dict gives the same outputs."),
     "finite": (_check_finite, "It stays finite on a constant feature and on a constant example."),
+    "modes": (_check_modes, "Once trained, it gives about the same scale in eval() as in train()."),
+    "leak": (_check_leak, "It keeps no autograd graph of earlier steps."),
 }
 
 

@@ -46,6 +46,29 @@ def warming_up(layer, x):
     return x * min(1, layer.calls / 100) if layer.training else x
 
 
+def keeps_the_graph(layer, x):
+    if layer.training:
+        layer.kept = 0.9 * layer.kept + 0.1 * x.mean(0)
+    return x
+
+
+def logs_every_mean(layer, x):
+    vars(layer).setdefault("means", []).append(x.mean())
+    return x
+
+
+def keeps_its_last_input(layer, x):
+    layer.plain = x
+    return x
+
+
+def takes_no_grad_for_eval(layer, x):
+    if not torch.is_grad_enabled():
+        return x - layer.kept
+    layer.kept = 0.9 * layer.kept + 0.1 * x.mean(0).detach()
+    return x - x.mean(0)
+
+
 def relaxed_renorm(features):
     layer = make_norm("renorm", features)
     layer.batches_seen += 10_000
@@ -63,6 +86,9 @@ SOUND = {
     "in float32": partial(Norm, lambda _, x: (x.float() / rms(x.float())).to(x.dtype)),
     "with a kink": partial(Norm, lambda _, x: (x / rms(x)).clamp(min=0.1)),
     "random": partial(Norm, lambda _, x: x + torch.randn_like(x)),
+    "slow": partial(nn.BatchNorm1d, momentum=0.001),
+    "keeps its last input": partial(Norm, keeps_its_last_input),
+    "dropout": lambda _: nn.Dropout(),
     "in place": lambda _: nn.ReLU(inplace=True),
 }
 BROKEN = [
@@ -70,7 +96,7 @@ BROKEN = [
     ("shape", lambda features: nn.LSTM(features, features)),
     ("gradient", partial(Norm, lambda _, x: x / rms(x).detach())),
     ("gradient", partial(Norm, lambda _, x: x - x.mean(1, keepdim=True).detach())),
-    ("gradient", partial(Norm, lambda layer, x: x - layer.training * x.mean().detach())),
+    ("gradient", partial(Norm, lambda layer, x: x - layer.training * (x.mean() - x.mean().detach()))),
     ("gradient", partial(Norm, lambda layer, x: x + layer.gamma.data)),
     ("gradient", relaxed_renorm),
     ("batch-in-eval", partial(nn.BatchNorm1d, track_running_stats=False)),
@@ -80,8 +106,13 @@ BROKEN = [
     ("state", partial(Norm, centred("unsaved"))),
     ("state", partial(Norm, warming_up)),
     ("finite", partial(Norm, lambda _, x: x / x.std(1, keepdim=True))),
-    ("finite", partial(Norm, lambda layer, x: x / x.std(0) if layer.training else x)),
+    ("finite", partial(Norm, lambda layer, x: x * x.std() / x.std(0) if layer.training else x)),
     ("finite", partial(Norm, lambda _, x: x / (x.var(1, keepdim=True).sqrt() + 1e-5))),
+    ("modes", partial(Norm, lambda layer, x: x - (x.mean(0) if layer.training else layer.kept))),
+    ("modes", partial(nn.BatchNorm2d, momentum=0.0)),
+    ("leak", partial(Norm, keeps_the_graph)),
+    ("leak", partial(Norm, logs_every_mean)),
+    ("batch-in-eval", partial(Norm, takes_no_grad_for_eval)),
 ]
 
 
@@ -90,7 +121,7 @@ def test_a_sound_layer_passes_every_check(name, capsys):
     checked = bnrepro.check_layer(SOUND[name])
     assert checked and checked.failed == []
     assert [line.split()[:2] for line in capsys.readouterr().out.splitlines()] == [
-        ["passed", check] for check in ("shape", "gradient", "batch-in-eval", "state", "finite")
+        ["passed", check] for check in ("shape", "gradient", "batch-in-eval", "state", "finite", "modes", "leak")
     ]
 
 
@@ -108,7 +139,11 @@ def test_a_layer_for_one_shape_is_told_which():
 def test_what_cannot_be_checked_is_not_said_to_pass():
     draw = random.Random(0).random
     checked = bnrepro.check_layer(partial(Norm, lambda _, x: x * draw()))
-    assert [check.outcome for check in checked.checks] == ["passed", *["not checked"] * 3, "passed"]
+    assert [check.id for check in checked.checks if check.outcome == "not checked"] == [
+        "gradient",
+        "batch-in-eval",
+        "state",
+    ]
 
 
 def test_the_callers_generator_and_mode_make_no_difference_and_are_kept():
