@@ -6,6 +6,7 @@ from bnrepro.batchnorm.inference import as_affine, fold_batch_norm
 from bnrepro.batchnorm.insertion import Normalized, insert_batch_norm
 from bnrepro.batchnorm.layers import Affine, BatchNorm, ConvBatchNorm, LinearBatchNorm, PerActivationBatchNorm
 from bnrepro.batchnorm.population import with_population_statistics
+from bnrepro.batchnorm.replacement import replace_batch_norm
 from bnrepro.batchnorm.transform import batch_normalize
 from bnrepro.introspection.exceptions import BatchNormWarning
 
@@ -23,6 +24,7 @@ __all__ = [
     "check_backward",
     "fold_batch_norm",
     "insert_batch_norm",
+    "replace_batch_norm",
     "statistics_gap",
     "with_population_statistics",
 ]

@@ -7,10 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from bnrepro.grouping import count_groups
 from bnrepro.models.norms.own_layer import own_layer
 
-MOST_GROUPS = 32  # Wu and He's number
-FEWEST_IN_A_GROUP = 8  # without positions to pool over, fewer would leave little but their signs
 LARGEST_GHOST_BATCH = 16
 
 # Batch Renorm's constants. Its bounds on r and d start as plain BN's, and relax to the largest.
@@ -45,10 +44,7 @@ def layer_norm(features: int, maps: bool, affine: bool) -> nn.Module:
 
 def group_norm(features: int, maps: bool, affine: bool) -> nn.Module:
     """Return a layer that takes its statistics over groups of one example's features (Wu and He, 2018)."""
-    groups = max(1, min(MOST_GROUPS, features // FEWEST_IN_A_GROUP))
-    while features % groups != 0:  # the groups must be of one size
-        groups -= 1
-    return nn.GroupNorm(groups, features, affine=affine)
+    return nn.GroupNorm(count_groups(features), features, affine=affine)
 
 
 class GhostBatchNorm(nn.Module):
