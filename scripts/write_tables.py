@@ -12,7 +12,7 @@ from statistics import mean
 import numpy as np
 import pandas as pd
 
-from bnrepro.claims.answer import TITLES, Answer
+from bnrepro.claims.answer import answer
 from bnrepro.claims.catalogue import EXPERIMENTS, draw, verify
 from bnrepro.claims.inception import ensemble, variants
 from bnrepro.claims.inception.sweeps import INCEPTION_LOW_RATE, INCEPTION_LOW_RATE_X5
@@ -186,11 +186,9 @@ class Tables:
         return markdown(["Data", "Entrant", *titles], rows)
 
     def answer(self) -> str:
-        answer = Answer(self.judgements)
-        rows = []
-        for row in answer.rows:
-            rows.append(["<br>".join(cell) for cell in row])
-        return f"{markdown(TITLES, rows)}\n\n{answer.note}"
+        count, *findings = answer(self.judgements)  # the README's heading is the first one's question
+        paragraphs = [count.text, *(f"**{opening}** {text}" for opening, text in findings)]
+        return "\n\n".join(paragraphs)
 
     def _claims_of(self, *topics: Sequence[Claim]) -> str:
         """Write a row for each of these topics' claims, and under it one for each control."""

@@ -36,6 +36,7 @@ def pytest_runtest_setup(item):
 def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BNREPRO_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setenv("COLUMNS", "80")  # whatever terminal the tests run in
     monkeypatch.setattr(os, "fsync", lambda _: None)  # no test cuts the power, and waiting for the disk is slow
     logging.getLogger("bnrepro").setLevel(logging.NOTSET)  # an earlier test may have given --quiet
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from bnrepro.claims.answer import Answer
+from bnrepro.claims.answer import answer
 from bnrepro.claims.mnist.fit import fits, gaps_to_paper, rms
 from bnrepro.models.mnist.settings import PRESETS, MnistSettings
 from bnrepro.runs.discovery import find
@@ -62,9 +62,15 @@ def test_the_preset_is_the_fits_winner_and_holds_on_other_seeds(tables):
 
 
 @ON_THE_REFERENCE
-def test_the_answer_fits_one_screen_and_has_every_finding(tables):
-    lines = Answer(tables.judgements).text().splitlines()
-    assert len(lines) <= 30 and max(map(len, lines)) <= 80 and "Not run" not in "".join(lines)
+def test_the_answer_is_short_and_each_of_its_numbers_is_a_claims(tables):
+    count, *paragraphs = answer(tables.judgements)
+    text = " ".join(f"{opening} {sentences}" for opening, sentences in paragraphs)
+    assert len(f"{count.text} {text}".split()) <= 350 and "no runs" not in text
+    in_the_claims_tables = (ROOT / "docs" / "claims.md").read_text(encoding="utf-8")
+    numbers = re.findall(r"\d+\.\d+", re.sub(r"(the paper's|bnrepro) [\d.]+", "", text))
+    assert len(numbers) > 10
+    for number in numbers:
+        assert re.search(rf"\| [+-]?{re.escape(number)}(x|%| points) \[", in_the_claims_tables), number
 
 
 @ON_THE_REFERENCE
@@ -78,7 +84,7 @@ def test_rewording_every_measure_leaves_the_answer_as_it_is(tables):
         controls = [reworded(control) for control in reversed(judgement.controls)]  # nor does their order matter
         claim = replace(judgement.claim, test=reading.test, controls=[control.test for control in controls])
         judgements.append(replace(judgement, claim=claim, reading=reading, controls=controls))
-    assert Answer(judgements).text() == Answer(tables.judgements).text()
+    assert answer(judgements) == answer(tables.judgements)
 
 
 def test_the_old_reference_stays_until_the_new_is_whole(monkeypatch):

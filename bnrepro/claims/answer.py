@@ -1,188 +1,94 @@
-"""The answer to a reader's questions, as one table. Its figures and its words of verdict come from the judgements."""
+"""Was the paper right? The answer in sentences, each of which appears only if its verdict supports it."""
 
-import itertools
-import textwrap
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from bnrepro import paper
+from bnrepro.claims.questions import QUESTIONS, Finding, Question
 from bnrepro.claims.verdicts import Judgement, Reading, judge
-from bnrepro.models.inception.settings import RATE_MULTIPLES, InceptionSettings
-from bnrepro.models.mnist.settings import MnistSettings
-from bnrepro.runs.descriptions import presets_of
-from bnrepro.runs.evidence import Sample
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.text import counted
 
-TITLES = ("Question", "The paper", "We find", "With both sides tuned")
-_WIDTHS = (12, 9, 30, 23)  # with the gaps between them, a terminal's 80 columns
-_GAP = "  "
-_VERDICT_WORDS = {"holds": "yes", "does-not-hold": "no", "inconclusive": "unclear"}
-_PRESET_TITLES = {"paper": "fitted to Figure 1", "plain": "plain preset", "tuned": "tuned preset"}
-_UNITS = "The paper's numbers are on ImageNet. A sign means points of accuracy, and a % the share of speed explained."
+_DEFAULT_PRESET = "preset=paper"
 
 
-class Source(NamedTuple):
-    """The test from which one line of the answer is taken."""
+class Paragraph(NamedTuple):
+    """A part of the answer."""
 
-    label: str
-    claim: str  # its id
-    control: str | None = None  # its id. Without one, the claim's own test
-    effect: float | None = None  # in place of the test's own, where the question asks less than the claim
-    is_cost: bool = False  # the measure is accuracy that BN loses, so it is shown with a minus
+    opening: str  # the finding, or the question if the runs leave it open
+    text: str
 
 
-class Question(NamedTuple):
-    """A row of the answer."""
-
-    asks: str
-    paper: str  # the paper's answer
-    by_protocol: Sequence[Source]  # ours, by the paper's protocol
-    tuned: Sequence[Source] = ()  # ours, with both sides tuned
+def answer(judgements: Sequence[Judgement]) -> list[Paragraph]:
+    """Return the count of the verdicts, and then a paragraph for each question. It takes all claims' judgements."""
+    by_claim = {judgement.claim.id: judgement for judgement in judgements}
+    paragraphs = [Paragraph("Was the paper right?", _count_verdicts(judgements))]
+    return paragraphs + [_answer_to(question, by_claim) for question in QUESTIONS]
 
 
-_PAPERS_GAIN = paper.FIGURE_3["bn-x30"].best_accuracy - paper.FIGURE_3["inception"].best_accuracy
-QUESTIONS = [
-    Question(
-        "Is it faster?",
-        f"Yes, {paper.speed_up('bn-x5'):.1f}x",
-        [Source("MNIST", "mnist-faster"), Source("BN-x5", "x5-faster", effect=1)],
-        [Source("MNIST", "mnist-faster", control="tuned"), Source("Race", "x5-faster", control="tuned", effect=1)],
-    ),
-    Question(
-        "Does it end higher?",
-        f"Yes, {100 * _PAPERS_GAIN:+.1f}",
-        [Source("MNIST", "mnist-higher"), Source("BN-x30", "x30-higher", control="above-inception")],
-        [Source("MNIST", "mnist-higher", control="tuned")],
-    ),
-    Question(
-        "Does it bear high rates?",
-        f"Yes, {RATE_MULTIPLES['bn-x30']}x",
-        [Source("MNIST", "learning-rate", control="highest-rate")],
-    ),
-    Question(
-        "Does it regularise?",
-        "Yes",
-        [
-            Source("Few images", "regulariser"),
-            Source("Small weights", "regulariser", control="smaller-weights"),
-            Source("At equal loss", "regulariser", control="equal-loss"),
-        ],
-    ),
-    Question(
-        "Is internal covariate shift why?",
-        "Yes",
-        [
-            Source("BN has less", "mnist-stable"),
-            Source("That is why", "shift-is-cause"),
-            Source("Or slow shift", "shift-is-cause", control="slow-noise"),
-        ],
-        [Source("BN has less", "mnist-stable", control="tuned")],
-    ),
-    Question(
-        "Then what is?",
-        "Only the first",
-        [
-            Source("Self-set rate", "self-tuning-rate"),
-            Source("Higher rank", "rank-collapse"),
-            Source("Smoother loss", "smoother-loss"),
-        ],
-    ),
-    Question(
-        "Where does it fail?",
-        "Not tested",
-        [
-            Source("Batches of 2", "small-batch", is_cost=True),
-            Source("Two classes", "batch-dependence", is_cost=True),
-            Source("Shifted input", "recurrent", control="shifted", is_cost=True),
-        ],
-    ),
-]
+def _count_verdicts(judgements: Sequence[Judgement]) -> str:
+    """Say how many of the paper's own claims have each verdict."""
+    verdicts = Counter(judgement.reading.verdict for judgement in judgements if judgement.claim.is_papers_result)
+    tested = verdicts.total() - verdicts["not-run"]
+    if tested == 0:
+        return "There are no runs to tell."
+    return (
+        f"These runs test {tested} of its {counted(verdicts.total(), 'claim')}. They confirm {verdicts['holds']}, "
+        f"go against {verdicts['does-not-hold']}, and leave {verdicts['inconclusive']} open."
+    )
 
 
-class Answer:
-    """The table that answers QUESTIONS from the judgements of all claims.
+def _answer_to(question: Question, by_claim: Mapping[str, Judgement]) -> Paragraph:
+    sentences = []
+    deciding_verdicts = set()
+    for finding in question.findings:
+        reading = _reading_behind(finding, by_claim[finding.claim])
+        if reading.verdict == "not-run":
+            continue
+        sentences.append(_sentence(finding, reading))
+        if finding.decides:
+            deciding_verdicts.add(reading.verdict)
+    if not sentences:
+        return Paragraph(question.asks, "There are no runs for this.")
 
-    `rows` has a cell for each of TITLES, and a cell is a list of lines. `note` is the text under the table.
-    """
-
-    def __init__(self, judgements: Sequence[Judgement]) -> None:
-        self._judgements = {judgement.claim.id: judgement for judgement in judgements}
-        self._footnotes: list[str] = []  # filled as the cells cite them
-        self.rows = [self._row(question) for question in QUESTIONS]
-        footnotes = [f"[{number}] {footnote}." for number, footnote in enumerate(self._footnotes, start=1)]
-        self.note = " ".join([_UNITS, *footnotes])
-
-    def text(self) -> str:
-        """Lay the table out for a terminal."""
-        width = sum(_WIDTHS) + len(_GAP) * (len(_WIDTHS) - 1)
-        header = _row_as_text([[title] for title in TITLES])
-        body = "\n\n".join(_row_as_text(row) for row in self.rows)
-        return "\n".join([header, "-" * width, body, textwrap.fill(self.note, width)])
-
-    def _row(self, question: Question) -> list[list[str]]:
-        return [[question.asks], [question.paper], self._cell(question.by_protocol), self._cell(question.tuned)]
-
-    def _cell(self, sources: Sequence[Source]) -> list[str]:
-        """Return a line for each source that was run."""
-        lines = [self._line(source) for source in sources if self._reading(source).verdict != "not-run"]
-        if sources and not lines:
-            return ["Not run"]
-        return lines
-
-    def _reading(self, source: Source) -> Reading:
-        judgement = self._judgements[source.claim]
-        return judgement.reading if source.control is None else judgement.control(source.control)
-
-    def _line(self, source: Source) -> str:
-        """Word one finding, such as "MNIST: yes, 2.9x [1]"."""
-        reading = self._reading(source)
-        sample = reading.sample
-        if sample is None or reading.estimate is None:
-            return f"{source.label}: {_VERDICT_WORDS['inconclusive']}"
-        value = reading.text(-reading.estimate if source.is_cost else reading.estimate)
-        if source.effect is not None:
-            reading = judge(replace(reading.test, effect=source.effect), sample)
-        verdict = _VERDICT_WORDS[str(reading.verdict)] if reading.interval else counted(len(sample.values), "seed")
-        return f"{source.label}: {verdict}, {value} [{self._cite(_describe_setup(sample))}]"
-
-    def _cite(self, footnote: str) -> int:
-        """Add the footnote if it is new, and return its number."""
-        if footnote not in self._footnotes:
-            self._footnotes.append(footnote)
-        return self._footnotes.index(footnote) + 1
+    opening = question.asks
+    if deciding_verdicts == {"holds"}:
+        opening = question.yes
+    elif deciding_verdicts == {"does-not-hold"}:
+        opening = question.no
+    return Paragraph(opening, " ".join([question.background, *sentences]).strip())
 
 
-def _row_as_text(cells: Sequence[Sequence[str]]) -> str:
-    """Wrap each cell to its column's width, and set the cells side by side."""
-    columns = []
-    for cell, width in zip(cells, _WIDTHS, strict=True):
-        wrapped = []
-        for line in cell:
-            wrapped += textwrap.wrap(line, width)
-        columns.append(wrapped)
-    lines = []
-    for parts in itertools.zip_longest(*columns, fillvalue=""):
-        padded = [part.ljust(width) for part, width in zip(parts, _WIDTHS, strict=True)]
-        lines.append(_GAP.join(padded).rstrip())
-    return "\n".join(lines)
+def _reading_behind(finding: Finding, judgement: Judgement) -> Reading:
+    reading = judgement.reading if finding.control is None else judgement.control(finding.control)
+    if finding.effect is None or reading.sample is None:
+        return reading
+    return judge(replace(reading.test, effect=finding.effect), reading.sample)
 
 
-def _describe_setup(sample: Sample) -> str:
-    """Name the network, the data and the preset that a sample comes from."""
-    if not sample.groups:  # an experiment that trains its own networks
-        return f"{sample.data}, {_PRESET_TITLES['plain']}"
-    group = sample.groups[0]
-    data = group.facts["data"]
-    if group.facts["command"] == MnistSettings.command:
-        presets = " and ".join(_PRESET_TITLES[name] for name in presets_of(sample.groups))
-        return f"{data}, {presets}"
+def _sentence(finding: Finding, reading: Reading) -> str:
+    if reading.verdict == "inconclusive" or reading.estimate is None:
+        return f"The runs cannot tell whether {finding.whether}."
+    template = finding.yes if reading.verdict == "holds" else finding.no
+    # The template has words for the unit and for the sign of points.
+    number = reading.text(reading.estimate).removesuffix("x")
+    if reading.test.scale == "points":
+        number = number.lstrip("+-")
+    data = _name_of_data(reading)
+    setup = data if reading.settings in ("", _DEFAULT_PRESET) else f"{data} ({reading.settings})"
+    return template.format(number=number, data=data, setup=setup)
+
+
+def _name_of_data(reading: Reading) -> str:
+    """Name the data. For Inception, also say whether the network was scaled down."""
+    if reading.sample is None or not reading.sample.groups:
+        return reading.data
+    group = reading.sample.groups[0]
+    data = str(group.facts["data"])
     if group.facts["command"] != InceptionSettings.command:
-        return f"An LSTM on {data}"
-    size = "Scaled-down" if group.settings.is_light else "Full-size"
-    setup = f"{size} Inception on {data}"
-    if group.runs[0].in_race:
-        return f"{setup}, tuned"
+        return data
+    size = "scaled-down" if group.settings.is_light else "full-size"
     if group.former_release:
-        return f"{setup}, defaults of {group.former_release}"
-    return setup
+        return f"{data}, with the {size} Inception of bnrepro {group.former_release}"
+    return f"{data}, with a {size} Inception"

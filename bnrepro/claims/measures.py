@@ -42,6 +42,15 @@ def alone(groups: Sequence[Group], value: Callable[[Run], object], usable: Calla
     return replace(sample, values=sample.values.ravel())
 
 
+def require_learning(groups: Sequence[Group]) -> None:
+    """Raise Undecided if the first group, the baseline, ends no better than guessing. A lead over it says nothing."""
+    seeds, _notes = paired(groups)
+    baseline_runs = [runs[0] for runs in seeds]
+    median_accuracy = float(np.median([final_accuracy(run) for run in baseline_runs]))
+    if not beats_guessing(median_accuracy, baseline_runs[0]):
+        raise Undecided(f"{groups[0].label} learned too little to compare with: it is no better than guessing.")
+
+
 def gain(groups: Sequence[Group], accuracy: Callable[[Run], float], usable: Callable[[Run], object] = bool) -> Sample:
     """Return the second group's accuracy minus the first's, for each seed."""
     sample = per_seed(groups, accuracy, usable)

@@ -12,7 +12,7 @@ import jinja2
 
 import bnrepro
 from bnrepro import paper
-from bnrepro.claims.answer import TITLES, Answer
+from bnrepro.claims.answer import answer
 from bnrepro.claims.catalogue import draw, verify
 from bnrepro.claims.verdicts import HOLM_NOTE, Judgement
 from bnrepro.errors import BadInput
@@ -56,8 +56,7 @@ def write_report(found: Found, out: Path | None = None, figures: Path | None = N
         lstrip_blocks=True,
     )
     page = templates.get_template("report.html").render(
-        answer=Answer(judgements),
-        answer_titles=TITLES,
+        answer=answer(judgements),
         parts=_parts(judgements),
         exhibits=exhibits,
         compute=_compute_used(found),

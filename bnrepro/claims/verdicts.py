@@ -40,7 +40,7 @@ class Test:
     effect: float | None  # the measure must be above it, or an error below. None only describes.
     needs: Sequence[Need] = ()  # a control that names none has those of its claim
     ceiling: float | None = None  # for a predicted value: the measure must also be below it
-    short_name: str = ""  # gives a control a line of its own in the summary
+    is_alternative: bool = False  # a control that tests the claim itself in another way
     id: str = field(default="", kw_only=True)  # of a control: dashed, unique within its claim, and never changed
 
 
@@ -123,18 +123,19 @@ class Reading:
         return "; ".join(part for part in parts if part)
 
     @property
-    def measured(self) -> str:
-        """The estimate and its interval, such as "+0.52 points [+0.41, +0.63]"."""
-        return self._estimate_and_interval(unit=" points" if self.test.scale == "points" else "")
-
-    @property
-    def measured_without_unit(self) -> str:
-        return self._estimate_and_interval(unit="")
-
-    def _estimate_and_interval(self, unit: str) -> str:
+    def estimate_with_unit(self) -> str:
+        """The estimate alone, such as "+0.52 points"."""
         if self.estimate is None:
             return ""
-        text = self.text(self.estimate) + unit
+        unit = " points" if self.test.scale == "points" else ""
+        return self.text(self.estimate) + unit
+
+    @property
+    def measured(self) -> str:
+        """The estimate and its interval, such as "+0.52 points [+0.41, +0.63]"."""
+        if self.estimate is None:
+            return ""
+        text = self.estimate_with_unit
         if self.interval:
             low, high = self.interval
             text += f" [{self.text(low)}, {self.text(high)}]"
@@ -304,8 +305,8 @@ class Judgement:
         if self.reading.verdict == "holds":
             return [control for control in self.controls if control.verdict == "does-not-hold"]
         if self.reading.verdict == "does-not-hold":
-            # A control without a short name may only check that the test worked.
-            return [control for control in self.controls if control.verdict == "holds" and control.test.short_name]
+            # Any other control may only check that the test worked.
+            return [control for control in self.controls if control.verdict == "holds" and control.test.is_alternative]
         return []
 
     @property

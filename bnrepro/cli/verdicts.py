@@ -1,64 +1,71 @@
-"""Print the verdicts on claims: a table of them all, or one in detail."""
+"""Print the verdicts on claims: the answer, a line for each claim, or each in detail."""
 
 from collections.abc import Sequence
 
 from rich.text import Text
 
+from bnrepro.claims.answer import answer
 from bnrepro.claims.verdicts import HOLM_NOTE, Judgement, Reading
 from bnrepro.runs.evidence import DetailNote
-from bnrepro.terminal.results import print_table
-from bnrepro.text import printable
+from bnrepro.terminal.results import print_paragraph, print_table
+from bnrepro.text import counted, printable
 
 _COLOURS = {"holds": "bold blue", "does-not-hold": "bold red", "inconclusive": "yellow", "not-run": "dim"}
 
 
+def print_answer(judgements: Sequence[Judgement]) -> None:
+    """Print the answer that the judgements of all claims give."""
+    for paragraph in answer(judgements):
+        print_paragraph(paragraph.text, opening=paragraph.opening)
+        print()
+
+
+def print_overview(judgements: Sequence[Judgement]) -> None:
+    """Print the answer, and a line for each claim that has runs."""
+    print_answer(judgements)
+    judged = [judgement for judgement in judgements if judgement.reading.verdict != "not-run"]
+    if judged:
+        print_summary(judged)
+    missing = len(judgements) - len(judged)
+    if missing:
+        print_paragraph(
+            f"There are no runs for {counted(missing, 'claim')}. Add --all for the commands that make them."
+        )
+
+
 def print_summary(judgements: Sequence[Judgement]) -> None:
-    """Print a table with a row for each claim and for its chief controls, and notes under it."""
-    data_sets = list(dict.fromkeys(judgement.reading.data for judgement in judgements if judgement.reading.data))
+    """Print a table with a row for each claim, and notes under it."""
+    setups: list[str] = []
     rows = []
-    notes = [f"[{number}] {name}" for number, name in enumerate(data_sets, start=1)]
+    claims_notes = []
     for judgement in judgements:
-        rows += _rows_of_claim(judgement, data_sets)
-        notes += _notes_on_claim(judgement)
+        reading = judgement.reading
+        setup = "; ".join(part for part in (reading.data, reading.settings) if part)
+        if setup and setup not in setups:
+            setups.append(setup)
+        footnote = f"[{setups.index(setup) + 1}]" if setup else ""
+        rows.append(_row(judgement, footnote))
+        shown = [note for note in reading.notes if not isinstance(note, DetailNote)]  # --claim shows the others
+        if shown:
+            claims_notes.append(f"{judgement.claim.id}: {' '.join(shown)}")
+
+    notes = [f"[{number}] {setup}" for number, setup in enumerate(setups, start=1)]
+    notes += claims_notes
     notes += _notes_on_missing_runs(judgements)
     notes += _notes_on_notation(judgements)
-    notes.append("For a claim's measure and its controls, add --claim ID to `bnrepro verify`.")
-    print_table(["Claim", "Verdict", "Measured [95%]", "Needs", "On"], rows, note="\n".join(notes), whole=(0, 2))
+    notes.append("For a claim's interval and controls, add --claim ID to `bnrepro verify`.")
+    print_table(["Claim", "Verdict", "Measured", "Needs", "On"], rows, note="\n".join(notes), whole=(0, 2))
 
 
-def _rows_of_claim(judgement: Judgement, data_sets: list[str]) -> list[list[str | Text]]:
-    """Return the claim's row, then one for each measured control that has a short name."""
+def _row(judgement: Judgement, footnote: str) -> list[str | Text]:
     reading = judgement.reading
     name = judgement.claim.id
     if not judgement.claim.is_papers_result:
-        name += " *"
-    basis = reading.count
-    if reading.data:
-        basis += f" [{data_sets.index(reading.data) + 1}]"
-
-    rows = [_row(name, judgement.summary, reading, f"{basis} {reading.settings}".strip())]
-    for control in judgement.controls:
-        if control.test.short_name and control.sample:
-            rows.append(_row(f"  {control.test.short_name}", control.marked_verdict, control, ""))
-    return rows
-
-
-def _row(name: str, verdict: str, reading: Reading, basis: str) -> list[str | Text]:
-    colour = _COLOURS.get(reading.verdict or "", "")
-    return [name, Text(verdict, colour), reading.measured_without_unit, reading.needed, basis]
-
-
-def _notes_on_claim(judgement: Judgement) -> list[str]:
-    """Return the claim's own notes, and one for each failing control that has no row in the table."""
-    name = judgement.claim.id
-    lines = []
-    notes = [note for note in judgement.reading.notes if not isinstance(note, DetailNote)]  # --claim shows those
-    if notes:
-        lines.append(f"{name}: {' '.join(notes)}")
-    for control in judgement.caveats:
-        if not control.test.short_name:
-            lines.append(f"{name}: A control does not hold. {control.test.measure}: {control.measured}.")
-    return lines
+        name += "*"
+    verdict = reading.marked_verdict
+    if judgement.caveats:
+        verdict += " (C)"
+    return [name, Text(verdict, _COLOURS[str(reading.verdict)]), reading.estimate_with_unit, reading.needed, footnote]
 
 
 def _notes_on_missing_runs(judgements: Sequence[Judgement]) -> list[str]:
@@ -66,37 +73,34 @@ def _notes_on_missing_runs(judgements: Sequence[Judgement]) -> list[str]:
     claims_by_command: dict[str, list[str]] = {}
     for judgement in judgements:
         if judgement.reading.verdict == "not-run":
-            command = " && ".join(judgement.reading.commands)
+            command = "\n  ".join(judgement.reading.commands)
             claims_by_command.setdefault(command, []).append(judgement.claim.id)
     return [f"To get the runs for {', '.join(ids)}:\n  {command}" for command, ids in claims_by_command.items()]
 
 
 def _notes_on_notation(judgements: Sequence[Judgement]) -> list[str]:
     """Explain the signs and marks that the table uses."""
-    readings = []
-    for judgement in judgements:
-        readings += [judgement.reading, *judgement.controls]
-
     notes = []
-    if any(judgement.reading.sample and judgement.claim.test.scale == "points" for judgement in judgements):
-        notes.append("A value with a sign is in points of accuracy.")
-    if any(reading.fails_holm for reading in readings):
+    if any(judgement.reading.fails_holm for judgement in judgements):
         notes.append(HOLM_NOTE)
+    if any(judgement.caveats for judgement in judgements):
+        notes.append("(C) A control contradicts this verdict.")
     if not all(judgement.claim.is_papers_result for judgement in judgements):
         notes.append("* Not a result of the paper.")
     return notes
 
 
-def print_in_detail(judgement: Judgement) -> None:
-    """Print what a claim says, its measure and every control."""
-    claim = judgement.claim
-    print(f"{claim.id} ({claim.section}): {claim.says}")
-    if claim.paper:
-        print(f"The paper's, on ImageNet: {claim.paper}")
-    _print_reading("Measure", judgement.reading)
-    for control in judgement.controls:
-        _print_reading("Control", control)
-    print()
+def print_in_detail(judgements: Sequence[Judgement]) -> None:
+    """Print what each claim says, its measure and every control."""
+    for judgement in judgements:
+        claim = judgement.claim
+        print_paragraph(claim.says, opening=f"{claim.id} ({claim.section}):")
+        if claim.paper:
+            print_paragraph(f"The paper's, on ImageNet: {claim.paper}")
+        _print_reading("Measure", judgement.reading)
+        for control in judgement.controls:
+            _print_reading("Control", control)
+        print()
 
 
 def _print_reading(role: str, reading: Reading) -> None:
@@ -110,10 +114,12 @@ def _print_reading(role: str, reading: Reading) -> None:
     lines += reading.notes
     if reading.fails_holm:
         lines.append("It would not survive Holm's correction.")
-    if reading.verdict == "not-run":
-        lines.append(" && ".join(reading.commands))
 
-    print(f"\n  {role}: {reading.test.measure}")
+    print()
+    print_paragraph(f"{role}: {reading.test.measure}", indent=2)
     for line in lines:
         if line:
-            print(f"    {printable(line)}")
+            print_paragraph(line, indent=4)
+    if reading.verdict == "not-run":
+        for command in reading.commands:  # never wrapped, so that it can be copied
+            print(f"    {printable(command)}")

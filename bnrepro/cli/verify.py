@@ -23,6 +23,7 @@ def verify(
         list[str] | None, typer.Option(metavar="ID", help="Only this claim, in detail. Repeatable.")
     ] = None,
     require: Annotated[list[str] | None, typer.Option(metavar="ID", help="Exit 1 unless it holds. Repeatable.")] = None,
+    show_all: Annotated[bool, typer.Option("--all", help="Every control, and the claims that were not run.")] = False,
     where: Where = None,
     reference: Reference = False,
     quiet: Quiet = False,
@@ -30,27 +31,29 @@ def verify(
 ) -> None:
     """Answer whether the paper was right, with a verdict on each claim."""
     from bnrepro.api.reading import UnmetRequirement
+    from bnrepro.cli.verdicts import print_answer, print_in_detail, print_overview, print_summary
+
+    def show(judgements: Sequence["Judgement"]) -> None:
+        if as_json:
+            print_json([judgement.as_json() for judgement in judgements])
+        elif claim:
+            print_in_detail(judgements)
+        elif require:
+            required = [judgement for judgement in judgements if judgement.claim.id in require]
+            print_some = print_in_detail if show_all else print_summary
+            print_some(required)
+        elif show_all:
+            print_answer(judgements)
+            print_in_detail(judgements)
+        else:
+            print_overview(judgements)
 
     try:
         verdicts = bnrepro.verify(folders, claims=claim or [], require=require or [], where=where, reference=reference)
     except UnmetRequirement as unmet:
-        _print_judgements(unmet.judgements, in_detail=bool(claim), as_json=as_json)
+        show(unmet.judgements)
         raise
-    _print_judgements(verdicts.judgements, in_detail=bool(claim), as_json=as_json)
-
-
-def _print_judgements(judgements: Sequence["Judgement"], in_detail: bool, as_json: bool) -> None:
-    from bnrepro.claims.answer import Answer
-    from bnrepro.cli.verdicts import print_in_detail, print_summary
-
-    if as_json:
-        print_json([judgement.as_json() for judgement in judgements])
-    elif in_detail:
-        for judgement in judgements:
-            print_in_detail(judgement)
-    else:
-        print(printable(Answer(judgements).text()), end="\n\n")
-        print_summary(judgements)
+    show(verdicts.judgements)
 
 
 def report(

@@ -65,7 +65,7 @@ def _caption(comparison: Comparison, data: str) -> str:
     ]
     if len(comparison.members) > 1:
         sentences.append(f"A row of one model is the mean of the {len(comparison.members)} networks.")
-    sentences.append("The paper's columns are on ImageNet.")
+    sentences.append("The paper's columns are on ImageNet, so its top-5 error is among 1,000 classes.")
     return " ".join(sentences)
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import textwrap
 from collections.abc import Sequence
 from typing import Literal
 
@@ -14,8 +15,8 @@ from rich.text import Text
 
 from bnrepro.text import printable
 
-_MOST_WRAPPED_ROWS = 200
-_PIPE_WIDTH = 1000  # so that a table's row stays one line
+_MOST_WRAPPED_ROWS = 500
+_WIDEST_PARAGRAPH = 100
 _GAP = "  "  # between two columns
 
 Rows = Sequence[Sequence[str | Text]]
@@ -29,23 +30,43 @@ def print_json(content: object) -> None:
 def print_table(
     titles: Sequence[str], rows: Rows, right: Sequence[int] = (), note: str = "", whole: Sequence[int] = ()
 ) -> None:
-    """Print a table. On a terminal its cells wrap between words, if that makes it fit.
+    """Print a table. Its cells wrap between words, if that makes it fit.
 
     Args:
         titles: The columns' titles.
         rows: The cells, row by row.
         right: The places of the columns that are aligned to the right.
-        note: Text to go under the table.
+        note: Text to go under the table. An indented line is a command, and is never wrapped.
         whole: The places of the columns that are never wrapped.
     """
     console = _console()
-    may_wrap = console.is_terminal and len(rows) <= _MOST_WRAPPED_ROWS
+    may_wrap = len(rows) <= _MOST_WRAPPED_ROWS
     if may_wrap and _table_width(_narrowest_widths(titles, rows, whole)) <= console.width:
         console.print(_wrapped_table(titles, rows, right, whole, console.width))
     else:
         print(_plain_table(titles, rows, right))
     if note:
-        console.print(f"\n{printable(note)}", style="dim", soft_wrap=True)  # so that a command can be copied
+        console.print(f"\n{_wrapped(note, console)}", style="dim", soft_wrap=True)
+
+
+def print_paragraph(text: str, opening: str = "", indent: int = 0) -> None:
+    """Print text that is wrapped between words. The words of its `opening` are bold."""
+    console = _console()
+    paragraph = Text(_wrapped(f"{opening} {text}".strip(), console, indent))
+    paragraph.stylize("bold", indent, indent + len(opening))
+    console.print(paragraph, soft_wrap=True)
+
+
+def _wrapped(text: str, console: Console, indent: int = 0) -> str:
+    """Wrap each line to the console's width. An indented line stays whole, so that a command can be copied."""
+    margin = " " * indent
+    wrapper = textwrap.TextWrapper(
+        min(console.width, _WIDEST_PARAGRAPH), margin, margin, break_long_words=False, break_on_hyphens=False
+    )
+    lines = []
+    for line in printable(text).split("\n"):
+        lines.append(margin + line if line.startswith(" ") else wrapper.fill(line))
+    return "\n".join(lines)
 
 
 def table_fits(titles: Sequence[str], rows: Rows) -> bool:
@@ -59,10 +80,7 @@ class _ResultConsole(Console):
 
 
 def _console() -> Console:
-    console = _ResultConsole(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = _PIPE_WIDTH
-    return console
+    return _ResultConsole(markup=False, emoji=False, highlight=False)
 
 
 def _wrapped_table(titles: Sequence[str], rows: Rows, right: Sequence[int], whole: Sequence[int], room: int) -> Table:

@@ -111,7 +111,7 @@ def test_activations_that_lack_a_step_are_refused(idx):
 
 def test_each_row_names_what_is_not_default():
     pairs(lr=30)
-    assert re.search(r"mnist-higher +holds.*lr=30", invoke("verify"))
+    assert re.search(r"(?s)mnist-higher +holds[^[]*(\[\d\]).*\n\1 [^[]*lr=30", invoke("verify"))
     assert "lr=30" in Path(invoke("report").strip()).read_text()
 
 

@@ -128,8 +128,8 @@ def test_the_gain_lost_to_noise_worked_out_on_paper():
     cases = [
         ({}, 800, 4),
         ({"bn": True}, 100, 1),
-        ({"bn": True, "noise": 0.5}, 200, 2),
-        ({"bn": True, "noise": 1}, 800, 8),
+        ({"bn": True, "noise": 0.5, "noise_every": 1000}, 200, 2),
+        ({"bn": True, "noise": 1, "noise_every": 1000}, 800, 8),
     ]
     for seed in range(3):
         for number, (values, arrives, drift) in enumerate(cases):

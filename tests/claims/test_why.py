@@ -8,7 +8,7 @@ import torch
 from scipy.special import expit
 from torch import nn
 
-from bnrepro.claims.answer import Answer
+from bnrepro.claims.answer import answer
 from bnrepro.claims.catalogue import verify
 from bnrepro.claims.why import experiments as why
 from bnrepro.data.digits.loading import load_digits
@@ -63,28 +63,48 @@ def test_a_miss_never_reads_as_a_lead():
     assert judgement.reading.estimate == pytest.approx(5 / 9, rel=0.05) and judgement.reading.verdict != "holds"
 
 
-@pytest.mark.parametrize(("lead", "finding"), [(0.05, "MNIST: yes, +5.10 [1]"), (-0.05, "MNIST: no, -4.90 [1]")])
-def test_the_answer_takes_its_words_its_figures_and_its_settings_from_the_logs(lead, finding):
-    write_pair(lambda step: 0.8 if step else 0.1, lambda step: 0.8 + lead if step else 0.1, preset="plain")
-    answer = Answer(verify(find()))
-    assert answer.rows[1][2] == [finding] and "[1] MNIST, plain preset" in answer.note
-    assert answer.rows[-1][2] == ["Not run"]
+def the_answer():
+    return dict(answer(verify(find())))
 
 
 @pytest.mark.parametrize(
-    ("arrives", "seeds", "finding"),
+    ("lead", "opening", "text"),
     [
-        (500, 3, "yes, 4x"),
-        (4000, 3, "no, 0.5x"),
-        (2000, 3, "no, 1x"),
-        (9000, 3, "no, 1x"),
-        (500, 1, "1 seed, 4x"),
+        (0.05, "BN can end more accurate.", "On MNIST (preset=plain steps=1000), it gains 5.10 points."),
+        (-0.05, "BN does not end more accurate.", "On MNIST (preset=plain steps=1000), it loses 4.90 points."),
     ],
 )
-def test_the_answer_gives_bn_x5_the_speed_up_of_figure_3(arrives, seeds, finding):
+def test_the_answer_takes_its_words_its_figures_and_its_settings_from_the_logs(lead, opening, text):
+    write_pair(lambda step: 0.8 if step else 0.1, lambda step: 0.8 + lead if step else 0.1, preset="plain")
+    assert the_answer()[opening] == text
+
+
+def test_without_runs_the_answer_claims_nothing():
+    assert set(the_answer().values()) == {"There are no runs to tell.", "There are no runs for this."}
+    assert all(opening.endswith("?") for opening in the_answer())
+
+
+def test_against_a_baseline_that_only_guesses_the_answer_claims_nothing():
+    write_pair(lambda step: 0.1, lambda step: 0.75 if step else 0.1)
+    assert all(opening.endswith("?") for opening in the_answer())
+    assert the_answer()["Does BN end more accurate?"].startswith("The runs cannot tell")
+    assert "confirm 0, go against 0" in the_answer()["Was the paper right?"]
+
+
+@pytest.mark.parametrize(
+    ("arrives", "seeds", "opening", "words"),
+    [
+        (500, 3, "BN needs fewer steps.", "leads by 4 times. That falls short"),
+        (4000, 3, "BN does not need fewer steps.", "has no lead"),
+        (2000, 3, "BN does not need fewer steps.", "has no lead"),
+        (9000, 3, "BN does not need fewer steps.", "has no lead"),
+        (500, 1, "Does BN need fewer steps?", "cannot tell"),
+    ],
+)
+def test_the_answer_gives_bn_x5_the_speed_up_of_figure_3(arrives, seeds, opening, words):
     for seed in range(seeds):
         for variant, step, level in (("inception", 2000, 0.8), ("bn-x5", arrives, 0.73)):
             curve = {at: level if at >= step else 0.5 if at else 0.1 for at in range(0, 5001, 500)}
             settings = InceptionSettings(variant=variant, eval_every=500, seed=seed, steps=5000)
             write_run(Path(f"results/runs/{variant}{seed}"), settings, curve, data="imagenette2")
-    assert Answer(verify(find())).rows[0][2] == [f"BN-x5: {finding} [1]"]
+    assert words in the_answer()[opening]

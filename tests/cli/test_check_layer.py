@@ -23,7 +23,7 @@ def documented_layer(own_module):
 
 def test_the_documented_layer_passes_on_both_shapes_and_trains_inception(documented_layer, photos):
     found = json.loads(invoke("check-layer", f"{documented_layer}(eps=1e-3)", "--no-train", "--json"))
-    assert found["passed"] and [check["outcome"] for check in found["checks"]] == ["passed"] * 5
+    assert found["passed"] and [check["outcome"] for check in found["checks"]] == ["passed"] * 7
     assert "only" not in found["checks"][0]["detail"] and not Path("results").exists()
     flags = ["--norm", documented_layer, "--steps", 1, "--data", photos, *TINY_FLAGS]
     assert "finished" in invoke("imagenet-variant", "bn-x5", *flags)

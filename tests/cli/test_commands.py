@@ -104,9 +104,7 @@ def test_an_unmet_requirement_still_prints_the_verdicts():
 
 def test_the_summary_row_shows_a_control_that_fails():
     printed = invoke("verify", REFERENCE / "runs" / "bias-growth")
-    assert re.search("bias-growth +holds, but a control fails", printed)
-    (control,) = [test for test in CLAIMS["bias-growth"].controls if test.id == "weights-blow-up"]
-    assert f"bias-growth: A control does not hold. {control.measure}" in printed
+    assert re.search(r"bias-growth +holds \(C\)", printed) and "(C) A control contradicts" in printed
     assert "but a control fails" in Path(invoke("report", REFERENCE / "runs" / "bias-growth").strip()).read_text()
 
 
@@ -138,7 +136,35 @@ def test_runs_names_an_unreadable_folder_spells_out_escape_codes_and_tells_equal
 def test_figure_3_fits_a_narrow_terminal_without_breaking_a_number():
     printed = bnrepro("plot", "fig3", REFERENCE, FORCE_COLOR="1", TERM="xterm", COLUMNS="80").stdout
     assert printed.count("BN-x5-Sigmoid") == 2 and "31,000,000" in printed
+
+
+def test_with_room_figure_3_is_one_table(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     assert invoke("plot", "fig3", REFERENCE).count("BN-x5-Sigmoid") == 1
+
+
+@pytest.mark.parametrize("command", ["verify", "verify --all", "runs", "plot fig3", "plot fig4", "plot race"])
+def test_in_a_pipe_no_line_is_over_80_columns(command):
+    printed = invoke(*command.split(), "--reference")
+    assert len(printed) > 500 and max(map(len, printed.splitlines())) <= 80
+
+
+def test_verify_speaks_of_missing_runs_only_when_asked():
+    figure_1 = REFERENCE / "runs" / "fig1"
+    assert "x5-faster" not in invoke("verify", figure_1)
+    assert "bnrepro sweep inception" in invoke("verify", figure_1, "--all")
+    required = invoke("verify", figure_1, "--require", "mnist-faster")
+    assert "mnist-faster" in required and "mnist-higher" not in required and "Was the paper" not in required
+
+
+def test_many_runs_get_a_line_for_each_group_of_seeds():
+    for seed in range(21):
+        write_run(Path(f"runs/a{seed}"), MnistSettings(seed=seed, steps=10, eval_every=10), {0: 0.1, 10: seed / 100})
+        write_run(Path(f"runs/b{seed}"), MnistSettings(bn=True, seed=seed, steps=10, eval_every=10), {0: 0.1, 10: 0.9})
+    printed = invoke("runs", "runs")
+    assert re.search(r"With BN .* 21 finished +90\.00%", printed) and "a20" not in printed
+    assert len(json.loads(invoke("runs", "runs", "--json"))) == 42
+    assert "a20" in invoke("runs", "runs", "--where", "bn=false")
 
 
 @pytest.mark.parametrize("length", [50, 90])
@@ -164,7 +190,7 @@ def test_the_fig3_suite_prints_its_table(monkeypatch):
         shutil.copytree(run, Path("results/runs/fig3", run.name))
     monkeypatch.setattr(Suite, "_make", lambda *_: {})
     printed = invoke("reproduce", "--suite", "fig3")
-    assert "Steps to 72.2%" in printed and re.search(r"BN-x5 +1 +[\d,]+ +\d\.\dx", printed)
+    assert "72.2%" in printed and re.search(r"BN-x5 +1 +[\d,]+ +\d\.\dx", printed)
 
 
 def test_what_a_suite_lacks_is_listed_with_its_data(photos):

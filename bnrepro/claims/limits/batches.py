@@ -91,7 +91,7 @@ def _avoids_drop_control(norm: str) -> Test:
         id=f"{norm}-alone",
         scale="percent",
         effect=0.5,
-        short_name=title,
+        is_alternative=True,
     )
 
 

@@ -124,7 +124,7 @@ CLAIMS: list[Claim] = [
                 id="shifted",
                 scale="points",
                 effect=0,
-                short_name="loses if shifted",
+                is_alternative=True,
             ),
             Test(
                 "The same when they come last",

@@ -99,8 +99,8 @@ CLAIMS: list[Claim] = [
     Claim(
         id="bias-growth",
         section="2",
-        says="Centre outside the gradient step, and the bias grows without bound while the loss stands still; "
-        "scale there too, and the model blows up.",
+        says="Centre outside the gradient step, and the bias grows at a steady pace, without bound. "
+        "The paper also expects a blow-up if the scaling is outside too, which a control tests.",
         test=Test(
             "The largest relative error of the bias's final norm, against twice its norm at halfway",
             _error_of_steady_growth,

@@ -150,7 +150,7 @@ CLAIMS: list[Claim] = [
                 scale="points",
                 effect=0,
                 needs=[SATURATION],
-                short_name="large weights",
+                is_alternative=True,
             )
         ],
         figures=[gradients_figure],

@@ -102,7 +102,6 @@ CLAIMS: list[Claim] = [
                 id="near-one",
                 scale="percent",
                 effect=None,
-                short_name="from 0.5 to 2",
             )
         ],
         figures=[jacobian_figure],

@@ -107,7 +107,7 @@ CLAIMS: list[Claim] = [
     Claim(
         id="regulariser",
         section="3.4",
-        says="BN regularises, so that a network learns more from few images.",
+        says="BN regularises, the paper says. If so, it should test higher after training on few images.",
         test=Test(
             f"Test accuracy from {FEW_IMAGES:,} training images, with BN and population statistics minus without BN",
             _gain_on_few_images,
@@ -131,7 +131,7 @@ CLAIMS: list[Claim] = [
                 scale="points",
                 effect=0,
                 needs=[FEW_IMAGES_SMALLER],
-                short_name="smaller weights",
+                is_alternative=True,
             ),
             Test(
                 "From all the images, at equal training loss",
@@ -140,7 +140,7 @@ CLAIMS: list[Claim] = [
                 scale="points",
                 effect=0,
                 needs=[FIG1_PLAIN],
-                short_name="at equal loss",
+                is_alternative=True,
             ),
             Test(
                 "The noise alone: Ghost BN, on slices of 15, minus BN",
@@ -149,7 +149,7 @@ CLAIMS: list[Claim] = [
                 scale="points",
                 effect=0,
                 needs=[GHOST],
-                short_name="noise alone",
+                is_alternative=True,
             ),
         ],
         figures=[dropout_figure],
@@ -172,7 +172,7 @@ CLAIMS: list[Claim] = [
                 id="removable",
                 scale="points",
                 effect=-REMOVABLE,
-                short_name="can be removed",
+                is_alternative=True,
             )
         ],
         figures=[dropout_figure],

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from bnrepro.claims.measures import HELD_OUT, at_best_rates, drift_ratio, gain
+from bnrepro.claims.measures import HELD_OUT, at_best_rates, drift_ratio, gain, require_learning
 from bnrepro.claims.method.rates import INITIALISATION, LEARNING_RATE, RATES
 from bnrepro.claims.mnist.activations import activations_figure, drift_figure, histogram_figure
 from bnrepro.claims.mnist.fit import fit_figure
@@ -13,7 +12,7 @@ from bnrepro.claims.verdicts import Claim, Scale, Test
 from bnrepro.figures.figure1 import fig1_figure
 from bnrepro.models.mnist.settings import PRESETS
 from bnrepro.runs.curves import final_accuracy
-from bnrepro.runs.drift import LATE
+from bnrepro.runs.drift import EARLY, LATE
 from bnrepro.runs.evidence import Evidence, Sample
 from bnrepro.runs.groups import Group
 from bnrepro.runs.speed_up import speed_up
@@ -53,12 +52,23 @@ def _speed_up(pair: Sequence[Group]) -> Sample:
     return speed_up(without_bn, with_bn).as_sample()
 
 
+def _accuracy_gain(pair: Sequence[Group]) -> Sample:
+    require_learning(pair)
+    return gain(pair, final_accuracy)
+
+
+def _drift_ratio(pair: Sequence[Group], kind: str = "relative", start: float = EARLY) -> Sample:
+    sample = drift_ratio(pair, kind, start)
+    require_learning(pair)
+    return sample
+
+
 def _absolute_drift_ratio(evidence: Evidence) -> Sample:
-    return drift_ratio(_default_pair(evidence), kind="drift")
+    return _drift_ratio(_default_pair(evidence), kind="drift")
 
 
 def _late_drift_ratio(evidence: Evidence) -> Sample:
-    return drift_ratio(_default_pair(evidence), start=LATE)
+    return _drift_ratio(_default_pair(evidence), start=LATE)
 
 
 @dataclass(frozen=True)
@@ -120,11 +130,9 @@ class PairMeasure:
 
 
 _FASTER = PairMeasure("Steps to the target without BN / with BN", _speed_up, scale="ratio", effect=1)
-_HIGHER = PairMeasure(
-    "Final accuracy with BN minus without", partial(gain, accuracy=final_accuracy), scale="points", effect=0
-)
+_HIGHER = PairMeasure("Final accuracy with BN minus without", _accuracy_gain, scale="points", effect=0)
 _STABLE = PairMeasure(
-    "Relative drift without BN / with BN, from 1% of training on", drift_ratio, scale="ratio", effect=1
+    "Relative drift without BN / with BN, from 1% of training on", _drift_ratio, scale="ratio", effect=1
 )
 
 CLAIMS: list[Claim] = [
@@ -166,7 +174,7 @@ CLAIMS: list[Claim] = [
                 scale="ratio",
                 effect=1,
                 needs=[FIG1],
-                short_name="from 10% on",
+                is_alternative=True,
             ),
         ],
         figures=[drift_figure, activations_figure, histogram_figure],

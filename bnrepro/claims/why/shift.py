@@ -112,18 +112,20 @@ def _controls_at(noise: float, name: str) -> list[Test]:
     """Return the controls at one level of noise: that it brings the drift back, and that the gain goes."""
     return [
         Test(
-            f"Noise of {noise}: relative drift / without BN",
+            f"Jitter of {noise}: relative drift / without BN",
             partial(_drift_put_back, noise),
             id=f"{name}-drift",
             scale="ratio",
             effect=1,
+            needs=_WITH_NOISE,
         ),
         Test(
-            f"Noise of {noise}: the share of the gain that is lost",
+            f"Jitter of {noise}: the share of the gain that is lost",
             partial(_gain_lost, noise),
             id=f"{name}-gain-lost",
             scale="percent",
             effect=0.5,
+            needs=_WITH_NOISE,
         ),
     ]
 
@@ -171,7 +173,7 @@ def noise_figure(found: Found, options: PlotOptions) -> Drawn:
         options,
         describe_mnist(groups, ["noise"]),
         style.describe_seeds(groups),
-        "A mark is one seed. If less drift were the cause of BN's speed, the circles would rise to meet the squares.",
+        "A mark is one seed. If less drift made BN fast, a circle would be as high as a square of equal drift.",
     )
 
 
@@ -181,30 +183,31 @@ CLAIMS: list[Claim] = [
         section="title, 2",
         says="BN is fast because it lessens the shift: put the shift back, as noise after BN, and the gain goes.",
         test=Test(
-            "The share of BN's gain in log steps that is lost, once noise has brought back the drift without BN",
-            _gain_lost_at_equal_drift,
+            "The share of BN's gain in log steps that is lost, once slow noise has brought back the drift without BN",
+            partial(_gain_lost_at_equal_drift, every=SLOW),
             scale="percent",
             effect=0.5,
-            needs=_WITH_NOISE,
+            needs=[FIG1_PLAIN, SLOW_NOISE],
         ),
         controls=[
             Test(
-                "The same with noise that drifts slowly, from one draw to the next over 1,000 steps",
-                partial(_gain_lost_at_equal_drift, every=SLOW),
-                id="slow-noise",
+                "The same with jitter, which is drawn anew every step, and is off when accuracy is measured",
+                _gain_lost_at_equal_drift,
+                id="jitter",
                 scale="percent",
                 effect=0.5,
-                needs=[FIG1_PLAIN, SLOW_NOISE],
-                short_name="slow noise",
+                needs=_WITH_NOISE,
+                is_alternative=True,
             ),
             *_controls_at(0.5, name="half-noise"),
             *_controls_at(1, name="full-noise"),
             Test(
-                "Noise of 0.5: final accuracy minus without BN",
+                "Jitter of 0.5: final accuracy minus without BN",
                 partial(_accuracy_gain_with_noise, 0.5),
                 id="accuracy",
                 scale="points",
                 effect=None,
+                needs=_WITH_NOISE,
             ),
             Test(
                 "Santurkar et al. (2018): how far a layer's gradient moves when the layers below are updated, "

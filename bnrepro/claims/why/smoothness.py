@@ -92,7 +92,7 @@ CLAIMS: list[Claim] = [
                 id="equal-loss",
                 scale="ratio",
                 effect=1,
-                short_name="at equal loss",
+                is_alternative=True,
             )
         ],
         figures=[smoothness_figure],
