@@ -210,6 +210,10 @@ class Settings(Checked):
         """Return a copy with these changes, checked anew."""
         return self.parse(self.model_dump() | changes)
 
+    def facts(self) -> dict[str, Any]:
+        """Return the values that tell this run's training from another's."""
+        return self.model_dump()
+
     def listed(self) -> dict[str, Any]:
         """Return the values as files and tables show them."""
         return self.model_dump()

@@ -18,6 +18,8 @@ from bnrepro.figures.figure1 import fig1_figure
 from bnrepro.figures.figure2 import fig2_figure
 from bnrepro.figures.figure3 import fig3_figure
 from bnrepro.figures.figure4 import fig4_figure
+from bnrepro.figures.own_loop import own_curves, own_table
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.plotting.curves import curves_figure
 from bnrepro.plotting.drawing import Drawing, Drawn, draw_from
@@ -105,17 +107,26 @@ CLAIMS = _claims_by_id()
 FIGURES = _by_name(Drawing)
 SWEEPS = _by_name(Sweep)
 EXPERIMENTS = _by_name(Experiment)
+# A figure's usual runs, by their command, and what is drawn of tracked runs where there are none of those.
+_FOR_TRACKED_RUNS = {
+    "fig1": (MnistSettings.command, tracked_figure),
+    "activations": (MnistSettings.command, tracked_figure),
+    "fig2": (InceptionSettings.command, own_curves),
+    "fig3": (InceptionSettings.command, own_table),
+}
 
 
 def draw(name: str, found: Found, options: PlotOptions = PlotOptions()) -> Drawn:  # noqa: B008 (it is frozen)
     """Draw the figure of this name from the runs that were found.
 
     Where there are tracked models but no MNIST runs, `fig1` and `activations` show the tracked models' layers.
+    Where there are no Inception runs, `fig2` and `fig3` compare the tracked models.
     """
     drawing = look_up("figure", name, FIGURES)
-    only_tracked = found.runs_of(TrackSettings.command) and not found.runs_of(MnistSettings.command)
-    if name in ("fig1", "activations") and only_tracked and not options.paper:
-        drawing = tracked_figure
+    if name in _FOR_TRACKED_RUNS and found.runs_of(TrackSettings.command) and not options.paper:
+        usual_command, substitute = _FOR_TRACKED_RUNS[name]
+        if not found.runs_of(usual_command):
+            drawing = substitute
     return draw_from(drawing, found, options)
 
 

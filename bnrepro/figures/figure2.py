@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bnrepro import paper
-from bnrepro.figures.steps_table import Target, choose_target, rows_for
+from bnrepro.figures.steps_table import Target, VariantRow, choose_target, rows_for
 from bnrepro.paper import papers_curve
 from bnrepro.plotting import style
 from bnrepro.plotting.choice import variants_to_draw
@@ -50,18 +50,25 @@ def fig2_figure(found: Found, options: PlotOptions) -> Drawn:
 
 
 def _draw_our_curves(axes: style.Panel, groups: Mapping[str, Group], target: Target | None) -> None:
-    for variant, row in rows_for(groups, target).items():
-        line = style.variant_line(variant)
-        style.draw_group(axes, row.group, line, row.group.label)
+    lines = {variant: style.variant_line(variant) for variant in groups}
+    draw_curves(axes, rows_for(groups, target), lines, target)
+    held_out = any(group.facts["holdout"] for group in groups.values())
+    axes.set(ylabel=_HELD_OUT_ACCURACY if held_out else _ACCURACY, ylim=(0, None))
+    style.steps_axis(axes, _STEPS)
+
+
+def draw_curves(
+    axes: style.Panel, rows: Mapping[str, VariantRow], lines: Mapping[str, dict[str, Any]], target: Target | None
+) -> None:
+    """Draw each row's accuracy in the line that has its key, with the target and a diamond where it is reached."""
+    for key, row in rows.items():
+        style.draw_group(axes, row.group, lines[key], row.group.label)
         if target and row.steps is not None and row.lowered_target is None:
-            diamond: dict[str, Any] = {"color": line["color"], "markeredgecolor": "white", "markersize": 8}
+            diamond: dict[str, Any] = {"color": lines[key]["color"], "markeredgecolor": "white", "markersize": 8}
             axes.plot(row.steps, target.accuracy, "D", zorder=5, **diamond)
     if target:
         label = f"Target, {target.accuracy:.1%}"
         axes.axhline(target.accuracy, color=style.GREY, linewidth=0.8, zorder=1, label=label)
-    held_out = any(group.facts["holdout"] for group in groups.values())
-    axes.set(ylabel=_HELD_OUT_ACCURACY if held_out else _ACCURACY, ylim=(0, None))
-    style.steps_axis(axes, _STEPS)
 
 
 def _draw_papers_curves(axes: style.Panel, alone: bool) -> None:

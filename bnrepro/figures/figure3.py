@@ -13,7 +13,7 @@ from bnrepro.runs.curves import best_accuracy, smoothed, steps_to_target
 from bnrepro.runs.descriptions import describe_data
 from bnrepro.runs.discovery import Found
 
-_MODEL_COLUMN = Column("model", "Model")
+MODEL_COLUMN = Column("model", "Model")
 _PAPERS_COLUMNS = [
     Column("paper_steps_to_target", f"Paper: steps\nto {paper.TARGET_ACCURACY:.1%}", "{:,.0f}"),
     Column("paper_speed_up", "Paper:\nspeed-up", "{:.1f}x"),
@@ -34,8 +34,8 @@ def fig3_figure(found: Found, options: PlotOptions) -> Table:
     rows = rows_for(chosen, target)
     data = describe_data(chosen.values())
 
-    columns = [_MODEL_COLUMN, *_our_columns(target), *_PAPERS_COLUMNS]
-    cells = [_our_cells(row, target) + _papers_cells(variant) for variant, row in rows.items()]
+    columns = [MODEL_COLUMN, *our_columns(target), *_PAPERS_COLUMNS]
+    cells = [our_cells(row, target) + _papers_cells(variant) for variant, row in rows.items()]
     notes = [row.note for row in rows.values() if row.note]
     sentences = [
         f"Ours: {data}.",
@@ -51,10 +51,11 @@ def fig3_figure(found: Found, options: PlotOptions) -> Table:
 def _published_table() -> Table:
     cells = [[paper.VARIANT_TITLES[variant], *_papers_cells(variant)] for variant in paper.FIGURE_3]
     caption = "The paper's published values, on ImageNet. Nothing here was measured by bnrepro."
-    return Table("Figure 3, as published", [_MODEL_COLUMN, *_PAPERS_COLUMNS], cells, caption)
+    return Table("Figure 3, as published", [MODEL_COLUMN, *_PAPERS_COLUMNS], cells, caption)
 
 
-def _our_columns(target: Target | None) -> list[Column]:
+def our_columns(target: Target | None) -> list[Column]:
+    """Return the columns of our own results, after the model's name."""
     steps_title = f"Steps to\n{target.accuracy:.1%}" if target else "Steps to\ntarget"
     return [
         Column("seeds", "Seeds"),
@@ -67,7 +68,7 @@ def _our_columns(target: Target | None) -> list[Column]:
     ]
 
 
-def _our_cells(row: VariantRow, target: Target | None) -> list[str | float | None]:
+def our_cells(row: VariantRow, target: Target | None) -> list[str | float | None]:
     """Return the model's name, and a cell for each of our own columns."""
     steps = _steps_cell(row, target)
     label = row.group.label

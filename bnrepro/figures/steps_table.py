@@ -67,17 +67,17 @@ class VariantRow:
     note: str = ""
 
 
-def rows_for(groups: Mapping[str, Group], target: Target | None) -> dict[str, VariantRow]:
-    """Return a row for each variant, with its speed-up over Inception."""
+def rows_for(groups: Mapping[str, Group], target: Target | None, baseline: str = "inception") -> dict[str, VariantRow]:
+    """Return a row for each group under its key, with its speed-up over the group whose key is `baseline`."""
     if target is None:
-        return {variant: VariantRow(group) for variant, group in groups.items()}
-    baseline = _baseline_row(groups["inception"], target.accuracy) if "inception" in groups else None
+        return {key: VariantRow(group) for key, group in groups.items()}
+    baseline_row = _baseline_row(groups[baseline], target.accuracy) if baseline in groups else None
     rows = {}
-    for variant, group in groups.items():
-        if baseline and group is baseline.group:
-            rows[variant] = baseline
+    for key, group in groups.items():
+        if baseline_row and key == baseline:
+            rows[key] = baseline_row
         else:
-            rows[variant] = _contender_row(group, baseline, target.accuracy)
+            rows[key] = _contender_row(group, baseline_row, target.accuracy)
     return rows
 
 
@@ -87,7 +87,7 @@ def _typical_steps(steps: list[float]) -> float:
 
 
 def _baseline_row(group: Group, target: float) -> VariantRow:
-    """Return Inception's row. A seed that misses the target counts at its last step."""
+    """Return the baseline's row. A seed that misses the target counts at its last step."""
     runs = counted_runs(group)
     crossings = [steps_to_target(run, target) for run in runs]
     misses = sum(crossing.missed for crossing in crossings)

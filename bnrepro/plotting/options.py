@@ -32,6 +32,9 @@ class PlotOptions(UnitChoice):
         le=1,
         description="fig2, fig3, changes, staleness: the accuracy to reach. Default: 0.722 on Imagenette.",
     )
+    baseline: str | None = Field(
+        default=None, description="fig2, fig3 of tracked runs: KEY=VALUE of the baseline. Default: norm=none."
+    )
     paper: bool = Field(default=False, description="fig1 to fig4: the paper's own alone, which needs no runs.")
     overlay: bool = Field(default=False, description="fig1, fig2: the paper's curves too, in grey.")
     panel: Literal["a", "b", "c"] | None = Field(default=None, description="fig1: only this panel, for a slide.")

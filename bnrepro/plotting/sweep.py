@@ -18,8 +18,8 @@ from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.choosing import ask_to_choose, choose, families, plain_preset_first
 from bnrepro.runs.curves import chance
 from bnrepro.runs.descriptions import describe_data
-from bnrepro.runs.discovery import WHERE_KEYS, Found, Need, known_key
-from bnrepro.runs.groups import Group, differing_keys
+from bnrepro.runs.discovery import Found, Need, known_key, known_keys
+from bnrepro.runs.groups import Group, differing_keys, numbers_before_text
 from bnrepro.runs.run import Run
 from bnrepro.settings import dashed, spell, spell_all
 
@@ -85,8 +85,8 @@ def _count_values(groups: Sequence[Group], setting: str) -> int:
 
 def _choose_axes(groups: Sequence[Group], options: PlotOptions) -> tuple[str, str | None]:
     """Return the setting along the x axis, and the one that gets a line for each value, if there is one."""
-    x = _setting_named(options.x)
-    by = _setting_named(options.by)
+    x = _setting_named(options.x, groups)
+    by = _setting_named(options.by, groups)
     if "seed" in (x, by):
         raise BadInput("Seeds make the band, so --x and --by take other settings.")
 
@@ -106,12 +106,13 @@ def _choose_axes(groups: Sequence[Group], options: PlotOptions) -> tuple[str, st
     return x, by
 
 
-def _setting_named(written: str | None) -> str | None:
+def _setting_named(written: str | None, groups: Sequence[Group]) -> str | None:
     """Return the setting that --x or --by means, or None if the flag was not given."""
     if not written:
         return None
-    key = known_key(written, WHERE_KEYS)
-    return "norm" if key == "bn" else key
+    key = known_key(written, known_keys(runs_of(groups)))
+    is_short_for_norm = key == "bn" and not any(key in group.facts for group in groups)
+    return "norm" if is_short_for_norm else key
 
 
 def _varied_settings(groups: Sequence[Group], x: str, by: str | None) -> list[str]:
@@ -155,7 +156,7 @@ class _SettingAxis:
     def __init__(self, setting: str, groups: Sequence[Group]) -> None:
         self.setting = setting
         self.values = list(dict.fromkeys(group.facts[setting] for group in groups))
-        self.is_numeric = not isinstance(self.values[0], bool | str)
+        self.is_numeric = not any(isinstance(value, bool | str) for value in self.values)
         if self.is_numeric:
             self.values.sort()
             self.places = {value: value for value in self.values}
@@ -192,7 +193,7 @@ def _split_into_lines(groups: Sequence[Group], x_axis: _SettingAxis, by: str | N
         groups_by_value[group.facts.get(by)].append(group)
     if by in _NETWORK_KEYS:  # networks keep their usual order
         return list(groups_by_value.values())
-    return [groups_by_value[value] for value in sorted(groups_by_value)]
+    return [groups_by_value[value] for value in sorted(groups_by_value, key=numbers_before_text)]
 
 
 def _line_label(members: Sequence[Group], by: str | None, y_title: str) -> str:
@@ -203,7 +204,7 @@ def _line_label(members: Sequence[Group], by: str | None, y_title: str) -> str:
     value = first.facts.get(by)
     if by in ("norm", "preset"):
         return NORM_TITLES.get(str(value), str(value))
-    if by in first.settings.variant_keys:
+    if by in first.settings.variant_keys and by not in first.changes:
         return first.title
     return spell_all({by: value})
 

@@ -42,7 +42,7 @@ def tracked_figure(found: Found, options: PlotOptions) -> Drawn:
         for run in runs_with_layer:
             colour = style.nth_line(runs.index(run) + 1)["color"]
             median_lines[run] = _draw_unit(axes, run, layer, options.unit, colour)
-        layer_names = dict.fromkeys(run.facts["layers"][layer - 1] for run in runs_with_layer)
+        layer_names = dict.fromkeys(run.settings.listed()["layers"][layer - 1] for run in runs_with_layer)
         axes.set_title(f"{layer}: {', '.join(layer_names)}")
         is_at_bottom = place > len(layers) - columns
         style.steps_axis(axes, "Steps" if is_at_bottom else "")

@@ -10,6 +10,7 @@ from typing import Any
 
 from bnrepro.errors import BadInput
 from bnrepro.models.mnist.settings import PRESETS
+from bnrepro.runs.curves import accuracy_unit
 from bnrepro.runs.descriptions import describe_data
 from bnrepro.runs.discovery import find
 from bnrepro.runs.folder import MANIFEST
@@ -147,7 +148,7 @@ def _mean_accuracy(scores: ScoresBySeed) -> float | None:
 
 def _missing_group(old: Group, unpaired: list[Group]) -> Change:
     """Return the Change of a group that the new folder lacks. Its note says how the nearest new group differs."""
-    change = _unjudged_change(old, _scores(old, _accuracy_unit(old)), {})
+    change = _unjudged_change(old, _scores(old, accuracy_unit(old.runs)), {})
     change.outcome = "missing"
     same_variant = [group for group in unpaired if group.variant == old.variant]
     if same_variant:
@@ -185,7 +186,7 @@ def _preset_with(values: dict[str, Any]) -> str | None:
 
 def _compare_groups(old: Group | None, new: Group, tolerance: float, groups: int) -> Change:
     """Return the Change of a new group, which is one of that many `groups`, against its counterpart if it has one."""
-    unit = _accuracy_unit(old, new)
+    unit = accuracy_unit(_runs_of(old, new))
     old_scores = _scores(old, unit)
     new_scores = _scores(new, unit)
     change = _unjudged_change(new, old_scores, new_scores)
@@ -248,17 +249,6 @@ def judge(change: Change, old: ScoresBySeed, new: ScoresBySeed, tolerance: float
     elif any(worsening.undecided for worsening in by_outcome.values()):
         change.outcome = "undecided"
         change.note = "These seeds cannot tell a change from chance. Use more of them."
-
-
-def _accuracy_unit(*groups: Group | None) -> float:
-    """Return 100 if the groups log their accuracy in percent, and otherwise 1.
-
-    A column has one unit for all its runs, so it is in percent if any row of any of them is over 1.
-    """
-    for run in _runs_of(*groups):
-        if "accuracy" in run.columns and (run.columns["accuracy"] > 1).any():
-            return 100.0
-    return 1.0
 
 
 def _scores(group: Group | None, unit: float) -> ScoresBySeed:

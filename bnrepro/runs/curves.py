@@ -1,7 +1,7 @@
 """Numbers read off an accuracy curve."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import NamedTuple
 
@@ -27,6 +27,17 @@ def smoothed(run: Run) -> pd.Series:
     return pd.Series(accuracy, steps)
 
 
+def accuracy_unit(runs: Iterable[Run]) -> float:
+    """Return 100 if the runs log their accuracy in percent, and otherwise 1.
+
+    A column has one unit for all its runs, so it is in percent if any row of any of them is over 1.
+    """
+    for run in runs:
+        if "accuracy" in run.columns and (run.columns["accuracy"] > 1).any():
+            return 100.0
+    return 1.0
+
+
 def chance(run: Run) -> float:
     """Return the accuracy of a random guess."""
     return 1 / run.record.data.classes
@@ -34,6 +45,8 @@ def chance(run: Run) -> float:
 
 def beats_guessing(accuracy: float, run: Run) -> bool:
     """Return whether the accuracy is over a guess's, by three standard errors and by a point at least."""
+    if not run.record.is_trained_by_us:  # what a guess scores in a user's own task is not known
+        return accuracy > 0
     untrained = run.columns["accuracy"][run.columns["step"] == 0]  # which may guess better than chance
     guess = max([chance(run), *untrained])
     images = max(1, run.record.data.evaluated_images)

@@ -3,7 +3,7 @@
 import logging
 import os
 import shlex
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -114,7 +114,6 @@ def reference_folder() -> Path:
 
 def find(folders: Sequence[Path] = (), where: Sequence[str] = (), reference: bool = False) -> Found:
     """Search the folders, or results/runs. Values given for one key are alternatives; all keys must match."""
-    wanted = _parse_where(where)
     folders = [Path(folder) for folder in folders]
     if reference and folders:
         raise BadInput("--reference takes the place of a folder. Give one or the other.")
@@ -130,6 +129,7 @@ def find(folders: Sequence[Path] = (), where: Sequence[str] = (), reference: boo
         found.sweeps.clear()  # nobody adds to the package's own runs
     else:
         found = _read_folders([DEFAULT_RUNS])
+    wanted = _parse_where(where, known_keys(found.runs))
     found.search = _search_words(folders, where, reference)
     found.runs = [run for run in found.runs if _matches_all(run, wanted)]
     found.absent = [run for run in found.absent if _matches_all(run, wanted)]
@@ -239,14 +239,23 @@ def planned_runs(folder: Path, manifest: Manifest) -> list[Run]:
     return runs
 
 
-def _parse_where(where: Sequence[str]) -> dict[str, list[str]]:
+def known_keys(runs: Iterable[Run]) -> list[str]:
+    """Return the keys that --where takes, with those that users gave to these tracked runs."""
+    keys = list(WHERE_KEYS)
+    for run in runs:
+        if not run.record.is_trained_by_us:
+            keys += run.facts
+    return list(dict.fromkeys(keys))
+
+
+def _parse_where(where: Sequence[str], known: Sequence[str]) -> dict[str, list[str]]:
     """Return the values that the KEY=VALUE conditions give for each key."""
     wanted: dict[str, list[str]] = {}
     for condition in where:
         typed_key, equals, value = condition.partition("=")
         if not equals:
             raise BadInput(f"--where takes KEY=VALUE, such as lr=0.1, not '{condition}'.")
-        key = known_key(typed_key.strip(), WHERE_KEYS)
+        key = known_key(typed_key.strip(), known)
         wanted.setdefault(key, []).append(value.strip())
     return wanted
 
@@ -259,15 +268,15 @@ def known_key(key: str, known: Sequence[str]) -> str:
 
 
 def _matches_all(run: Run, wanted: dict[str, list[str]]) -> bool:
-    return all(_matches(run, key, values) for key, values in wanted.items())
+    return all(has_value(run, key, values) for key, values in wanted.items())
 
 
-def _matches(run: Run, key: str, values: list[str]) -> bool:
+def has_value(run: Run, key: str, values: list[str]) -> bool:
     """Return whether the run has one of these values, as the user typed them, for the key."""
     lower_values = [value.lower() for value in values]
     if key == "preset":
         return any(run.settings.has_preset(value) for value in lower_values)
-    if key == "bn":
+    if key == "bn" and key not in run.facts:
         wanted_norms = [norm for bn, norm in NORM_OF_BN.items() if spell(bn) in lower_values]
         return run.facts.get("norm") in wanted_norms
 
@@ -290,4 +299,6 @@ def _matches(run: Run, key: str, values: list[str]) -> bool:
     try:
         return any(actual == float(value) for value in values)
     except ValueError:
+        if not run.record.is_trained_by_us:  # a user's key may be a number in one run, and a word in another
+            return spell(actual) in values
         raise BadInput(f"--where {dashed(key)} takes a number, not {' or '.join(values)}.") from None

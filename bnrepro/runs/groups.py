@@ -28,6 +28,7 @@ class Group:
 
     runs: list[Run]  # by seed
     copies: Sequence[Run] = ()  # of those, which may hold logs that they lack
+    given_label: str = ""  # in place of the one that its settings give
 
     @property
     def settings(self) -> Settings:
@@ -88,6 +89,8 @@ class Group:
     @property
     def label(self) -> str:
         """Its title, with its changes in brackets."""
+        if self.given_label:
+            return self.given_label
         return f"{self.title} ({spell_all(self.changes)})" if self.changes else self.title
 
 
@@ -116,11 +119,11 @@ def _sort_key(group: Group) -> tuple[Any, ...]:
     # A variant or a norm without a title comes last.
     variant_place = [*VARIANT_TITLES, group.variant].index(group.variant)
     norm_place = [*NORM_TITLES, norm].index(norm)
-    values = [(key, _numbers_before_text(value)) for key, value in identity(group.runs[0])]
+    values = [(key, numbers_before_text(value)) for key, value in identity(group.runs[0])]
     return variant_place, group.facts["command"], norm_place, bool(group.changes), values
 
 
-def _numbers_before_text(value: object) -> tuple[int, float | str]:
+def numbers_before_text(value: object) -> tuple[int, float | str]:
     """Return a key by which values of any types can be sorted together."""
     if isinstance(value, int | float):
         return 0, value

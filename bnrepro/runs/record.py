@@ -3,6 +3,7 @@
 import json
 import platform
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -31,12 +32,15 @@ class TrackSettings(Settings):
     numerics_version: ClassVar[int] = 1
     variant_keys: ClassVar[tuple[str, ...]] = ("label", "model", "layers")
 
-    label: str = Field(description="The folder's name. We know nothing of the training, so no two runs are averaged.")
+    label: str = Field(description="The folder's name.")
     model: str = Field(description="Its class.")
     layers: tuple[str, ...] = Field(default=(), strict=False, description="The names of layers 1, 2 and so on.")
     steps: Steps = 1
     seed: Seed = 0
     eval_every: EvalEvery = 50
+    training: dict[str, bool | int | float | str] | None = Field(
+        default=None, description="The user's own settings. Without them, no two runs are averaged."
+    )
 
     @property
     def variant_name(self) -> str:
@@ -44,7 +48,16 @@ class TrackSettings(Settings):
 
     @property
     def title(self) -> str:
-        return f"{self.label} ({self.model})"
+        return f"{self.label} ({self.model})" if self.training is None else self.model
+
+    def facts(self) -> dict[str, Any]:
+        if self.training is None:
+            return self.model_dump(exclude={"training"})
+        return {**self.training, "seed": self.seed}
+
+    def changes(self, defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Return all of the user's own settings if there are any, since nobody knows their defaults."""
+        return super().changes(defaults) if self.training is None else dict(self.training)
 
 
 SETTINGS_MODELS: dict[str, type[Settings]] = {kind.settings.command: kind.settings for kind in KINDS.values()}

@@ -32,6 +32,7 @@ class Run:
     absent: bool = False  # a sweep lists it, but it has no folder
     sweep: str | None = None
     in_race: bool = False  # as a trial or a final run, which only the race's own figure and controls read
+    accuracy_unit: float = 1.0  # what its log has for a perfect accuracy, if that is to be read as a fraction
     _warnings_given: set[str] = field(default_factory=set, repr=False)
 
     def warn_once(self, message: str) -> None:
@@ -59,7 +60,7 @@ class Run:
         """Everything that tells this run from another: its settings, its data and its numerics."""
         return {
             "command": self.record.command,
-            **self.settings.model_dump(),
+            **self.settings.facts(),
             "data": self.record.data.name,
             "fingerprint": self.record.data.fingerprint,
             "numerics_version": self.record.numerics_version,
@@ -105,9 +106,11 @@ class Run:
     @cached_property
     def columns(self) -> logs.Columns:
         """The columns of metrics.csv, as arrays."""
-        return logs.read_metric_columns(
-            self.folder / METRICS, self.record.status in COMPLETE, self.record.is_trained_by_us
-        )
+        is_complete = self.record.status in COMPLETE
+        columns = logs.read_metric_columns(self.folder / METRICS, is_complete, self.record.is_trained_by_us)
+        if self.accuracy_unit != 1:
+            columns["accuracy"] = columns["accuracy"] / self.accuracy_unit
+        return columns
 
     @cached_property
     def metrics(self) -> "pd.DataFrame":

@@ -4,12 +4,12 @@ import math
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from bnrepro.runs.record import RunRecord, Status, TrackSettings
 from bnrepro.runs.tables import as_logged, read_cells, to_csv
 from bnrepro.runs.writer import Logs
 from bnrepro.text import suggest
+from bnrepro.yours.own_settings import recorded_training
 from bnrepro.yours.watching import Layer, Watcher, layer_names
 
 _UNKNOWN_DATA = DataRecord(
@@ -30,14 +31,16 @@ _UNKNOWN_DATA = DataRecord(
 )
 
 
-@contextmanager
 def track(
     model: nn.Module,
     out: str | Path = DEFAULT_RUNS / "tracked",
     every: int = 50,
     layers: str | Sequence[str] | None = None,
     force: bool = False,
-) -> Iterator["Tracker"]:
+    *,
+    settings: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+) -> "Tracker":
     """Log the percentiles of each layer's input while your own loop trains the model. The model is not changed.
 
     Args:
@@ -46,9 +49,11 @@ def track(
         every: Steps between rows. The first step gets one too.
         layers: Names from `model.named_modules()`. By default, every nonlinearity, be it a module or a function.
         force: Replace a run that the folder already holds.
+        settings: What you trained, such as {"norm": "group", "lr": 0.1}. Runs with equal settings are averaged.
+        seed: Tells such runs apart. It is only recorded, so seed your own generators.
 
-    Yields:
-        A Tracker. Call its `step()` after each update.
+    Returns:
+        A Tracker. Call its `step()` after each update. Use it in a `with`, or call its `close()` at the end.
 
     Raises:
         BadInput: If a layer's name is unknown, or the folder is in use or holds a run.
@@ -59,22 +64,18 @@ def track(
     if layers is not None:
         layers = _checked_layer_names(model, layers)
     folder = RunFolder(Path(out))
-    settings = TrackSettings.parse(
-        {"label": folder.path.resolve().name, "model": type(model).__name__, "eval_every": every}
-    )
-    with folder.locked():
+    described = {"label": folder.path.resolve().name, "model": type(model).__name__, "eval_every": every}
+    run_settings = TrackSettings.parse(described | recorded_training(settings, seed))
+    with ExitStack() as lock:
+        lock.enter_context(folder.locked())
         if not force:
             held = folder.own_files()
             if held:
                 raise BadInput(f"{folder.path} already holds a {held[0]}. Choose another out, or pass force=True.")
         folder.remove_run()
-        tracker = Tracker(folder, settings, Watcher(model, layers))
-        try:
-            yield tracker
-        except BaseException as error:
-            tracker.close("failed" if isinstance(error, Exception) else "interrupted", repr(error))
-            raise
-        tracker.close("finished")
+        tracker = Tracker(folder, run_settings, Watcher(model, layers))
+        tracker.cleanup.enter_context(lock.pop_all())
+        return tracker
 
 
 def _checked_layer_names(model: nn.Module, layers: str | Sequence[str]) -> list[str]:
@@ -95,6 +96,7 @@ class Tracker:
     def __init__(self, folder: RunFolder, settings: TrackSettings, watcher: Watcher) -> None:
         self.folder = folder.path
         self.steps = 0
+        self.cleanup = ExitStack()  # closed when the run ends
         self._watcher = watcher
         self._logs = Logs(folder.path, {})
         self._watch = ExitStack()  # open during the steps that get a row
@@ -114,12 +116,23 @@ class Tracker:
             self._warn(f"Nonlinearities inside a scripted module cannot be seen, so none is logged in {scripted}.")
         self._watch.enter_context(watcher.watching())
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self._end("finished")
+        else:
+            self._end("failed" if isinstance(error, Exception) else "interrupted", repr(error))
+
     @torch.compiler.disable
     def step(self, **values: Any) -> None:
         """Count one update. Keywords, such as accuracy=0.9, are numbers for metrics.csv.
 
         A row has the latest value of each that was given since the row before.
         """
+        if self._record.status != "running":
+            raise BadInput(f"The run in {self.folder} has ended, so it takes no more steps.")
         for name, value in values.items():
             self._values[name] = _number_to_log(name, value)
         self.steps += 1
@@ -132,13 +145,20 @@ class Tracker:
         if (self.steps + 1) % every == 0:
             self._watch.enter_context(self._watcher.watching())
 
-    def close(self, status: Status, error: str | None = None) -> None:
-        """Stop watching, log the last values, and record how the run ended."""
-        self._watch.close()
-        if self.steps > self._logged_step:
-            self._log_values()
-        self._record.error = error
-        self._save(status)
+    def close(self) -> None:
+        """End the run as finished. A `with` does this by itself."""
+        self._end("finished")
+
+    def _end(self, status: Status, error: str | None = None) -> None:
+        """Stop watching, log the last values, and record how the run ended. A second call does nothing."""
+        if self._record.status != "running":
+            return
+        with self.cleanup:
+            self._watch.close()
+            if self.steps > self._logged_step:
+                self._log_values()
+            self._record.error = error
+            self._save(status)
         if status == "finished" and not self.steps:
             self._warn("tracker.step() was never called, so nothing is logged.")
         elif status == "finished" and self._layers and self._watcher.chosen:
@@ -153,13 +173,13 @@ class Tracker:
         seen = watcher.seen
         watcher.seen = {}
         while watcher.remarks:
-            self._warn(watcher.remarks.pop(0))
+            self._warn(watcher.remarks.pop(0), is_in_step=True)
         if not seen:
             what = "nonlinearity" if watcher.chosen is None else f"layer among {', '.join(watcher.chosen)}"
             self._warn(
                 f"No {what} was called in a training pass, so the step logs no percentiles. A pass counts if it runs "
                 "in this thread with gradients on, and either in train() or with a backward pass.",
-                step=self.steps,
+                is_in_step=True,
             )
         self._add_layers(list(seen))
         percentiles = {}
@@ -175,7 +195,8 @@ class Tracker:
         if not_finite:
             later = f", nor of {len(not_finite) - 1} later layers" if len(not_finite) > 1 else ""
             self._warn(
-                f"The input of {not_finite[0]} is not finite, so no percentiles of it are logged{later}.", self.steps
+                f"The input of {not_finite[0]} is not finite, so no percentiles of it are logged{later}.",
+                is_in_step=True,
             )
         self._logs.write_activations(self.steps, percentiles)
 
@@ -250,14 +271,15 @@ class Tracker:
         record.timings.seconds = round(time.monotonic() - self._began, 2)
         record.write(self.folder / RECORD)
 
-    def _warn(self, message: str, step: int | None = None) -> None:
+    def _warn(self, message: str, is_in_step: bool = False) -> None:
         """Give this warning, unless it has been given at any step before."""
         if message in self._warned:
             return
         self._warned.add(message)
-        if step:
-            message = f"Step {step}: {message}"
-        warnings.warn(message, stacklevel=5)
+        if is_in_step:
+            message = f"Step {self.steps}: {message}"
+        # The user's line is one frame further up from step(), which torch.compiler.disable wraps.
+        warnings.warn(message, stacklevel=5 if is_in_step else 4)
 
 
 def _number_to_log(name: str, value: Any) -> float | torch.Tensor:
