@@ -77,6 +77,7 @@ FUNCTIONS = {
     **{name: f"run_{name}" for name in ("sweep", "race", "experiment")},
 }
 ONLY_READ = ("plot", "verify", "report", "runs", "compare")
+ONLY_FOR_PRINTING = {"as_json", "show_all"}
 SPELLED_OTHERWISE = {"quiet": "progress", "claim": "claims"}
 
 
@@ -87,7 +88,7 @@ def test_every_command_is_a_function_that_takes_its_flags(name):
     function = getattr(bnrepro, FUNCTIONS.get(name, name.replace("-", "_")))
     if name in ONLY_READ:  # and so have no progress to show
         flags.remove("progress")
-    assert flags - {"as_json"} <= inspect.signature(function).parameters.keys()
+    assert flags - ONLY_FOR_PRINTING <= inspect.signature(function).parameters.keys()
 
 
 class Called(Exception):
