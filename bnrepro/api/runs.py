@@ -55,8 +55,12 @@ def _tidy_metrics(run: Run) -> "pd.DataFrame":
 
     metrics = run.metrics.reset_index()
     identity = {"name": run.name, "folder": str(run.folder), "status": run.status}
+    values = dict(run.facts)
+    for key, value in run.settings.listed().items():
+        if key != "training":  # a tracked run's facts have each of those settings by itself
+            values.setdefault(key, value)
     settings = {}
-    for key, value in (run.facts | run.settings.listed()).items():
+    for key, value in values.items():
         column = f"{key}_setting" if key in metrics else key
         settings[column] = value
     if run.settings.preset_name:

@@ -320,13 +320,6 @@ class Judgement:
             return f"but a control {verb}s"
         return f"but {count} controls {verb}"
 
-    @property
-    def summary(self) -> str:
-        """The verdict, followed by its caveat if it has one."""
-        if self.caveat:
-            return f"{self.reading.marked_verdict}, {self.caveat}"
-        return self.reading.marked_verdict
-
     def as_json(self) -> dict[str, Any]:
         """Return what `verify --json` prints for a claim."""
         return {

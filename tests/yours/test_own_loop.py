@@ -59,6 +59,7 @@ def test_without_norm_none_the_slowest_is_the_baseline_and_other_figures_know_th
     for command in ("plot sweep runs --x warm-up", "plot curves runs", "plot activations runs", "verify runs"):
         invoke(*command.split())
     assert "warm-up=none" in invoke("runs", "runs")
+    assert set(bnrepro.load_runs("runs")["model"]) == {"mine"}
 
 
 def test_runs_without_settings_stand_alone():
