@@ -53,7 +53,7 @@ DEPARTURES = {
     ],
     "Judging": [
         "The paper's 72.2% is its Inception's best. We keep that target on Imagenette, though our Inception goes on "
-        "past it, which is kinder to BN. On other data the target is a point under Inception's median best.",
+        "past it, which may be kinder to BN. On other data the target is a point under Inception's median best.",
         "A single best value is a lucky one, so we read steps and accuracy off a running median of three evaluations.",
         "The tuned race, the controls and the intervals are ours. The paper has one run of each network.",
     ],
