@@ -61,7 +61,7 @@ def _speed_up_near_the_best(variant: str, evidence: Evidence) -> Sample:
 def _near_best_control(variant: str, effect: float) -> Test:
     """Return the control whose target is a point under Inception's best.
 
-    Our Inception goes on past 72.2%, which the paper's did not. That makes 72.2% the kinder target for BN.
+    Our Inception goes on past 72.2%, which the paper's did not. That may make 72.2% the kinder target for BN.
     """
     return Test(
         "To a point under Inception's median best",
