@@ -17,6 +17,7 @@ class Purpose(IntEnum):
     SAMPLE = 7
     HOLDOUT = 8
     LAYERS = 9
+    MEASURED_IMAGES = 10
 
 
 def generator(purpose: Purpose, seed: int, *place: int) -> np.random.Generator:

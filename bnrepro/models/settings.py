@@ -31,6 +31,8 @@ def translate_bn(given: Mapping[str, Any]) -> dict[str, Any]:
 class NormalizedSettings(Settings):
     """The settings of a network whose normalization --norm or --bn chooses."""
 
+    takes_fixed_norm: ClassVar[bool] = False  # its trainer has to measure that norm's statistics
+
     # Training fills it in, so it is no flag. It is empty for a built-in norm, and where the code is not known.
     layer_digest: str = Field(default="", description="A digest of the source of your own layer.")
 
@@ -47,6 +49,12 @@ class NormalizedSettings(Settings):
     def _check_batch_size(self) -> Self:
         if self.norm in NORMS and NORMS[self.norm].uses_batch and self.batch_size < 2:
             raise ValueError("BN needs a batch-size of at least 2, to have a variance")
+        return self
+
+    @model_validator(mode="after")
+    def _check_fixed_norm(self) -> Self:
+        if self.norm == "fixed" and not self.takes_fixed_norm:
+            raise ValueError("only train-mnist takes the norm fixed")
         return self
 
     @property

@@ -164,4 +164,6 @@ def settings_not_in_former_tags(command: str) -> list[str]:
     """Return the settings added since 0.3. They were no part of the tag by which it told two folders apart."""
     if command == "imagenet-variant":
         return [*_NETWORK_UNTIL_0_3, "staleness"]
+    if command == "train-mnist":
+        return ["init", "weight_decay"]
     return []

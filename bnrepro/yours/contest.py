@@ -103,10 +103,7 @@ def _entrants(norm: str) -> list[MnistSettings]:
     shared = {"preset": "plain", "activation": "relu", "steps": STEPS, "eval_every": STEPS}
     entrants = []
     for depth, batch_size, name in itertools.product(DEPTHS, RATES_BY_BATCH, (*RIVALS, norm)):
-        settings = MnistSettings.from_user(shared | {"depth": depth, "batch_size": batch_size, "norm": name})
-        if settings.beyond_the_fused_engine:
-            settings = settings.replace(engine="torch")
-        entrants.append(settings)
+        entrants.append(MnistSettings.from_user(shared | {"depth": depth, "batch_size": batch_size, "norm": name}))
     return entrants
 
 

@@ -23,8 +23,8 @@ from bnrepro.models.inception.dataset import open_images
 from bnrepro.models.inception.fused import convolution, engine, nonlinearity, packing, pooling, tiled
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.models.inception.trainer import InceptionTrainer
-from bnrepro.models.mnist.fused import UNITS, first_layer, passes, products, units
-from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.models.mnist.fused import first_layer, normalizing, passes, products, units
+from bnrepro.models.mnist.settings import HIDDEN_UNITS, MnistSettings
 from bnrepro.models.mnist.trainer import MnistTrainer
 from bnrepro.models.simd import tiles, transposing
 from bnrepro.models.simd.pipeline import Pipeline, optimised_once
@@ -37,8 +37,8 @@ from tests.benchmarks.measuring import in_turns
 MNIST_PARTS = {
     "later layers' products": (products, "multiply", "descend"),
     "first layer": (first_layer, "multiply", "descend"),
-    "BN and sigmoids, forward": (units, "take_statistics", "activate"),
-    "BN and sigmoids, backward": (units, "back_through_units"),
+    "BN": (normalizing, "forward", "backward"),
+    "sigmoids": (units, "activate", "back_through_activation"),
     "transposing the weights": (transposing, "transpose"),
     "softmax and loss": (units, "back_through_loss"),
 }
@@ -135,7 +135,7 @@ def mnist(depths=(3, 10), steps=500):
         whole = now() - began
         shares = {name: counter[0] / whole for name, counter in counters.items()}
         step = statistics.median(stretches) / steps
-        operations = 6 * trainer.settings.batch_size * UNITS * ((depth - 1) * UNITS + 10)
+        operations = 6 * trainer.settings.batch_size * HIDDEN_UNITS * ((depth - 1) * HIDDEN_UNITS + 10)
         evaluation = in_turns({"": lambda trainer=trainer: seconds(trainer.measure, 0)})[""]
         print(
             f"\nMNIST with BN at depth {depth}: {1e6 * step:.0f} µs a step, and {1e3 * evaluation:.0f} ms an evaluation"

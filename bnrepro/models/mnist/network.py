@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from bnrepro.batchnorm import LinearBatchNorm
 from bnrepro.data.digits.images import BinaryImages
-from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.models.mnist.settings import MnistSettings, papers_name
 from bnrepro.models.norms.layers import make_norm
 from bnrepro.models.trainer import State
 
@@ -30,17 +30,16 @@ def build_network(settings: MnistSettings, state: State, readable_bn: bool = Fal
     `readable_bn` takes the BN of batchnorm/ in place of torch's, which computes the same more quickly.
     """
     layers: OrderedDict[str, nn.Module] = OrderedDict()
-    norm_suffix = "bn" if settings.bn else "norm"
     fan_in = state["linear1.weight"].shape[1]
     for number in range(1, settings.depth + 1):
         layers[f"linear{number}"] = nn.Linear(fan_in, settings.width, bias=settings.has_bias)
         if settings.norm != "none" and settings.placement == "before":
-            layers[f"linear{number}_{norm_suffix}"] = _make_hidden_norm(settings, readable_bn)
+            layers[settings.norm_name(number)] = _make_hidden_norm(settings, readable_bn)
         if settings.noise:
             layers[f"noise{number}"] = Perturbation()
         layers[f"nonlinearity{number}"] = NONLINEARITIES[settings.activation]()
         if settings.placement == "after":
-            layers[f"nonlinearity{number}_{norm_suffix}"] = _make_hidden_norm(settings, readable_bn)
+            layers[settings.norm_name(number)] = _make_hidden_norm(settings, readable_bn)
         if settings.dropout:
             layers[f"dropout{number}"] = Perturbation()
         fan_in = settings.width
@@ -62,13 +61,12 @@ def _make_hidden_norm(settings: MnistSettings, readable_bn: bool) -> nn.Module:
 
 
 def checkpoint_tensors(network: nn.Module) -> dict[str, Tensor]:
-    """Return the network's own tensors, not copies. BN's go by the paper's names, whichever layer computes it."""
+    """Return the network's own tensors, not copies, under a checkpoint's names."""
     tensors = {}
     for name, tensor in network.state_dict().items():
         if name.endswith("_bn.num_batches_tracked"):
             continue
-        papers_name = name.replace("_bn.weight", "_bn.gamma").replace("_bn.bias", "_bn.beta")
-        tensors[papers_name] = tensor
+        tensors[papers_name(name)] = tensor
     return tensors
 
 

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from bnrepro.models.norms import NORMS, Norm
 from bnrepro.models.settings import DigitSettings
-from bnrepro.settings import EvalEvery, Seed, Steps, is_other_norm
+from bnrepro.settings import EvalEvery, Seed, Steps
 from bnrepro.text import suggest
 
 # The paper's network.
@@ -29,28 +29,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Each network's best rate on held-out images, by the sweep learning-rate-holdout.
     "tuned": {"lr": 3.0, "init_std": 0.1, "percentiles": "test"},
 }
-# The fused engine takes any value of these settings. Of the others it takes only the default, and BN.
-_FUSED_TAKES = (
-    "steps",
-    "seed",
-    "lr",
-    "init_std",
-    "batch_size",
-    "engine",
-    "depth",
-    "activation",
-    "dropout",
-    "noise",
-    "noise_every",
-    "train_size",
-    "holdout",
-    "classes_per_batch",
-    "eval_every",
-    "unit",
-    "all_layers",
-    "percentiles",
-    "gradients",
-)
 _USUAL_RATES = {"momentum": 0.01, "adagrad": 0.01, "adam": 0.001}
 
 
@@ -82,6 +60,7 @@ class MnistSettings(DigitSettings):
     command: ClassVar[str] = "train-mnist"
     numerics_version: ClassVar[int] = 1
     incidental_keys: ClassVar[tuple[str, ...]] = ("all_layers", "engine", "gradients")
+    takes_fixed_norm: ClassVar[bool] = True
 
     preset: Literal["paper", "plain", "tuned"] = Field(
         default="paper",
@@ -101,7 +80,7 @@ class MnistSettings(DigitSettings):
     batch_size: int = Field(default=60, gt=0, le=60_000, description="Examples a step.")
     eval_every: EvalEvery = 500
     engine: Literal["fused", "torch"] = Field(
-        default="fused", description="Compiled kernels where they cover the settings, or always plain PyTorch."
+        default="fused", description="Compiled kernels, or plain PyTorch. Your own layer always gets PyTorch."
     )
     unit: int = Field(default=0, ge=0, description="The unit whose percentiles go into metrics.csv.")
     all_layers: bool = Field(default=False, description="Log the percentiles of every hidden layer, not only the last.")
@@ -132,6 +111,13 @@ class MnistSettings(DigitSettings):
         description=f"Over the test images, or the training batches since the last row ({POOLED_BATCHES} at most).",
     )
     gradients: bool = Field(default=False, description="Log each layer's gradient norm and saturation.")
+    init: Literal["gaussian", "data"] = Field(
+        default="gaussian",
+        description="data shifts and scales the drawn weights, so that each hidden unit's input starts standardized.",
+    )
+    weight_decay: float = Field(
+        default=0.0, ge=0, le=1e30, description="So many times each weight is added to its gradient."
+    )
 
     def __init__(self, **values: Any) -> None:  # tells type checkers that the preset fills in the rest
         super().__init__(**values)
@@ -156,6 +142,8 @@ class MnistSettings(DigitSettings):
             raise ValueError("noise goes between BN and the nonlinearity, so it needs placement before")
         if self.norm == "none" and (self.placement == "after" or not self.affine):
             raise ValueError("placement and affine need a normalization: add --bn or --norm")
+        if self.norm != "none" and self.init == "data":
+            raise ValueError("init data takes the place of a normalization, so leave out --bn or --norm")
         if self.norm not in NORMS and not self.affine:
             raise ValueError("your own layer decides whether it has a gamma and beta, so leave out no-affine")
         if self.unit >= self.width:
@@ -201,20 +189,9 @@ class MnistSettings(DigitSettings):
     @property
     def relative_cost(self) -> float:
         relative_depth = self.depth / HIDDEN_LAYERS
-        if self.engine == "torch" or self.beyond_the_fused_engine:
+        if self.engine == "torch" or self.norm not in NORMS:
             return relative_depth * 8
         return relative_depth * (0.25 + self.batch_size / 80)  # the factor is 1 at the default batch of 60
-
-    @property
-    def beyond_the_fused_engine(self) -> dict[str, Any]:
-        """The settings of this run that the fused engine's kernels do not cover."""
-        uncovered: dict[str, Any] = {}
-        if is_other_norm(self.norm):
-            uncovered["norm"] = self.norm
-        for key, value in self.changes().items():
-            if key not in _FUSED_TAKES:
-                uncovered[key] = value
-        return uncovered
 
     @property
     def logged_layers(self) -> range:
@@ -234,4 +211,16 @@ class MnistSettings(DigitSettings):
     @property
     def has_bias(self) -> bool:
         """Whether the hidden layers have a bias. BN cancels one that comes just before it (section 3.2)."""
-        return not (self.bn and self.placement == "before")
+        is_bn_or_a_part = self.norm in ("batch", "centre", "scale", "fixed")
+        return not (is_bn_or_a_part and self.placement == "before")
+
+    def norm_name(self, layer: int) -> str:
+        """Return the name of a hidden layer's norm in the torch network. Layers are counted from 1."""
+        follows = "linear" if self.placement == "before" else "nonlinearity"
+        suffix = "bn" if self.bn else "norm"
+        return f"{follows}{layer}_{suffix}"
+
+
+def papers_name(name: str) -> str:
+    """Return a checkpoint's name for one of the torch network's tensors. BN's go by the paper's names."""
+    return name.replace("_bn.weight", "_bn.gamma").replace("_bn.bias", "_bn.beta")

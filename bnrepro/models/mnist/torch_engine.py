@@ -30,6 +30,7 @@ class TorchMnistEngine:
         seed_generators(torch_seed(Purpose.LAYERS, settings.seed))
         self.network = build_network(settings, state)
         self.optimizer = make_optimizer(settings.optimizer, self.network, settings.lr)
+        self.weights = [layer.get_parameter("weight") for layer in layers_named(self.network, "linear")]
         self.noise_layers = layers_named(self.network, "noise")
         self.dropout_layers = layers_named(self.network, "dropout")
 
@@ -44,6 +45,7 @@ class TorchMnistEngine:
                 loss = F.cross_entropy(self.network(pixels[index]), labels[index])
                 self.optimizer.zero_grad()
                 loss.backward()
+                self._add_weight_decay()
                 self.optimizer.step()
                 losses[index] = loss.item()
         return losses
@@ -57,9 +59,7 @@ class TorchMnistEngine:
         self._set_randomness(step, noise, keep)
         with self._recording_inputs(inputs):
             loss = F.cross_entropy(self.network(pixels), labels)
-        hidden_layers = layers_named(self.network, "linear")[:-1]
-        weights = [layer.get_parameter("weight") for layer in hidden_layers]
-        gradients = torch.autograd.grad(loss, weights)
+        gradients = torch.autograd.grad(loss, self.weights[:-1])
         return np.array([float(gradient.double().norm()) for gradient in gradients])
 
     @torch.no_grad()
@@ -73,6 +73,11 @@ class TorchMnistEngine:
     def state(self) -> State:
         tensors = checkpoint_tensors(self.network) | optimizer_tensors(self.optimizer, self.network)
         return {name: tensor.numpy() for name, tensor in tensors.items()}
+
+    def _add_weight_decay(self) -> None:
+        for weight in self.weights:
+            if self.settings.weight_decay and weight.grad is not None:
+                weight.grad.add_(weight.detach(), alpha=self.settings.weight_decay)
 
     def _set_randomness(self, step: int, noise: np.ndarray | None, keep: np.ndarray | None) -> None:
         """Set all that is random in a step. None switches the noise or the dropout off."""

@@ -12,6 +12,7 @@ from bnrepro.data.order import BatchOrder, FewClassesOrder
 from bnrepro.data.splitting import report_copies
 from bnrepro.errors import BadInput
 from bnrepro.models.mnist.draws import Perturbations, initial_state, noise_at, perturbations
+from bnrepro.models.mnist.from_data import with_measurements
 from bnrepro.models.mnist.settings import HIDDEN_LAYERS, HIDDEN_UNITS, MnistSettings
 from bnrepro.models.norms import NORMS
 from bnrepro.models.simd import why_kernels_fail
@@ -25,7 +26,6 @@ from bnrepro.models.trainer import (
     latest_row,
     percentiles_of,
 )
-from bnrepro.settings import spell_flags
 
 log = logging.getLogger(__name__)
 
@@ -83,12 +83,8 @@ def batch_order(settings: MnistSettings, train: BinaryImages) -> BatchOrder | Fe
 
 
 def _choose_engine(settings: MnistSettings) -> str:
-    """Return "fused" or "torch". If the fused engine was asked for and cannot train this run, log why."""
-    if settings.engine == "torch":
-        return "torch"
-    uncovered = spell_flags(settings.beyond_the_fused_engine)
-    if uncovered:
-        log.info("The fused engine does not cover %s, so torch trains this run.", " or ".join(uncovered))
+    """Return "fused" or "torch". If the kernels cannot be compiled here, log why."""
+    if settings.engine == "torch" or settings.norm not in NORMS:
         return "torch"
     fault = why_kernels_fail()
     if fault:
@@ -152,7 +148,8 @@ class MnistTrainer:
         pooled_examples = settings.pooled_batches * settings.batch_size
         recorded_examples = pooled_examples if settings.pooled_batches else len(evaluated)
         inputs_shape = (len(settings.logged_layers), settings.width, recorded_examples)
-        state = initial_state(settings, train.pixels, digits.outputs)
+        drawn_state = initial_state(settings, train.pixels, digits.outputs)
+        state = with_measurements(settings, drawn_state, train)
         if engine == "fused":
             from bnrepro.models.mnist.fused.engine import FusedMnistEngine
             from bnrepro.models.mnist.fused.percentiles import percentiles_by_counting

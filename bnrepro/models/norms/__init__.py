@@ -1,12 +1,28 @@
-"""The names that --norm takes."""
+"""The names that --norm takes, and the constants that both engines' norms share."""
 
 import ast
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, Field
 
 from bnrepro.text import suggest
+
+# BN's constants, which are torch's.
+EPS = 1e-5
+MOMENTUM = 0.1
+
+LARGEST_GHOST_BATCH = 16
+
+# Batch Renorm's. Its bounds on r and d start as plain BN's, and relax to the largest.
+RENORM_MOMENTUM = 0.01
+LARGEST_R = 3
+LARGEST_D = 5
+# Its schedule, in updates. These are a tenth of that paper's.
+PLAIN_UNTIL = 500
+R_RELAXED_AT = 4000
+D_RELAXED_AT = 2500
 
 
 @dataclass(frozen=True)
@@ -24,8 +40,24 @@ NORMS = {
     "group": BuiltIn("GroupNorm"),
     "renorm": BuiltIn("Batch Renorm", uses_batch=True),
     "ghost": BuiltIn("Ghost BN", uses_batch=True),
+    "centre": BuiltIn("BN's mean only", uses_batch=True),
+    "scale": BuiltIn("BN's scale only", uses_batch=True),
+    "fixed": BuiltIn("Fixed statistics"),
 }
 NORM_TITLES = {name: norm.title for name, norm in NORMS.items()}
+
+
+def count_ghost_batches(batch_size: int) -> int:
+    """Return the number of slices that Ghost BN cuts a batch into."""
+    return math.ceil(batch_size / LARGEST_GHOST_BATCH)
+
+
+def renorm_limits(updates: Any) -> tuple[Any, Any]:
+    """Return Batch Renorm's r_max and d_max after so many updates, which are an array or a tensor."""
+    since_plain = updates - PLAIN_UNTIL
+    r_relaxation = (since_plain / (R_RELAXED_AT - PLAIN_UNTIL)).clip(0, 1)
+    d_relaxation = (since_plain / (D_RELAXED_AT - PLAIN_UNTIL)).clip(0, 1)
+    return 1 + (LARGEST_R - 1) * r_relaxation, LARGEST_D * d_relaxation
 
 
 class OwnLayer(NamedTuple):

@@ -1,6 +1,5 @@
 """The built-in normalizations. Each is made from (features, maps, affine), as `make_norm` explains."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -8,19 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from bnrepro.grouping import count_groups
+from bnrepro.models.norms import EPS, MOMENTUM, RENORM_MOMENTUM, count_ghost_batches, renorm_limits
 from bnrepro.models.norms.own_layer import own_layer
-
-LARGEST_GHOST_BATCH = 16
-
-# Batch Renorm's constants. Its bounds on r and d start as plain BN's, and relax to the largest.
-EPS = 1e-5
-MOMENTUM = 0.01
-LARGEST_R = 3
-LARGEST_D = 5
-# Its schedule, in updates. These are a tenth of that paper's.
-PLAIN_UNTIL = 500
-R_RELAXED_AT = 4000
-D_RELAXED_AT = 2500
 
 
 def no_norm(features: int, maps: bool, affine: bool) -> nn.Module:
@@ -55,7 +43,7 @@ class GhostBatchNorm(nn.Module):
         self.bn = batch_norm(features, maps, affine)
 
     def forward(self, x: Tensor) -> Tensor:
-        slices = math.ceil(len(x) / LARGEST_GHOST_BATCH) if self.training else 1
+        slices = count_ghost_batches(len(x)) if self.training else 1
         return torch.cat([self.bn(part) for part in x.tensor_split(slices)])
 
 
@@ -97,21 +85,57 @@ class BatchRenorm(nn.Module):
         var, mu = torch.var_mean(x.flatten(0, -2), dim=0, correction=0)
         sigma = torch.sqrt(var + EPS)
         with torch.no_grad():  # r and d are constants to the gradient
-            r_max = 1 + (LARGEST_R - 1) * self._relaxation(R_RELAXED_AT)
-            d_max = LARGEST_D * self._relaxation(D_RELAXED_AT)
+            # The count stays a tensor, since reading it would make the host wait for a GPU.
+            r_max, d_max = renorm_limits(self.batches_seen.to(self.running_mean.dtype))
             r = (sigma / self.running_std).clamp(1 / r_max, r_max)
             d = ((mu - self.running_mean) / self.running_std).clamp(-d_max, d_max)
-            self.running_mean.lerp_(mu, MOMENTUM)
-            self.running_std.lerp_(sigma, MOMENTUM)
+            self.running_mean.lerp_(mu, RENORM_MOMENTUM)
+            self.running_std.lerp_(sigma, RENORM_MOMENTUM)
         return torch.addcmul(d, x - mu, r / sigma)
 
-    def _relaxation(self, relaxed_at: int) -> Tensor:
-        """Return how far a bound has relaxed, from 0 to 1.
 
-        It stays a tensor, since reading the count would make the host wait for a GPU.
-        """
-        since_plain = (self.batches_seen - PLAIN_UNTIL).to(self.running_mean.dtype)
-        return (since_plain / (relaxed_at - PLAIN_UNTIL)).clamp(0, 1)
+class PartialBatchNorm(nn.Module):
+    """A part of BN: it leaves out the centring or the scaling, or keeps the statistics that it is given."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(
+        self, features: int, maps: bool, affine: bool, centres: bool = True, scales: bool = True, is_fixed: bool = False
+    ) -> None:
+        super().__init__()
+        self.centres = centres
+        self.scales = scales
+        self.is_fixed = is_fixed
+        self.affine = affine
+        if affine:
+            self.weight = nn.Parameter(torch.ones(features))
+            self.bias = nn.Parameter(torch.zeros(features))
+        self.register_buffer("running_mean", torch.zeros(features))
+        self.register_buffer("running_var", torch.ones(features))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = x.movedim(1, -1).to(self.running_mean.dtype)
+        if self.training and not self.is_fixed:
+            mu, var = self._measure(y.flatten(0, -2))
+        else:
+            mu, var = self.running_mean, self.running_var
+        if self.centres:
+            y = y - mu
+        if self.scales:
+            y = y / torch.sqrt(var + EPS)
+        if self.affine:
+            y = torch.addcmul(self.bias, self.weight, y)
+        return y.movedim(-1, 1).to(x.dtype)
+
+    def _measure(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the batch's mean and variance, and update the moving averages as BN does."""
+        m = len(rows)
+        var, mu = torch.var_mean(rows, dim=0, correction=0)
+        with torch.no_grad():
+            self.running_mean.lerp_(mu, MOMENTUM)
+            self.running_var.lerp_(var * m / (m - 1), MOMENTUM)
+        return mu, var
 
 
 LAYERS: dict[str, Callable[[int, bool, bool], nn.Module]] = {
@@ -121,6 +145,9 @@ LAYERS: dict[str, Callable[[int, bool, bool], nn.Module]] = {
     "group": group_norm,
     "renorm": BatchRenorm,
     "ghost": GhostBatchNorm,
+    "centre": partial(PartialBatchNorm, scales=False),
+    "scale": partial(PartialBatchNorm, centres=False),
+    "fixed": partial(PartialBatchNorm, is_fixed=True),
 }
 
 

@@ -227,6 +227,12 @@ def sqrt(_: Any, a: Any) -> Any:
 
 
 @intrinsic
+def absolute(_: Any, a: Any) -> Any:
+    """Return each lane's absolute value."""
+    return _lanewise(_llvm("fabs"), a)
+
+
+@intrinsic
 def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     """Return `then` in the lanes where a < b, and `otherwise` in the rest, those with a NaN among them."""
 

@@ -1,13 +1,16 @@
 """The fused engine against autograd, and our percentiles against np.percentile."""
 
+from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import HealthCheck, given
+from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from bnrepro.data.digits.loading import load_digits
@@ -16,9 +19,12 @@ from bnrepro.models.mnist.draws import initial_state
 from bnrepro.models.mnist.fused.percentiles import percentiles_by_counting
 from bnrepro.models.mnist.network import as_tensors
 from bnrepro.models.mnist.settings import MnistSettings
+from bnrepro.models.mnist.trainer import MnistTrainer
+from bnrepro.models.norms import NORMS
 from bnrepro.models.trainer import percentiles_of
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.loop import train
+from bnrepro.settings import spell_flags
 from tests.helpers import bnrepro, write_idx
 
 
@@ -46,17 +52,114 @@ def test_engines_agree_with_other_settings(idx, values):
     assert_agree(*train_both(idx, **values))
 
 
+OPTIMIZERS = ["sgd", "momentum", "adagrad", "adam"]
+
+
+@st.composite
+def any_settings(draw):
+    norm = draw(st.sampled_from(list(NORMS)))
+    values = {
+        "norm": norm,
+        "width": draw(st.integers(5, 250)),
+        "batch_size": draw(st.integers(5, 140)),
+        "depth": draw(st.integers(1, 3)),
+        "activation": draw(st.sampled_from(["sigmoid", "tanh", "relu"])),
+        "optimizer": draw(st.sampled_from(OPTIMIZERS)),
+        "weight_decay": draw(st.sampled_from([0.0, 0.05])),
+        "dropout": draw(st.sampled_from([0.0, 0.3])),
+        "seed": draw(st.integers(0, 99)),
+    }
+    if norm == "none":
+        values["init"] = draw(st.sampled_from(["gaussian", "data"]))
+    else:
+        values["placement"] = draw(st.sampled_from(["before", "after"]))
+        values["affine"] = draw(st.booleans())
+    if norm == "batch" and values["placement"] == "before":
+        values["noise"] = draw(st.sampled_from([0.0, 0.5]))
+    return MnistSettings(preset="plain", lr=0.01, all_layers=True, gradients=True, **values)
+
+
+def copy_of(state):
+    return {name: values.copy() for name, values in state.items()}
+
+
+def assert_same_step(settings, digits, step):
+    """From the state that torch reaches in three steps, both engines measure the same and take the same step."""
+    tolerance = 0.03 if settings.activation == "relu" else 0.003  # rounding can put a value on the kink's other side
+    with (
+        closing(MnistTrainer(settings, digits)) as fused,
+        closing(MnistTrainer(settings.replace(engine="torch"), digits)) as plain,
+    ):
+        assert fused.execution["engine"] == "fused"
+        plain.advance(0, 3)
+        for name, values in plain.state().items():
+            if name.endswith("batches_seen"):
+                values[...] = step
+        before = copy_of(plain.state())
+        fused.restore(before)
+        ours, torchs = fused.measure(step), plain.measure(step)
+        assert ours.loss == pytest.approx(torchs.loss, rel=1e-4)
+        np.testing.assert_allclose(ours.percentiles[1], torchs.percentiles[1], atol=1e-3)
+        np.testing.assert_allclose(ours.gradients[:, 0], torchs.gradients[:, 0], rtol=tolerance)
+        np.testing.assert_allclose(fused.advance(step, 1), plain.advance(step, 1), rtol=1e-4)
+        after, expected = fused.state(), plain.state()
+    assert after.keys() == expected.keys()
+    for name in expected:
+        assert (after[name].shape, after[name].dtype) == (expected[name].shape, expected[name].dtype)
+        difference = after[name] - expected[name]
+        squares = expected.get(f"optimizer.{name}.sum", expected.get(f"optimizer.{name}.exp_avg_sq"))
+        if name.endswith("bias") and squares is not None:
+            # A norm can cancel a bias. Its gradient is then rounding alone, of which these optimizers make a step.
+            difference = difference[squares > 1e-11]
+        change = np.linalg.norm(expected[name] - before[name])
+        rounding = 1e-6 * np.linalg.norm(before[name]) + 1e-6
+        assert np.linalg.norm(difference) <= tolerance * change + rounding, name
+
+
+@hypothesis_settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(settings=any_settings())
+def test_engines_agree_on_settings_drawn_at_random(idx, settings):
+    assert_same_step(settings, load_digits(idx), step=3)
+
+
+@pytest.mark.parametrize("step", [520, 5000])
+def test_engines_agree_once_batch_renorm_corrects(idx, step):
+    assert_same_step(
+        MnistSettings(norm="renorm", preset="plain", gradients=True, all_layers=True), load_digits(idx), step
+    )
+
+
+@pytest.mark.parametrize("width", [1, 2, 16, 113])
+def test_engines_agree_at_the_edges_of_a_vector(idx, width):
+    assert_agree(*train_both(idx, width=width))
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(("first", "then"), [("torch", "fused"), ("fused", "torch")])
+def test_one_engine_goes_on_from_the_others_checkpoint(idx, optimizer, first, then):
+    settings = MnistSettings(norm="group", optimizer=optimizer, steps=100, preset="plain")
+    with patch("bnrepro.models.mnist.trainer._choose_engine", return_value=first):
+        train(settings.replace(steps=50), idx, Path("mixed"))
+        train(settings, idx, Path("whole"))
+    with patch("bnrepro.models.mnist.trainer._choose_engine", return_value=then):
+        train(settings, idx, Path("mixed"))
+    assert_agree(Path("mixed"), Path("whole"))
+
+
 @pytest.mark.parametrize(("side", "classes"), [(1, 2), (8, 17), (5, 47), (5, 99), (5, 100)])
 def test_engines_agree_on_other_shapes_of_data(side, classes):
     assert_agree(*train_both(write_idx(Path("idx"), side, classes, seed=1)))
 
 
-@pytest.mark.parametrize(("bn", "batch_size"), [(False, 60), (True, 60), (False, 67), (True, 67)])
+@pytest.mark.parametrize(
+    "values",
+    [{"norm": "none"}, {"norm": "batch", "batch_size": 67}, {"norm": "group", "width": 130, "optimizer": "momentum"}],
+)
 @pytest.mark.xdist_group("generic")
-def test_engines_agree_without_vector_extensions(bn, batch_size):
-    flags = ["--bn" if bn else "--no-bn", "--steps", 200, "--batch-size", batch_size]
+def test_engines_agree_without_vector_extensions(values):
+    flags = " ".join(spell_flags(values | {"steps": 200})).split()
     assert bnrepro("train-mnist", *flags, "--out", "generic", NUMBA_CPU_NAME="generic").returncode == 0
-    assert_agree(Path("generic"), train(MnistSettings(bn=bn, steps=200, batch_size=batch_size, engine="torch")))
+    assert_agree(Path("generic"), train(MnistSettings(steps=200, engine="torch", **values)))
 
 
 @np.errstate(invalid="ignore")

@@ -1,5 +1,7 @@
 """The network from its settings."""
 
+import re
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +12,11 @@ from bnrepro.claims.mnist.activations import train_pair
 from bnrepro.data.digits.loading import load_digits
 from bnrepro.data.order import FewClassesOrder
 from bnrepro.errors import BadInput
+from bnrepro.models.lstm.settings import LstmSettings
 from bnrepro.models.mnist.draws import initial_state, noise_at, perturbations
-from bnrepro.models.mnist.network import build_network
+from bnrepro.models.mnist.network import as_tensors, build_network
 from bnrepro.models.mnist.settings import PRESETS, MnistSettings
-from bnrepro.models.mnist.trainer import choose_images
+from bnrepro.models.mnist.trainer import MnistTrainer, choose_images
 from bnrepro.runs.folder import RunFolder
 from bnrepro.runs.loop import train as train_one
 from tests.helpers import logs, rows
@@ -23,7 +26,8 @@ from tests.helpers import logs, rows
     "values",
     [
         *({"optimizer": name, "bn": True} for name in ("momentum", "adagrad", "adam")),
-        *({"norm": name} for name in ("layer", "group", "renorm", "ghost")),
+        *({"norm": name} for name in ("layer", "group", "renorm", "ghost", "centre", "scale", "fixed")),
+        {"init": "data", "weight_decay": 0.01},
         {"bn": True, "placement": "after", "affine": False, "width": 9},
         {"bn": True, "preset": "paper", "gradients": True, "all_layers": True},
         {"bn": True, "preset": "paper", "gradients": True, "engine": "torch"},
@@ -74,11 +78,58 @@ def test_the_layers_follow_from_the_settings(values, kinds):
     assert " ".join(type(layer).__name__ for layer in network) == kinds and network[0].weight.shape == (7, 5)
 
 
-def test_what_the_fused_engine_lacks_takes_torch_and_one_line_says_so(idx, caplog):
-    caplog.set_level("INFO")
-    record = RunFolder(train_one(MnistSettings(steps=1, width=8, norm="group"), idx)).read_record()
-    assert record.execution["engine"] == "torch"
-    assert caplog.text.count("torch") == 1 and "--norm group or --width 8" in caplog.text
+def first_inputs(idx, settings):
+    """Each nonlinearity's inputs [layer, example, unit] in the untrained network, on all 240 training images."""
+    digits = load_digits(idx)
+    with closing(MnistTrainer(settings, digits)) as trainer:
+        network = build_network(settings, trainer.state()).train()
+    x, inputs = as_tensors(digits.train)[0], []
+    for name, layer in network.named_children():
+        if name.startswith("nonlinearity"):
+            inputs.append(x.detach().numpy())
+        x = layer(x)
+    return np.array(inputs)
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "tanh", "relu"])
+@pytest.mark.parametrize("values", [{"init": "data"}, {"norm": "fixed"}], ids=str)
+def test_what_is_measured_once_standardizes_every_unit_at_first(idx, values, activation):
+    inputs = first_inputs(idx, MnistSettings(activation=activation, init_std=0.2, **values))
+    np.testing.assert_allclose(inputs.mean(axis=1), 0, atol=1e-4)
+    np.testing.assert_allclose(inputs.var(axis=1), 1, atol=1e-3)
+
+
+def test_centre_and_scale_each_do_one_half_of_bn(idx):
+    z, centred, scaled = (
+        first_inputs(idx, MnistSettings(norm=norm, depth=1))[0] for norm in ("none", "centre", "scale")
+    )
+    np.testing.assert_allclose(centred, z - z.mean(axis=0), atol=1e-5)
+    np.testing.assert_allclose(scaled, z / np.sqrt(z.var(axis=0) + 1e-5), atol=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+def test_fixed_learns_gamma_and_beta_and_never_measures_again(idx, engine):
+    settings = MnistSettings(norm="fixed", engine=engine)
+    early, late = (RunFolder(train_one(settings.replace(steps=steps), idx)).read_trained()[2] for steps in (1, 20))
+    changed = {name for name in early if name.startswith("linear1_norm") and (early[name] != late[name]).any()}
+    assert changed == {"linear1_norm.weight", "linear1_norm.bias"}
+
+
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+def test_weight_decay_shrinks_the_weights_alone(idx, engine):
+    settings = MnistSettings(norm="layer", steps=1, lr=0.1, engine=engine)
+    plain, decayed = (RunFolder(train_one(settings.replace(weight_decay=x), idx)).read_trained()[2] for x in (0, 0.5))
+    start = initial_state(settings, 36, 4)
+    for name in plain:
+        is_weight = re.fullmatch(r"linear\d\.weight", name)
+        np.testing.assert_allclose(plain[name] - decayed[name], 0.05 * start[name] if is_weight else 0, atol=1e-6)
+
+
+def test_what_takes_the_data_is_refused_where_it_cannot_work():
+    with pytest.raises(BadInput, match="takes the place of a normalization"):
+        MnistSettings.parse({"init": "data", "bn": True})
+    with pytest.raises(BadInput, match="only train-mnist"):
+        LstmSettings.parse({"norm": "fixed"})
 
 
 def test_a_batch_has_equal_shares_of_a_few_classes():

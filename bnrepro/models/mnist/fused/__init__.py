@@ -1,7 +1,6 @@
 """The default engine: whole stretches of steps in compiled vector kernels, without torch.
 
 Read engine.py first, which lays out the arrays, and then passes.py, which is the forward and backward pass.
-In a hidden layer, z is the linear product, u is the nonlinearity's input after BN or the bias, and h is its output.
+In a hidden layer, z is the linear product, x_hat is a normalized value, u is the nonlinearity's input, and h is the
+layer's output. Every setting is a value that the kernels read, so they are compiled once for all.
 """
-
-UNITS = 100  # in each hidden layer. `MnistSettings.beyond_the_fused_engine` has the engine's other limits

@@ -2,15 +2,15 @@
 
 Lit pixels come in runs, and an image has about half as many ends of runs as lit pixels. So both passes walk
 along the pixels with a running sum, and touch an example only at its edges: where a run starts or stops.
-Examples are taken 64 at a time, one to each bit of a word.
+Examples are taken 64 at a time, one to each bit of a word, and units a panel at a time.
 """
 
+import math
 from typing import NamedTuple
 
 from numba import uint64
 from numpy import array, float32, int64, ndarray, uint16, zeros
 
-from bnrepro.models.mnist.fused.products import SPAN, WIDTH
 from bnrepro.models.simd.jit import inline, kernel, subroutine
 from bnrepro.models.simd.pipeline import optimised_once
 from bnrepro.models.simd.vector import (
@@ -26,6 +26,8 @@ from bnrepro.models.simd.vector import (
 )
 
 EXAMPLES_A_WORD = 64
+_SPAN = math.ceil(100 / LANES)  # the vectors of a running sum. They stay in registers, and hold the paper's 100 units
+PANEL = _SPAN * LANES  # in units. Every row here is a whole number of panels long
 _SIGNS = array([-1, 1], float32)
 
 
@@ -90,27 +92,27 @@ def multiply(out: ndarray, weight: ndarray, bits: ndarray, by_pixel: BatchByPixe
 
     A run's weights add up to the running sum where it stops, less that where it starts.
     """
-    out = of_width(out, WIDTH)
-    weight = of_width(weight, WIDTH)
     for example in range(len(bits)):
-        for part in range(SPAN):
-            store(out, (example, part * LANES), 0.0)
+        for unit in range(0, out.shape[1], LANES):
+            store(out, (example, unit), 0.0)
     for first in range(0, len(bits), EXAMPLES_A_WORD):
         _lay_out(by_pixel, bits[first : first + EXAMPLES_A_WORD])
-        running = registers(SPAN)
-        lit = uint64(0)
-        for pixel in range(len(by_pixel.lit)):
-            at_an_edge = lit ^ by_pixel.lit[pixel]  # a set bit for each example that changes here
-            lit = by_pixel.lit[pixel]
-            while at_an_edge:
-                example = trailing_zeros(at_an_edge)
-                at_an_edge &= at_an_edge - uint64(1)  # clears that example's bit
-                sign = -_edge_sign(lit, example)
-                for part in range(SPAN):
-                    at = (uint64(first) + example, part * LANES)
-                    store(out, at, fma(running[part], sign, load(out, at)))
-            for part in range(SPAN):  # between runs the sum starts afresh, and so stays small
-                running[part] = running[part] + load(weight, (pixel, part * LANES)) if lit else broadcast(0.0)
+        for left in range(0, out.shape[1], PANEL):
+            running = registers(_SPAN)
+            lit = uint64(0)
+            for pixel in range(len(by_pixel.lit)):
+                at_an_edge = lit ^ by_pixel.lit[pixel]  # a set bit for each example that changes here
+                lit = by_pixel.lit[pixel]
+                while at_an_edge:
+                    example = trailing_zeros(at_an_edge)
+                    at_an_edge &= at_an_edge - uint64(1)  # clears that example's bit
+                    sign = -_edge_sign(lit, example)
+                    for part in range(_SPAN):
+                        at = (uint64(first) + example, left + part * LANES)
+                        store(out, at, fma(running[part], sign, load(out, at)))
+                for part in range(_SPAN):  # between runs the sum starts afresh, and so stays small
+                    at_pixel = (pixel, left + part * LANES)
+                    running[part] = running[part] + load(weight, at_pixel) if lit else broadcast(0.0)
 
 
 @subroutine
@@ -119,47 +121,48 @@ def look_up(out: ndarray, sums_before: ndarray, starts: ndarray, edges: ndarray)
 
     `sums_before` [pixel, unit] is the sum of the weights before each pixel. `starts` and `edges` are as in `Images`.
     """
-    out = of_width(out, WIDTH)
-    sums_before = of_width(sums_before, WIDTH)
-    for example in range(len(starts) - 1):
-        sums = registers(SPAN)
-        for edge in range(starts[example], starts[example + 1], 2):
-            start = edges[uint64(edge)]
-            stop = edges[uint64(edge + 1)]
-            for part in range(SPAN):
-                unit = part * LANES
-                sums[part] = sums[part] + (load(sums_before, (stop, unit)) - load(sums_before, (start, unit)))
-        for part in range(SPAN):
-            store(out, (example, part * LANES), sums[part])
+    for left in range(0, out.shape[1], PANEL):
+        for example in range(len(starts) - 1):
+            sums = registers(_SPAN)
+            for edge in range(starts[example], starts[example + 1], 2):
+                start = edges[uint64(edge)]
+                stop = edges[uint64(edge + 1)]
+                for part in range(_SPAN):
+                    unit = left + part * LANES
+                    sums[part] = sums[part] + (load(sums_before, (stop, unit)) - load(sums_before, (start, unit)))
+            for part in range(_SPAN):
+                store(out, (example, left + part * LANES), sums[part])
 
 
 @subroutine
-def descend(weight: ndarray, d_z: ndarray, bits: ndarray, by_pixel: BatchByPixel, lr: float) -> None:
+def descend(weight: ndarray, d_z: ndarray, bits: ndarray, by_pixel: BatchByPixel, lr: float, afresh: bool) -> None:
     """Update weight [pixel, unit] -= lr * x.T @ d_z [example, unit], where x is the pixels in `bits`.
 
-    The running sum is of the gradients of the examples that light the pixel.
+    The running sum is of the gradients of the examples that light the pixel. Where that should be 0, it leaves some
+    rounding, which Adagrad and Adam would scale up to a whole step. So for them it starts `afresh` at every pixel.
     """
-    weight = of_width(weight, WIDTH)
-    d_z = of_width(d_z, WIDTH)
     for first in range(0, len(bits), EXAMPLES_A_WORD):
         if len(bits) > EXAMPLES_A_WORD:  # otherwise `multiply` has laid it out
             _lay_out(by_pixel, bits[first : first + EXAMPLES_A_WORD])
-        running = registers(SPAN)
-        lit = uint64(0)
-        for pixel in range(len(by_pixel.lit)):
-            at_an_edge = lit ^ by_pixel.lit[pixel]
-            lit = by_pixel.lit[pixel]
-            if not lit:
-                for part in range(SPAN):
-                    running[part] = broadcast(0.0)
-                continue
-            while at_an_edge:
-                example = trailing_zeros(at_an_edge)
-                at_an_edge &= at_an_edge - uint64(1)
-                sign = _edge_sign(lit, example)
-                for part in range(SPAN):
-                    gradient = load(d_z, (uint64(first) + example, part * LANES))
-                    running[part] = fma(gradient, sign, running[part])
-            for part in range(SPAN):
-                at = (pixel, part * LANES)
-                store(weight, at, fma(running[part], -lr, load(weight, at)))
+        for left in range(0, weight.shape[1], PANEL):
+            running = registers(_SPAN)
+            lit = uint64(0)
+            for pixel in range(len(by_pixel.lit)):
+                at_an_edge = lit ^ by_pixel.lit[pixel]
+                lit = by_pixel.lit[pixel]
+                if afresh or not lit:
+                    at_an_edge = lit
+                    for part in range(_SPAN):
+                        running[part] = broadcast(0.0)
+                if not lit:
+                    continue
+                while at_an_edge:
+                    example = trailing_zeros(at_an_edge)
+                    at_an_edge &= at_an_edge - uint64(1)
+                    sign = _edge_sign(lit, example)
+                    for part in range(_SPAN):
+                        gradient = load(d_z, (uint64(first) + example, left + part * LANES))
+                        running[part] = fma(gradient, sign, running[part])
+                for part in range(_SPAN):
+                    at = (pixel, left + part * LANES)
+                    store(weight, at, fma(running[part], -lr, load(weight, at)))
