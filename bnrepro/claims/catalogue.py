@@ -9,10 +9,10 @@ from bnrepro.claims.inception.staleness import staleness_figure
 from bnrepro.claims.inception.sweeps import FIG3
 from bnrepro.claims.limits import batches, gradient_growth, recurrent, statistics
 from bnrepro.claims.method import algebra, construction, depth, jacobian, rates, regularisation
-from bnrepro.claims.mnist import speed_and_drift
+from bnrepro.claims.mnist import speed_and_drift, tuning
 from bnrepro.claims.needs import Experiment
 from bnrepro.claims.verdicts import Claim, Judgement, Reading, read
-from bnrepro.claims.why import rank, self_tuning, shift, smoothness
+from bnrepro.claims.why import parts, rank, self_tuning, shift, smoothness
 from bnrepro.errors import BadInput
 from bnrepro.figures.figure1 import fig1_figure
 from bnrepro.figures.figure2 import fig2_figure
@@ -56,7 +56,7 @@ class Subject:
         return items
 
 
-_MNIST = Subject("Figure 1, on MNIST", speed_and_drift.CLAIMS, figures=[fig1_figure])
+_MNIST = Subject("Figure 1, on MNIST", speed_and_drift.CLAIMS, figures=[fig1_figure], needs=[tuning.ACCURACY_TRIALS])
 _INCEPTION = Subject(
     "Figures 2 to 4, with Inception",
     [*variants.CLAIMS, *ensemble.CLAIMS],
@@ -68,7 +68,7 @@ _METHOD = Subject(
     "The method",
     [*algebra.CLAIMS, *depth.CLAIMS, *construction.CLAIMS, *jacobian.CLAIMS, *rates.CLAIMS, *regularisation.CLAIMS],
 )
-_WHY = Subject("Why BN works", [*shift.CLAIMS, *self_tuning.CLAIMS, *rank.CLAIMS, *smoothness.CLAIMS])
+_WHY = Subject("Why BN works", [*shift.CLAIMS, *parts.CLAIMS, *self_tuning.CLAIMS, *rank.CLAIMS, *smoothness.CLAIMS])
 _LIMITS = Subject("BN's limits", [*statistics.CLAIMS, *recurrent.CLAIMS, *batches.CLAIMS, *gradient_growth.CLAIMS])
 
 _IN_A_NEWCOMERS_ORDER = (_MNIST, _INCEPTION, _ANY_RUNS, _METHOD, _WHY, _LIMITS)

@@ -67,6 +67,7 @@ class Sweep:
     settings: Mapping[str, Any]
     grid: Mapping[str, Sequence[Any]]
     command: str = MnistSettings.command
+    cases: Sequence[Mapping[str, Any]] = ({},)  # values that belong together. Each case gets the whole grid
 
     @property
     def on_photographs(self) -> bool:
@@ -75,7 +76,13 @@ class Sweep:
     def expanded(self, data: Path | None = None) -> Grid:
         """Return its grid of checked jobs, on `data` if that is given."""
         grid = {key: list(values) for key, values in self.grid.items()}
-        return _expand(self.name, {"command": self.command, "settings": self.settings, "grid": grid}, data)
+        jobs = []
+        varying = [key for key in self.cases[0] if len({case[key] for case in self.cases}) > 1]
+        for case in self.cases:
+            content = {"command": self.command, "settings": {**self.settings, **case}, "grid": grid}
+            of_case = _expand(self.name, content, data)
+            jobs += of_case.jobs
+        return Grid(self.name, jobs, varying + of_case.varying, slurm={})
 
     @property
     def id(self) -> Hashable:

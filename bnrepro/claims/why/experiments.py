@@ -14,7 +14,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from bnrepro.claims.trained import Measure, OwnNetworks
 from bnrepro.claims.why.rank import RANK_DEPTH
-from bnrepro.claims.why.self_tuning import RATES_TRIED
+from bnrepro.claims.why.self_tuning import RATES_TRIED, WEIGHT_DECAY
 from bnrepro.data.digits.images import Digits
 from bnrepro.models.mnist.draws import initial_state
 from bnrepro.models.mnist.network import as_tensors, build_network, layers_named
@@ -80,10 +80,12 @@ def gradient_shift(digits: Digits, network: str, seed: int, steps: int) -> Itera
 def self_tuning(digits: Digits, network: str, seed: int, steps: int) -> Iterator[Finding]:
     """Measure the second hidden layer's effective rate during training, and the final accuracy.
 
-    `network` is no-bn, bn or pinned, and after an @ the rate. A pinned one has BN, and its units keep their norms.
+    `network` is no-bn, bn, pinned or decayed, and after an @ the rate. The last two have BN. A pinned one's units keep
+    their norms, and a decayed one has weight decay.
     """
     kind, rate = network.split("@")
-    settings = MnistSettings(preset="plain", bn=kind != "no-bn", lr=float(rate), seed=seed)
+    weight_decay = WEIGHT_DECAY if kind == "decayed" else 0.0
+    settings = MnistSettings(preset="plain", bn=kind != "no-bn", lr=float(rate), seed=seed, weight_decay=weight_decay)
     condition = f"{network} seed={seed}"
     logged_steps = sorted({0, *(step for step in _TUNING_STEPS if step < steps), steps})
     with closing(MnistTrainer(settings, digits)) as trainer, np.errstate(all="ignore"):
@@ -158,7 +160,8 @@ def smoothness(digits: Digits, network: str, seed: int, steps: int) -> Iterator[
         yield Finding(step, "smoothness", condition, "change", change)
 
 
-_SELF_TUNING_NETWORKS = [f"{kind}@{rate}" for kind, rate in itertools.product((*MNIST_PAIR, "pinned"), RATES_TRIED)]
+_SELF_TUNING_KINDS = (*MNIST_PAIR, "pinned", "decayed")
+_SELF_TUNING_NETWORKS = [f"{kind}@{rate}" for kind, rate in itertools.product(_SELF_TUNING_KINDS, RATES_TRIED)]
 _RANK_NETWORKS = ["no-bn@relu", "no-bn@sigmoid", "bn@relu", "bn@sigmoid"]
 
 

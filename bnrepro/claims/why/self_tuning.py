@@ -12,24 +12,32 @@ from bnrepro.plotting import style
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.runs.discovery import Found
-from bnrepro.runs.evidence import Evidence, Sample
+from bnrepro.runs.evidence import Evidence, NotRun, Sample
 from bnrepro.settings import spell
 
 RATES_TRIED = (0.1, 0.3, 1, 3, 10, 30)
 HIGH_RATES = (10, 30)
 USUAL_RATE = 1
-SELF_TUNING = Experiment("self-tuning", "Accuracy at high rates, with each unit's weight norm free and held fixed.")
+WEIGHT_DECAY = 0.0005  # a usual value, which no trial chose
+SELF_TUNING = Experiment(
+    "self-tuning", "Accuracy at high rates, with the weights' norms free, held fixed, and decayed."
+)
 _NETWORKS = {
     "no-bn": ("Without BN", style.variant_line("no-bn")),
     "bn": ("With BN", style.variant_line("bn")),
     "pinned": ("With BN, weight norms held", {"color": style.GREEN, "linestyle": "-."}),
+    "decayed": (f"With BN, weight decay {WEIGHT_DECAY}", {"color": style.PURPLE, "linestyle": ":"}),
 }
 
 
 def _at_the_end(found: Found, quantity: str, network: str) -> pd.DataFrame:
-    """Return a quantity's last values, with a row for each rate and a column for each seed."""
+    """Return a quantity's last values, with a row for each rate and a column for each seed.
+
+    They are NaN for a network that the release which made the result did not try.
+    """
     ends = standalone_log(found, SELF_TUNING.name)[quantity].groupby(["network", "seed"]).last()
-    return pd.DataFrame({rate: ends[f"{network}@{rate}"] for rate in RATES_TRIED}).T
+    names = [f"{network}@{rate}" for rate in RATES_TRIED]
+    return ends.unstack("seed").reindex(names).set_axis(RATES_TRIED)
 
 
 def _lost_by_pinning(rates: Sequence[float], evidence: Evidence) -> Sample:
@@ -38,6 +46,16 @@ def _lost_by_pinning(rates: Sequence[float], evidence: Evidence) -> Sample:
     pinned = _at_the_end(evidence.found, "accuracy", "pinned").loc[list(rates)].mean()
     ours = f"{free.mean():.1%} with free norms, and {pinned.mean():.1%} with fixed ones."
     return standalone_sample(evidence, SELF_TUNING.name, free - pinned, ours)
+
+
+def _lost_by_decay(evidence: Evidence) -> Sample:
+    """Return BN's accuracy minus that with weight decay, as a mean over the high rates."""
+    free = _at_the_end(evidence.found, "accuracy", "bn").loc[list(HIGH_RATES)].mean()
+    decayed = _at_the_end(evidence.found, "accuracy", "decayed").loc[list(HIGH_RATES)].mean()
+    if decayed.isna().all():
+        raise NotRun
+    ours = f"{free.mean():.1%} without weight decay, and {decayed.mean():.1%} with it."
+    return standalone_sample(evidence, SELF_TUNING.name, free - decayed, ours)
 
 
 def _effective_rate_held_back(evidence: Evidence) -> Sample:
@@ -71,6 +89,8 @@ def effective_rate_figure(found: Found, options: PlotOptions) -> Drawn:
     style.log_y_axis(effective)
     for network, (label, line) in _NETWORKS.items():
         final_accuracies = _at_the_end(found, "accuracy", network)
+        if final_accuracies.isna().all(axis=None):
+            continue
         style.draw_band(accuracy, final_accuracies, line | {"marker": "o", "markersize": 4}, label)
     accuracy.set(title="(b) Final test accuracy", xlabel="Learning rate", xscale="log", ylim=(0, 1))
     accuracy.set_xticks(RATES_TRIED, map(spell, RATES_TRIED))
@@ -99,6 +119,14 @@ CLAIMS: list[Claim] = [
                 id="low-rate",
                 scale="points",
                 effect=None,
+            ),
+            Test(
+                f"At rates of 10 and 30, BN's accuracy minus that with a weight decay of {WEIGHT_DECAY}, "
+                "which resists the growth",
+                _lost_by_decay,
+                id="weight-decay",
+                scale="points",
+                effect=0,
             ),
             Test(
                 "From a rate of 1 to 30: how many times less the effective rate grows than the rate",
