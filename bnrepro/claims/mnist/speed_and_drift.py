@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from bnrepro.claims.measures import HELD_OUT, at_best_rates, drift_ratio, gain, require_learning
-from bnrepro.claims.method.rates import INITIALISATION, LEARNING_RATE, RATES
+from bnrepro.claims.measures import HELD_OUT, drift_ratio, gain, require_learning
+from bnrepro.claims.method.rates import INITIALISATION, RATES
 from bnrepro.claims.mnist.activations import activations_figure, drift_figure, histogram_figure
 from bnrepro.claims.mnist.fit import fit_figure
+from bnrepro.claims.mnist.tuning import TUNED_FOR_ACCURACY, TUNED_FOR_SPEED, fastest, most_accurate
 from bnrepro.claims.needs import BOTH, FIG1_PLAIN, plain_sweep
 from bnrepro.claims.verdicts import Claim, Scale, Test
 from bnrepro.figures.figure1 import fig1_figure
@@ -24,23 +25,12 @@ FIG1_HIGH_RATE = plain_sweep(
 )
 LEARNING_RATE_HOLDOUT = plain_sweep(
     "learning-rate-holdout",
-    "The rates of learning-rate, judged on held-out training images, to choose each network's best.",
+    "The rates of learning-rate, judged on held-out training images, for the preset tuned.",
     {"bn": BOTH, "lr": RATES},
     holdout=HELD_OUT,
     eval_every=2500,
 )
-TUNED_RATES = Sweep(
-    "tuned-rates",
-    "Each network at its best rate, 3. With learning-rate's, these are thirty seeds.",
-    {"preset": "tuned"},
-    {"bn": BOTH, "seed": range(5, 30)},
-)
 _FITTED = "at settings fitted to the paper's Figure 1"
-
-
-def at_own_best_rates(evidence: Evidence) -> list[Group]:
-    """Return the groups without BN and with, each at the rate that is best for it."""
-    return at_best_rates(evidence, [{"bn": False}, {"bn": True}], RATES)
 
 
 def _default_pair(evidence: Evidence) -> list[Group]:
@@ -79,6 +69,8 @@ class PairMeasure:
     compare: Callable[[Sequence[Group]], Sample]
     scale: Scale
     effect: float
+    tuned_pair: Callable[[Evidence], list[Group]] = fastest
+    tuned_sweep: Sweep = TUNED_FOR_SPEED
 
     def test(self) -> Test:
         """Return the test at the default settings, which were fitted to the paper's Figure 1."""
@@ -107,9 +99,9 @@ class PairMeasure:
             ),
             self._control(
                 "tuned",
-                "Tuned: each at its own best rate, chosen on held-out training images",
-                at_own_best_rates,
-                needs=[LEARNING_RATE_HOLDOUT, LEARNING_RATE, TUNED_RATES],
+                "Tuned: each at its own best rate and initial scale, chosen on held-out training images",
+                self.tuned_pair,
+                needs=[self.tuned_sweep],
             ),
         ]
 
@@ -130,7 +122,7 @@ class PairMeasure:
 
 
 _FASTER = PairMeasure("Steps to the target without BN / with BN", _speed_up, scale="ratio", effect=1)
-_HIGHER = PairMeasure("Final accuracy with BN minus without", _accuracy_gain, scale="points", effect=0)
+_HIGHER = PairMeasure("Final accuracy with BN minus without", _accuracy_gain, scale="points", effect=0, tuned_pair=most_accurate, tuned_sweep=TUNED_FOR_ACCURACY)
 _STABLE = PairMeasure(
     "Relative drift without BN / with BN, from 1% of training on", _drift_ratio, scale="ratio", effect=1
 )

@@ -46,7 +46,6 @@ NETWORKS = (WITHOUT_BN, FROM_DATA, CENTRE, SCALE, FIXED, WITH_BN)
 
 _SCALES = (0.01, 0.03, 0.1, 0.3, 1)
 _TRIAL_SEEDS = (100, 101)  # no final run has them, so their luck does not count
-_FOR_SPEED = {"steps": 10_000, "eval_every": 100}  # tuned networks need few steps, so they are evaluated often
 
 Choices = Sequence[tuple[Network, Tuning]]
 
@@ -59,14 +58,17 @@ def _all_choices(networks: Sequence[Network], rates: Sequence[float]) -> Choices
     return choices
 
 
+def _cases(choices: Choices) -> list[dict[str, Any]]:
+    return [network.settings | tuning._asdict() for network, tuning in choices]
+
+
 def _sweep(name: str, purpose: str, choices: Choices, seeds: Sequence[int], **settings: Any) -> Sweep:
-    cases = [network.settings | tuning._asdict() for network, tuning in choices]
-    return Sweep(name, purpose, {"preset": "plain", **settings}, {"seed": seeds}, cases=cases)
+    return Sweep(name, purpose, {"preset": "plain", **settings}, {"seed": seeds}, cases=_cases(choices))
 
 
 _SPEED_CHOICES = _all_choices(NETWORKS, RATES)
 _ACCURACY_CHOICES = _all_choices([WITHOUT_BN, WITH_BN], rates=(0.3, 1, 3, 10, 30))
-SPEED_TRIALS = _sweep(
+SPEED_TRIALS: Sweep = _sweep(
     "speed-trials",
     "Which rate and initial scale are fastest, for BN and for each part of it? On held-out images.",
     _SPEED_CHOICES,
@@ -75,7 +77,7 @@ SPEED_TRIALS = _sweep(
     steps=10_000,
     eval_every=250,
 )
-ACCURACY_TRIALS = _sweep(
+ACCURACY_TRIALS: Sweep = _sweep(
     "accuracy-trials",
     "Which rate and initial scale end highest, without BN and with? On held-out images.",
     _ACCURACY_CHOICES,
@@ -84,17 +86,52 @@ ACCURACY_TRIALS = _sweep(
     eval_every=2500,
 )
 
+# What those trials chose. No winner lies at an edge of what was tried.
+FASTEST = {
+    WITHOUT_BN: Tuning(lr=3, init_std=0.1),
+    FROM_DATA: Tuning(lr=1, init_std=0.1),
+    CENTRE: Tuning(lr=3, init_std=0.1),
+    SCALE: Tuning(lr=0.3, init_std=0.03),
+    FIXED: Tuning(lr=0.1, init_std=0.03),
+    WITH_BN: Tuning(lr=3, init_std=0.1),
+}
+MOST_ACCURATE = {WITHOUT_BN: Tuning(lr=1, init_std=0.1), WITH_BN: Tuning(lr=1, init_std=0.1)}
+TUNED_FOR_SPEED: Sweep = _sweep(
+    "tuned-for-speed",
+    "BN and each part of it, at the rate and initial scale that were fastest in speed-trials.",
+    list(FASTEST.items()),
+    seeds=range(10),
+    steps=10_000,
+    eval_every=100,  # since they need few steps
+)
+TUNED_FOR_ACCURACY: Sweep = _sweep(
+    "tuned-for-accuracy",
+    "Without BN and with, at the rate and initial scale that ended highest in accuracy-trials.",
+    list(MOST_ACCURATE.items()),
+    seeds=range(10),
+)
 
-def groups_of(sweep: Sweep, evidence: Evidence, cases: Sequence[Mapping[str, Any]]) -> list[Group]:
-    """Return the group of each of these cases, with the settings that the sweep's runs share."""
+
+def fastest(evidence: Evidence, networks: Sequence[Network] = (WITHOUT_BN, WITH_BN)) -> list[Group]:
+    """Return these networks' final runs, each tuned for its steps to the target."""
+    return _groups_of(TUNED_FOR_SPEED, evidence, [(network, FASTEST[network]) for network in networks])
+
+
+def most_accurate(evidence: Evidence) -> list[Group]:
+    """Return the final runs without BN and with, each tuned for its final accuracy."""
+    return _groups_of(TUNED_FOR_ACCURACY, evidence, list(MOST_ACCURATE.items()))
+
+
+def _groups_of(sweep: Sweep, evidence: Evidence, choices: Choices) -> list[Group]:
+    """Return the group of each of these choices, with the settings that the sweep's runs share."""
     shared = {key: value for key, value in sweep.settings.items() if key != "preset"}
-    return evidence.groups_at(*[{"holdout": 0, **shared, **case} for case in cases])
+    return evidence.groups_at(*[{"holdout": 0, **shared, **case} for case in _cases(choices)])
 
 
 def trial_runs(sweep: Sweep, evidence: Evidence) -> dict[Network, dict[Tuning, list[Run]]]:
     """Return the runs of SPEED_TRIALS or ACCURACY_TRIALS, by network and by what was tried."""
     choices = _SPEED_CHOICES if sweep is SPEED_TRIALS else _ACCURACY_CHOICES
-    seeds, _notes = paired(groups_of(sweep, evidence, sweep.cases))
+    seeds, _notes = paired(_groups_of(sweep, evidence, choices))
     trials: dict[Network, dict[Tuning, list[Run]]] = {}
     for (network, tuning), runs in zip(choices, zip(*seeds, strict=True), strict=True):
         trials.setdefault(network, {})[tuning] = list(runs)
@@ -120,10 +157,3 @@ def choose_most_accurate(evidence: Evidence) -> dict[Network, Tuning]:
         accuracies = {tuning: mean(map(final_accuracy, runs)) for tuning, runs in tried.items()}
         winners[network] = max(accuracies, key=accuracies.__getitem__)
     return winners
-
-
-def fastest(evidence: Evidence, networks: Sequence[Network]) -> list[Group]:
-    """Return each network's final runs, at the settings that were fastest in the trials."""
-    winners = choose_fastest(evidence)
-    cases = [{"holdout": 0, **_FOR_SPEED, **network.settings, **winners[network]._asdict()} for network in networks]
-    return evidence.groups_at(*cases)
