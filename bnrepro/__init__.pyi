@@ -18,7 +18,7 @@ from .data.digits.loading import load_digits as load_digits
 from .errors import BadInput as BadInput
 from .errors import BnreproError as BnreproError
 from .runs.compare import compare as compare
-from .yours.diagnosis import diagnose as diagnose
+from .yours.diagnosing.diagnosis import diagnose as diagnose
 from .yours.tracker import track as track
 
 __version__: str

@@ -1,14 +1,15 @@
 """How often does `diagnose` raise a false alarm, and how often does it name the right cause first?
 
-It trains small models on MNIST. Each seed has healthy ones of five shapes, and one with each fault.
+It trains small models on MNIST. Each seed has healthy ones of five shapes, one with each fault, and mild ones.
 """
 
 import argparse
+import copy
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -52,13 +53,24 @@ def _brightened(batches: Batches, amount: float) -> Batches:
     return [(images + amount, labels) for images, labels in batches]
 
 
+def _paler(batches: Batches, contrast: float) -> Batches:
+    return [(contrast * images + 0.8 * (1 - contrast), labels) for images, labels in batches]
+
+
 def _randomly_brightened(batches: Batches) -> Batches:
     return [(images + torch.randn(len(images), 1, 1, 1), labels) for images, labels in batches]
 
 
-def _trained(model: nn.Module, train: Batches, held_out: Batches, steps: int = 400, rate: float = 0.1) -> Case:
-    """Train the model with SGD, and return it with its batches."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+def _trained(
+    model: nn.Module,
+    train: Batches,
+    held_out: Batches,
+    steps: int = 400,
+    rate: float = 0.1,
+    optimizer_class: Any = torch.optim.SGD,
+) -> Case:
+    """Train the model, and return it with its batches."""
+    optimizer = optimizer_class(model.parameters(), lr=rate)
     for images, labels in itertools.islice(itertools.cycle(train), steps):
         optimizer.zero_grad()
         F.cross_entropy(model(images), labels).backward()
@@ -109,15 +121,15 @@ def _not_finite() -> Case:
     return case
 
 
-def _stale() -> Case:
+def _stale(momentum: float = 0.001) -> Case:
     """Train with so low a momentum that the moving averages lag behind."""
-    return _trained(_dense(64, 64, momentum=0.001), *_batches(), steps=200)
+    return _trained(_dense(64, 64, momentum=momentum), *_batches(), steps=200)
 
 
-def _shifted() -> Case:
+def _shifted(contrast: float = 0.4) -> Case:
     """Evaluate on images that are brighter, and have less contrast."""
     model, train, held_out = _trained(_dense(64, 64), *_batches(), steps=200)
-    return Case(model, train, [(0.4 * images + 0.5, labels) for images, labels in held_out])
+    return Case(model, train, _paler(held_out, contrast))
 
 
 def _mixed_batches() -> Case:
@@ -142,11 +154,64 @@ def _small_batch() -> Case:
     return _trained(_convolutional(8, 24), train[:300], held_out, steps=600, rate=0.03)
 
 
-def _dropout_before() -> Case:
+def _dropout_before(brightness: float = 1.5) -> Case:
     """Put dropout before the first BN. The further its inputs lie from 0, the more variance it adds."""
     train, held_out = _batches()
     model = _dense(64, 64).insert(1, nn.Dropout(0.3))
-    return _trained(model, _brightened(train, 1.5), _brightened(held_out, 1.5), steps=300)
+    return _trained(model, _brightened(train, brightness), _brightened(held_out, brightness), steps=300)
+
+
+class _Unscaled(nn.Module):
+    """A residual branch that training drops at random, and that nothing rescales."""
+
+    def __init__(self, kept: float) -> None:
+        super().__init__()
+        self.kept = kept
+        self.branch = nn.Sequential(nn.Linear(48, 48), nn.ReLU(), nn.Linear(48, 48))
+
+    def forward(self, x: Tensor) -> Tensor:
+        is_kept = torch.rand(len(x), 1) < self.kept if self.training else 1
+        return x + is_kept * self.branch(x)
+
+
+def _other_layer(kept: float = 0.15) -> Case:
+    """Drop residual branches in training, without rescaling."""
+    model = _dense(48)
+    for _ in range(12):
+        model.insert(4, _Unscaled(kept))
+    return _trained(model, *_batches(), rate=0.01, optimizer_class=torch.optim.Adam)
+
+
+class _AlwaysDropout(nn.Module):
+    def __init__(self, share: float) -> None:
+        super().__init__()
+        self.share = share
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.share)
+
+
+def _random_in_eval(share: float = 0.5) -> Case:
+    """Call dropout without telling it the mode."""
+    return _trained(_dense(32).insert(4, _AlwaysDropout(share)), *_batches())
+
+
+def _batch_in_eval() -> Case:
+    """Give the second BN no statistics to store, and sort the evaluation images by class."""
+    model = _dense(64, 64)
+    model[5] = nn.BatchNorm1d(64, track_running_stats=False)
+    _, train, held_out = _trained(model, *_batches(), steps=200)
+    images, labels = (torch.cat(parts) for parts in zip(*held_out, strict=True))
+    return Case(model, train, [(images[rows], labels[rows]) for rows in labels.argsort().split(100)])
+
+
+def _frozen_but_training() -> Case:
+    """Tune a new head on paler images, over a backbone that only requires_grad freezes."""
+    backbone = _trained(_dense(64, 64, momentum=0.003), *_batches()).model
+    assert isinstance(backbone, nn.Sequential)
+    head = nn.Sequential(nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 10))
+    train, held_out = (_paler(batches, 0.3) for batches in _batches())
+    return _trained(nn.Sequential(backbone[:-2].requires_grad_(False), head), train, held_out, steps=150)
 
 
 FAULTY: dict[str, Callable[[], Case]] = {
@@ -157,7 +222,21 @@ FAULTY: dict[str, Callable[[], Case]] = {
     "shared-layer": _shared_layer,
     "small-batch": _small_batch,
     "dropout-before": _dropout_before,
+    "other-layer": _other_layer,
+    "random-in-eval": _random_in_eval,
+    "batch-in-eval": _batch_in_eval,
+    "frozen-but-training": _frozen_but_training,
 }
+# Weaker forms. Only those that cost MILD_LOSS count, and they are diagnosed on MILD_IMAGES images.
+MILD: dict[str, list[Callable[[], Case]]] = {
+    "stale": [partial(_stale, momentum) for momentum in (0.003, 0.005, 0.008)],
+    "shifted": [partial(_shifted, contrast) for contrast in (0.6, 0.7, 0.8)],
+    "dropout-before": [partial(_dropout_before, brightness) for brightness in (0.3, 0.6, 1.0)],
+    "other-layer": [partial(_other_layer, kept) for kept in (0.3, 0.4)],
+    "random-in-eval": [partial(_random_in_eval, share) for share in (0.15, 0.3)],
+}
+MILD_LOSS = (0.03, 0.1)
+MILD_IMAGES = (500, 2000)
 
 
 def build(make: Callable[[], Case], seed: int) -> Case:
@@ -166,9 +245,47 @@ def build(make: Callable[[], Case], seed: int) -> Case:
     return make()
 
 
-def _first_cause(case: Case) -> str:
-    causes = bnrepro.diagnose(*case).causes
-    return causes[0] if causes else "nothing"
+def _outcome(case: Case) -> str:
+    """Return the cause that is named first, or else the kind of verdict."""
+    found = bnrepro.diagnose(*case, progress=False)
+    if found.causes:
+        return found.causes[0]
+    return "no problem" if "No problem found" in str(found) else "cannot tell"
+
+
+@torch.no_grad()
+def _points_lost(case: Case) -> float:
+    """Return the accuracy in train() without dropout, less that in eval(), by torch's layers alone."""
+    trains = copy.deepcopy(case.model).train()
+    for layer in trains.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0
+        if isinstance(layer, _AlwaysDropout):
+            layer.share = 0
+    accuracies = []
+    for model in (trains, copy.deepcopy(case.model).eval()):
+        is_right = [model(images).argmax(1) == labels for images, labels in case.eval_batches]
+        accuracies.append(float(torch.cat(is_right).float().mean()))
+    return accuracies[0] - accuracies[1]
+
+
+def _mild_outcomes(seeds: range) -> dict[int, Counter[str]]:
+    """Count how the mild faults are diagnosed, by the number of evaluation images."""
+    outcomes: dict[int, Counter[str]] = {images: Counter() for images in MILD_IMAGES}
+    for cause, makers in MILD.items():
+        for make, seed in itertools.product(makers, seeds):
+            case = build(make, seed)
+            if not MILD_LOSS[0] <= _points_lost(case) <= MILD_LOSS[1]:
+                continue
+            for images in MILD_IMAGES:
+                outcome = _outcome(case._replace(eval_batches=case.eval_batches[: images // 100]))
+                outcomes[images]["the cause" if outcome == cause else f"{outcome} for {cause}"] += 1
+    return outcomes
+
+
+def _print_row(models: str, outcomes: Counter[str]) -> None:
+    counts = ", ".join(f"{outcome} in {count}" for outcome, count in outcomes.most_common())
+    print(f"| {models} | {counts} |", flush=True)
 
 
 def main() -> None:
@@ -178,10 +295,10 @@ def main() -> None:
     seeds = range(parser.parse_args().seeds)
     print("| Model | Named first |\n|---|---|")
     for name, make in (HEALTHY | FAULTY).items():
-        firsts = Counter(_first_cause(build(make, seed)) for seed in seeds)
-        counts = ", ".join(f"{cause} in {count}" for cause, count in firsts.most_common())
         health = "Healthy" if name in HEALTHY else "Faulty"
-        print(f"| {health}: {name} | {counts} |", flush=True)
+        _print_row(f"{health}: {name}", Counter(_outcome(build(make, seed)) for seed in seeds))
+    for images, outcomes in _mild_outcomes(seeds).items():
+        _print_row(f"Mild, on {images:,} images", outcomes)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from bnrepro.batchnorm.survey import Survey
 from bnrepro.introspection.batches import Forward
 from bnrepro.introspection.exceptions import Notices
 from bnrepro.introspection.kinds import batch_norms, has_broken_statistics
+from bnrepro.introspection.modes import kept_from
 from bnrepro.measures.gaps import gap_table
 
 if TYPE_CHECKING:
@@ -27,7 +28,9 @@ def statistics_gap(model: nn.Module, loader: Iterable[Any], forward: Forward | N
 
     Takes batches and raises ValueError as `with_population_statistics` does.
     """
-    model = measurable_copy(model)
+    original = model
+    model = measurable_copy(original)
+    forward = kept_from(original, forward)
     notices = Notices(model)
     layers = batch_norms(model)
     if not layers:

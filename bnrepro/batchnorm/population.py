@@ -16,6 +16,7 @@ from bnrepro.introspection.kinds import (
     matching_layers,
     require_statistics,
 )
+from bnrepro.introspection.modes import kept_from
 from bnrepro.introspection.observing import Statistics
 from bnrepro.measures.harm import describe_harm
 
@@ -40,6 +41,7 @@ def with_population_statistics(
     Raises ValueError if no batch has two examples, if the model cannot run on a batch, or if no BN stores statistics.
     """
     original = measurable_copy(model)
+    forward = kept_from(model, forward)
     result = copy_of(model).eval()
     notices = Notices(result)
     bns = batch_norms(result)

@@ -1,7 +1,7 @@
 """Run a model on some batches, with each BN normalizing by its batch, and add up what those layers saw."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -14,9 +14,9 @@ from bnrepro.introspection.batches import Forward, require_iterable, uncompiled
 from bnrepro.introspection.exceptions import BadArgument, Notices
 from bnrepro.introspection.kinds import has_statistics
 from bnrepro.introspection.observing import BatchObserver, BatchStatistics, Calls, Statistics
-from bnrepro.introspection.reshuffling import ExampleReservoir, per_example_tensors
-from bnrepro.measures.scores import labels_in
+from bnrepro.introspection.reshuffling import ExampleReservoir, examples_in
 from bnrepro.measures.spread import ClassSpread, VarianceAnalysis
+from bnrepro.measures.targets import labels_in
 
 SMALL_BATCH = 8
 
@@ -74,7 +74,7 @@ class Population:
 class Survey:
     """One pass over some batches, which gathers the population of each of the named BN layers.
 
-    The model, which should be a copy, keeps its statistics. `on_output(output, batch)` is called for each usable batch.
+    The model, which should be a copy, keeps its statistics.
     """
 
     def __init__(
@@ -83,7 +83,6 @@ class Survey:
         layers: Collection[str],
         batches: Iterable[Any],
         forward: Forward | None,
-        on_output: Callable[[Any, Any], None] = lambda output, batch: None,
     ) -> None:
         require_iterable(batches)
         self.populations: dict[str, Population] = {}  # by the layer's name, in forward order
@@ -101,13 +100,13 @@ class Survey:
         observer = BatchObserver([bn for bn in self._names if has_statistics(bn)], _measure_batch)
         with torch.no_grad(), uncompiled(model), observer:
             for batch in batches:
-                self._observe(observer, batch, on_output)
+                self._observe(observer, batch)
 
-    def _observe(self, observer: BatchObserver, batch: Any, on_output: Callable[[Any, Any], None]) -> None:
+    def _observe(self, observer: BatchObserver, batch: Any) -> None:
         """Run the model on one batch, and take in what its BN layers saw, unless that is unusable."""
         self.batch_count += 1
         try:
-            output, seen = observer.observe(self.model, batch, self._forward)
+            _, seen = observer.observe(self.model, batch, self._forward)
         except TooFewValues:
             self.too_small += 1
             self.sample.add(batch)
@@ -116,7 +115,6 @@ class Survey:
             if not all(call.var.isfinite().all() for call in calls):
                 self.not_finite += 1
                 return
-        on_output(output, batch)
         self.sample.add(batch)
         self._add_labels(batch)
         self._add_calls(seen, batch)
@@ -130,13 +128,13 @@ class Survey:
             self._classes.add(labels.flatten().tolist())
 
     def _add_calls(self, seen: Calls, batch: Any) -> None:
-        sizes = [len(tensor) for tensor in per_example_tensors(batch)]
-        if not sizes:
+        size = examples_in(batch)
+        if size is None:
             self._examples_are_known = False
         for bn, calls in seen.items():
             name = self._names[bn]
             for place, call in enumerate(calls):
-                examples = min([call.rows, *sizes])
+                examples = call.rows if size is None else min(call.rows, size)
                 self.populations.setdefault(name, Population(call)).add(call, examples)
                 if len(calls) > 1:
                     self.places[name].setdefault(place, Population(call)).add(call, examples)
@@ -173,6 +171,11 @@ class Survey:
         for name, spread in spreads[1:]:
             ratios[name] = max(ratios.get(name, 0.0), spread.mixing(worst_feature=False))
         return {name: ratio for name, ratio in ratios.items() if ratio}
+
+    @property
+    def labels_are_sorted(self) -> bool:
+        """Whether the batches' labels differ more than chance allows."""
+        return self._classes.mixing() > 0
 
     @property
     def is_biased(self) -> bool:

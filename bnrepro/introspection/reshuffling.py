@@ -26,6 +26,15 @@ def example_count(batch: Any) -> int | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
+def examples_in(batch: Any) -> int | None:
+    """Return the likeliest number of examples, even if the tensors' lengths differ. None if it has no tensor."""
+    tensors = per_example_tensors(batch)
+    vectors = [tensor for tensor in tensors if tensor.dim() == 1]  # such as the labels
+    # A graph's edges are pairs of integers, with the pair first.
+    without_edges = [tensor for tensor in tensors if tensor.is_floating_point() or len(tensor) != 2]
+    return min(map(len, vectors or without_edges or tensors), default=None)
+
+
 def take(batch: Any, rows: int | slice) -> Any:
     """Return a copy of these examples. Raises TypeError for a batch that cannot be taken apart."""
     if isinstance(batch, Tensor) and batch.dim():

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from bnrepro.introspection.batches import Forward, run_on_batch, uncompiled
 from bnrepro.introspection.reshuffling import example_count
-from bnrepro.measures.scores import Scores, logits_in, score
+from bnrepro.measures.scores import Scores
 from bnrepro.measures.separation import separates_better
+from bnrepro.measures.targets import accuracies, commonest_share, labels_in, logits_in
 
 
 @torch.no_grad()
@@ -17,9 +18,9 @@ def describe_harm(
 ) -> str | None:
     """Return a sentence for the user if the new model is clearly the worse classifier of these batches."""
     if is_labelled:
-        scores = score({"old": old, "new": new}, batches, forward, Scores())
-        if scores:
-            return _describe_lost_accuracy(scores)
+        before = _accuracies(old, batches, forward)
+        if before:
+            return _describe_lost_accuracy(before, _accuracies(new, batches, forward), batches)
 
     old_logits = _all_logits(old, batches, forward)
     new_logits = _all_logits(new, batches, forward)
@@ -28,13 +29,19 @@ def describe_harm(
     return None
 
 
-def _describe_lost_accuracy(scores: Scores) -> str | None:
+def _accuracies(model: nn.Module, batches: list[Any], forward: Forward | None) -> Scores:
+    scores = Scores()
+    with uncompiled(model):
+        for number, batch in enumerate(batches):
+            scores.by_batch[number] = accuracies(run_on_batch(model, batch, forward), labels_in(batch))
+    return scores
+
+
+def _describe_lost_accuracy(before: Scores, after: Scores, batches: list[Any]) -> str | None:
     """Return a sentence if the old model beats both guessing and the new one."""
-    if not (scores.beats_guessing("old") and scores.beats("old", "new")):
+    if not (before.mean > commonest_share(batches) and before.beats(after)):
         return None
-    before = scores.mean("old")
-    after = scores.mean("new")
-    return f"New statistics lower the accuracy on these batches from {before:.1%} to {after:.1%}."
+    return f"New statistics lower the accuracy on these batches from {before.mean:.1%} to {after.mean:.1%}."
 
 
 def _all_logits(model: nn.Module, batches: list[Any], forward: Forward | None) -> Tensor:

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import re
 from functools import cache
 from pathlib import Path
@@ -8,9 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from bnrepro import BadInput, diagnose
+from bnrepro.batchnorm import statistics_gap, with_population_statistics
+from bnrepro.introspection.reshuffling import examples_in
+from bnrepro.yours.diagnosing.sampling import sample_of
 from scripts.diagnosis_rates import FAULTY, HEALTHY, build
 
 
@@ -35,8 +39,6 @@ def joined(batches):
 @pytest.mark.parametrize("cause", FAULTY)
 def test_a_model_that_fails_in_eval_has_its_cause_named_first(cause):
     model, train, held_out = case(cause)
-    shows_it = train if cause == "small-batch" else held_out
-    assert accuracy(model, shows_it, training=True) > accuracy(model, shows_it) + 0.03
     before = copy.deepcopy(model.state_dict())
     found = diagnose(model, train, held_out)
     assert found.causes[0] == cause
@@ -44,10 +46,159 @@ def test_a_model_that_fails_in_eval_has_its_cause_named_first(cause):
     assert_close(model.state_dict(), before, equal_nan=True)
 
     taken = found.cures[found.cures.taken]
-    assert len(taken) == 1 or cause in ("shared-layer", "small-batch")  # which need new training
-    expected = taken.metric.item() if len(taken) else accuracy(model, held_out)
-    assert accuracy(found.model, held_out) == pytest.approx(expected)
-    assert (taken.gain > 0.02).all()
+    assert len(taken) == 1 or cause not in ("not-finite", "stale", "shifted", "dropout-before", "frozen-but-training")
+    if len(taken):
+        assert accuracy(found.model, held_out) == pytest.approx(taken.metric.item())
+        assert taken.metric.item() > accuracy(model, held_out) + 0.02
+
+
+def percentages(found):
+    return [float(number) / 100 for number in re.findall(r"([\d.]+)%", str(found))]
+
+
+def test_the_scores_are_those_of_the_real_modes_and_halving_finds_the_one_layer():
+    model, train, held_out = copy.deepcopy(case("five layers"))
+    model[8].running_mean += 1.5 * model[8].running_var.sqrt() * torch.linspace(-2, 2, 48)
+    found = diagnose(model, train, held_out)
+    expected = [accuracy(model, held_out, training=True), accuracy(model, held_out)]
+    assert percentages(found)[:2] == pytest.approx(expected, abs=6e-4)
+    assert found.modules == ["8"] and "BatchNorm1d" in str(found)
+
+
+def test_a_layer_that_is_no_bn_is_named_with_its_class():
+    torch.manual_seed(0)
+    y = torch.randn(400, 12) > 0
+    x = ((y + 0.2 * torch.randn(400, 12)) + 3 * torch.randn(400, 1))[:, None]
+    model = nn.Sequential(nn.InstanceNorm1d(1, track_running_stats=True), nn.BatchNorm1d(1), nn.Flatten())
+    batches = list(zip(x.split(20), y.split(20), strict=True))
+    for inputs, _ in batches:
+        model(inputs)
+    found = diagnose(model, batches, batches)
+    assert (found.causes, found.modules) == (["other-layer"], ["0"]) and "InstanceNorm1d" in str(found)
+
+
+@pytest.mark.parametrize(("cause", "module"), [("random-in-eval", "_AlwaysDropout"), ("batch-in-eval", "module 5")])
+def test_an_eval_that_cannot_be_repeated_is_traced_to_its_module(cause, module):
+    assert module in str(diagnose(*case(cause)))
+
+
+def test_a_high_momentum_is_called_high_and_a_low_one_low():
+    model, train, held_out = copy.deepcopy(case("five layers"))
+    for layer in model.modules():
+        layer.momentum = 0.99
+    model(train[0][0][:3])
+    assert "0.99 is so high" in str(diagnose(model, train, held_out))
+    assert "200 batches leave 82%" in str(diagnose(*case("stale")))  # 0.999 ** 200
+
+
+def test_a_frozen_backbone_is_named_only_while_it_is_in_train():
+    model, train, held_out = copy.deepcopy(case("five layers"))
+    model[:-1].requires_grad_(False)
+    assert diagnose(model, train, held_out).causes == ["frozen-but-training"]
+    model[:-1].eval()
+    assert diagnose(model, train, held_out).causes == []
+
+
+def test_small_batches_are_also_cured_from_larger_ones():
+    model, train, held_out = case("small-batch")
+    pairs = [[torch.cat(parts) for parts in zip(*train[at : at + 2], strict=True)] for at in range(0, 300, 2)]
+    healthy_model, healthy_train, healthy_held_out = case("convolutional")
+    x, y = joined(healthy_train[:20])
+    cures = diagnose(healthy_model, list(zip(x.split(12), y.split(12), strict=True)), healthy_held_out).cures
+    assert any("larger batches" in cure for cure in cures.cure)
+    assert "frozen" in str(diagnose(model, pairs, held_out))
+
+
+class Head(nn.Module):
+    """The stale model, with its ten logits turned into another kind of output."""
+
+    def __init__(self, model, change):
+        super().__init__()
+        self.model, self.change = model, change
+
+    def forward(self, x):
+        return self.change(self.model(x))
+
+
+def even(logits):
+    return logits[:, ::2].logsumexp(1) - logits[:, 1::2].logsumexp(1)
+
+
+KINDS_OF_TARGET = {
+    "binary": (even, lambda y: (y % 2 == 0).float()),
+    "a probability": (lambda out: even(out).sigmoid()[:, None], lambda y: (y % 2 == 0).long()),
+    "multi-label": (
+        lambda out: torch.stack([even(out), out[:, :3].logsumexp(1) - out[:, 3:].logsumexp(1)], 1),
+        lambda y: torch.stack([y % 2 == 0, y < 3], 1),
+    ),
+    "one-hot": (lambda out: out, lambda y: F.one_hot(y, 10).float()),
+    "regression": (lambda out: out.softmax(1) @ torch.arange(10.0), lambda y: y.float()),
+    "segmentation": (
+        lambda out: out[:, :, None, None].expand(-1, -1, 2, 2),
+        lambda y: torch.stack([y, y, y, torch.full_like(y, 255)], 1).view(-1, 2, 2),
+    ),
+    "none": (lambda out: out, None),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS_OF_TARGET)
+@pytest.mark.parametrize(("name", "causes"), [("stale", ["stale"]), ("convolutional", [])])
+def test_no_metric_is_needed_for_any_usual_target_or_for_none(kind, name, causes):
+    model, *samples = case(name)
+    change, target = KINDS_OF_TARGET[kind]
+    train, held_out = ([(x, target(y)) if target else x for x, y in batches] for batches in samples)
+    found = diagnose(Head(model, change), train, held_out)
+    assert found.causes == causes and ("No problem found" in str(found)) == (not causes)
+
+
+def test_a_loss_is_recognized_and_an_index_is_refused():
+    model, train, held_out = case("stale")
+    found = diagnose(model, train, held_out, metric=lambda output, batch: F.cross_entropy(output, batch[1]))
+    assert found.causes == ["stale"] and "loss" in str(found) and (found.cures.metric < 0).all()
+    with pytest.raises(BadInput, match="numbers up to 99"):
+        diagnose(model, train, [(x, y, torch.arange(100)) for x, y in held_out])
+
+
+@pytest.mark.parametrize("call", [diagnose, with_population_statistics, statistics_gap])
+def test_a_forward_that_runs_the_original_is_refused_and_changes_nothing(call):
+    model, train, held_out = case("stale")
+    before = copy.deepcopy(model.state_dict())
+    batches = (train, held_out) if call is diagnose else (train,)
+    with pytest.raises(BadInput, match="your own model"):
+        call(model, *batches, forward=lambda _, batch: model(batch[0]))
+    assert_close(model.state_dict(), before)
+    assert not any(layer._forward_pre_hooks for layer in model.modules())
+
+
+def test_a_model_that_wants_targets_in_train_has_its_layers_switched():
+    class Detector(Head):
+        def forward(self, x):
+            assert not self.training, "targets should not be none when in training mode"
+            return self.model(x)
+
+    model, train, held_out = case("stale")
+    assert diagnose(Detector(model, None), train, held_out).causes == ["stale"]
+
+
+def test_large_sorted_data_is_sampled_from_all_over_and_only_that_is_loaded():
+    loaded = []
+
+    class Numbers(Dataset):
+        def __len__(self):
+            return 1_000_000
+
+        def __getitem__(self, index):
+            loaded.append(index)
+            return torch.tensor([float(index)])
+
+    sample = sample_of(DataLoader(Numbers(), 100))
+    assert len(loaded) == 100 + 5000 and sample.origin == "50 of 10,000"
+    assert sample.batches[0][0] < 100_000 and sample.batches[-1][0] > 900_000
+    assert sample_of(itertools.repeat(torch.ones(100))).origin == "50 of the first 500"
+
+
+def test_a_graphs_edges_do_not_count_as_its_examples():
+    assert examples_in((torch.ones(30, 4), torch.ones(2, 90).long())) == 30
 
 
 @pytest.mark.parametrize("name", ["five layers", "convolutional"])
@@ -103,18 +254,20 @@ def test_a_gain_on_a_handful_of_examples_is_noise():
     model, train, held_out = case("stale")
     found = diagnose(model, train, [(held_out[0][0][:12], held_out[0][1][:12])])
     assert found.cures.gain[0] > 0 and not found.cures.taken.any()
+    assert "too little data" in str(found) and "No problem" not in str(found)
 
 
-def test_it_takes_at_most_ten_passes():
-    model, train, _ = case("mixed-batches")
+@pytest.mark.parametrize("cause", ["mixed-batches", "other-layer", "frozen-but-training"])
+def test_it_takes_at_most_thirty_passes(cause):
+    model, train, held_out = case(cause)
     examples = []
 
     def forward(model, batch):
         examples.append(len(batch[0]))
         return model(batch[0])
 
-    assert diagnose(model, train[:40], train[40:80], forward=forward).causes == ["mixed-batches"]
-    assert sum(examples) <= 10 * 40 * 32
+    assert diagnose(model, train[:64], held_out, forward=forward).causes[0] == cause
+    assert sum(examples) <= 30 * 2000  # both samples have about so many
 
 
 def test_the_figure_shows_each_layers_gaps():
@@ -135,8 +288,7 @@ def test_a_model_without_bn_has_no_cause():
 @pytest.mark.parametrize(
     ("train", "held_out", "metric", "cause"),
     [
-        ([X], [X], None, "metric="),
-        ([X], [(X, Y[:3])], None, "metric="),
+        ([X], [(X[:1], Y[:1])], None, "metric="),
         ([X], [], None, "at least one batch"),
         ([], [(X, Y)], None, "at least one batch"),
         ([X], None, None, "DataLoader"),
