@@ -71,7 +71,8 @@ def _folded(layer: Weighted, affine: Affine) -> Weighted:
     scaled_bias = 0 if layer.bias is None else affine.scale * layer.bias
     bias = affine.shift + scaled_bias
     folded.bias = nn.Parameter(bias.to(layer.weight.dtype), layer.weight.requires_grad)
-    if not (folded.weight.isfinite().all() and folded.bias.isfinite().all()):
+    extremes = torch.stack([*folded.weight.aminmax(), *folded.bias.aminmax()])  # quicker than testing each value
+    if not extremes.isfinite().all():
         raise CannotFold("the folded weights would not be finite")
     return folded
 

@@ -3,9 +3,11 @@
 import ast
 import dis
 import inspect
+import sysconfig
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -33,16 +35,39 @@ def other_methods(module: nn.Module) -> dict[str, Any]:
     """
     methods: dict[str, Any] = {}
     for kind in reversed(type(module).__mro__):
-        has_a_forward = getattr(kind, "forward", nn.Module.forward) is not nn.Module.forward
         for name, value in vars(kind).items():
             function = value.fget if isinstance(value, property) else value
             if not isinstance(function, FunctionType) or is_torchs(function):
                 continue
-            if has_a_forward or _names_a_child(function, module):
+            if _has_a_forward(kind) or _names_a_child(function, module):
                 methods[name] = MethodType(function, module)
     methods |= {name: value for name, value in vars(module).items() if isinstance(value, FunctionType | MethodType)}
     methods.pop("forward", None)
     return {name: method for name, method in methods.items() if name == "__call__" or not name.startswith("__")}
+
+
+def is_frameworks(function: Any, module: Any) -> bool:
+    """Return whether this is a method of a library's base class that has no forward, and so knows no layers.
+
+    Lightning's `log` is one. Such code may list all modules, but it runs none.
+    """
+    if not isinstance(module, nn.Module) or _names_a_child(function, module):
+        return False
+    for kind in type(module).__mro__:
+        if function.__qualname__ == f"{kind.__qualname__}.{function.__name__}":
+            is_installed = Path(function.__code__.co_filename).is_relative_to(sysconfig.get_path("purelib"))
+            return not _has_a_forward(kind) and (is_installed or "forward" in vars(kind))
+    return False
+
+
+def _has_a_forward(kind: type) -> bool:
+    """Return whether the class has a forward, other than one that only hands on to nn.Module's."""
+    for base in kind.__mro__:
+        forward = vars(base).get("forward")
+        only_hands_on = isinstance(forward, FunctionType) and forward.__code__.co_names == ("super", "forward")
+        if forward is not None and base is not nn.Module and not only_hands_on:
+            return True
+    return False
 
 
 def _names_a_child(function: FunctionType, module: nn.Module) -> bool:

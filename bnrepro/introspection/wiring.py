@@ -32,7 +32,7 @@ from bnrepro.introspection.nodes import (
     structure,
 )
 from bnrepro.introspection.paths import InnerFunction, Paths
-from bnrepro.introspection.source import attributes_used, is_torchs, other_methods, tree_of
+from bnrepro.introspection.source import attributes_used, is_frameworks, is_torchs, other_methods, tree_of
 from bnrepro.introspection.variables import outer_variables
 
 _LIST_CHILDREN = ("children", "named_children", "values", "items", "keys")
@@ -80,7 +80,7 @@ class Wiring:
         """Note the functions whose code could not be followed, if there are any."""
         if self._unreadable:
             names = ", ".join(sorted(self._unreadable))
-            notices.add(f"Could not follow code that was typed at a prompt, or uses syntax such as yield: {names}.")
+            notices.add(f"Could not follow code that has no source, or uses syntax such as yield: {names}.")
 
     def _enter_forwards(self, model: nn.Module) -> None:
         """Follow the model's forward, and then each part that it does not run, such as an auxiliary head."""
@@ -336,6 +336,8 @@ class Wiring:
         except Exception:  # Unreadable, or whatever other people's objects raise when they are looked at
             if isinstance(function, InnerFunction):
                 raise
+            if args and is_frameworks(function, args[0]):
+                return self.hand_over(None, *args[1:], *keywords.values())
             return self._assume_the_worst(function, *args, *keywords.values())
         finally:
             self._call_stack.pop()

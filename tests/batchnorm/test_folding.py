@@ -562,3 +562,35 @@ def test_our_inception_folds_through_its_merged_convolutions():
         folded = fold_batch_norm(network)
     pooled_after_the_convolution = [f"body.{name}.pool.2" for name in ("3a", "3b", "4a", "4b", "4c", "4d", "5a")]
     assert names_of(folded, Affine) == ["body.stem.1", *pooled_after_the_convolution]
+
+
+class Framework(nn.Module):
+    """Like LightningModule: a forward that only hands on, and helpers that cannot be followed."""
+
+    def forward(self, *args):
+        return super().forward(*args)
+
+    def toggled(self):
+        yield from self.parameters()
+
+    def log(self, name, value):
+        if metrics := [getattr(module, name, None) for module in self.modules()]:
+            self.logged = metrics, value
+
+
+def test_a_frameworks_base_class_does_not_stop_folding():
+    class Mine(Framework):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+
+        def forward(self, x):
+            return self.net(x)
+
+        def training_step(self, batch):
+            self.log("loss", self(batch).mean())
+
+    model = as_if_trained(Mine()).eval()
+    folded = fold_batch_norm(model)
+    assert isinstance(folded.net[1], nn.Identity)
+    assert_close(folded(X), model(X))
