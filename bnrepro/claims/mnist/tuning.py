@@ -4,7 +4,7 @@ A network is tuned for what is compared: for its steps to the target, or for its
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import geometric_mean, mean
 from typing import Any, NamedTuple
 
@@ -108,8 +108,20 @@ TUNED_FOR_ACCURACY: Sweep = _sweep(
     "tuned-for-accuracy",
     "Without BN and with, at the rate and initial scale that ended highest in accuracy-trials.",
     list(MOST_ACCURATE.items()),
-    seeds=range(10),
+    seeds=range(5, 15),  # learning-rate has the first five
 )
+PARTS: Sweep = Sweep(
+    "parts",
+    "Figure 1's network with a part of BN, on the seeds of fig1.",
+    {},
+    {"seed": range(10)},
+    cases=[network.settings for network in (FROM_DATA, CENTRE, SCALE, FIXED)],
+)
+
+
+def at_default_preset(evidence: Evidence, networks: Sequence[Network]) -> list[Group]:
+    """Return each network's group at the default rate and initial scale."""
+    return evidence.groups_at(*[network.settings for network in networks], plain=False)
 
 
 def fastest(evidence: Evidence, networks: Sequence[Network] = (WITHOUT_BN, WITH_BN)) -> list[Group]:
