@@ -10,10 +10,8 @@ import sys
 from pathlib import Path
 
 from bnrepro.claims.method.depth import DEEP
-from bnrepro.claims.mnist.speed_and_drift import at_own_best_rates
 from bnrepro.race.results import tuned_races
 from bnrepro.runs.discovery import Found, find
-from bnrepro.runs.evidence import Evidence, NotRun, Undecided
 from bnrepro.runs.folder import (
     ACTIVATIONS,
     GRADIENTS,
@@ -30,11 +28,11 @@ from bnrepro.runs.record import Record
 from bnrepro.runs.run import Run
 
 REFERENCE = Path("results/reference/runs")
+_SEEDS_WITH_DRIFT_OF_A_PART = 3
 _SWEEPS_WITH_DRIFT = (
     "fig1",
     "fig1-plain",
     "fig1-high-rate",
-    "tuned-rates",
     "noise",
     "slow-noise",
     "activations",
@@ -43,7 +41,7 @@ _SWEEPS_WITH_DRIFT = (
 )
 
 
-def logs_to_keep(run: Run, best_rates: set[tuple[str, float]]) -> list[str]:
+def logs_to_keep(run: Run) -> list[str]:
     """Name the run's logs that some claim or figure reads."""
     sweep = run.folder.parent.name
     facts = run.facts
@@ -51,21 +49,14 @@ def logs_to_keep(run: Run, best_rates: set[tuple[str, float]]) -> list[str]:
         METRICS: True,
         MEASUREMENTS: True,
         ACTIVATIONS: sweep in _SWEEPS_WITH_DRIFT
-        or (sweep == "learning-rate" and (facts["norm"], facts["lr"]) in best_rates)
+        or (sweep in ("parts", "tuned-for-speed") and facts["seed"] < _SEEDS_WITH_DRIFT_OF_A_PART)
+        or (sweep == "tuned-for-speed" and facts["norm"] in ("none", "batch") and facts["init"] != "data")
         or (sweep == "initialisation" and facts["init_std"] == 0.01),
         GRADIENTS: facts.get("depth", 0) >= DEEP and not (sweep == "depth" and facts["depth"] > DEEP),
         QUANTILES: sweep == "fig1" and facts["seed"] == 0,
         TIMING: run.in_race and sweep == "finals",
     }
     return [name for name, read in is_read.items() if read and (run.folder / name).exists()]
-
-
-def own_best_rates(found: Found) -> set[tuple[str, float]]:
-    """Return (norm, rate) for the networks without BN and with, if the runs can choose their best rates."""
-    try:
-        return {(group.facts["norm"], group.facts["lr"]) for group in at_own_best_rates(Evidence(found))}
-    except (NotRun, Undecided):
-        return set()
 
 
 def awaiting_more(found: Found) -> set[Path]:
@@ -89,7 +80,6 @@ def awaiting_more(found: Found) -> set[Path]:
 def keep(source: Path, target: Path = REFERENCE) -> None:
     """Copy the complete runs, the results and the plans of sweeps and races from `source` into `target`."""
     found = find([source])
-    best_rates = own_best_rates(found)
     left_out = awaiting_more(found)
 
     def destination(path: Path) -> Path:
@@ -106,7 +96,7 @@ def keep(source: Path, target: Path = REFERENCE) -> None:
     for run in found.runs:
         if not run.complete or run.folder in left_out:
             continue
-        for name in logs_to_keep(run, best_rates):
+        for name in logs_to_keep(run):
             path = run.folder / name
             if name == ACTIVATIONS:
                 compressed = gzip.compress(path.read_bytes(), mtime=0)

@@ -21,7 +21,7 @@ from bnrepro.claims.measures import standalone_log, steps_needed
 from bnrepro.claims.method import algebra, construction, depth, jacobian, rates, regularisation
 from bnrepro.claims.mnist import speed_and_drift
 from bnrepro.claims.mnist.fit import fits, gaps_to_paper, rms
-from bnrepro.claims.mnist.speed_and_drift import at_own_best_rates
+from bnrepro.claims.mnist.tuning import fastest, most_accurate
 from bnrepro.claims.report import without_hints
 from bnrepro.claims.verdicts import Claim, Judgement
 from bnrepro.claims.why import rank, self_tuning, shift, smoothness
@@ -255,7 +255,8 @@ class Tables:
             "`plain`": self.evidence.mnist_pair(),
             "`plain`, with smaller weights": self.evidence.mnist_pair(init_std=0.01),
             "`plain`, with a higher rate": self.evidence.mnist_pair(lr=0.5),
-            "`tuned`": at_own_best_rates(self.evidence),
+            "Tuned for speed, in 10,000 steps": fastest(self.evidence),
+            "Tuned for accuracy": most_accurate(self.evidence),
         }
         titles = [
             "Settings",

@@ -56,7 +56,12 @@ class Subject:
         return items
 
 
-_MNIST = Subject("Figure 1, on MNIST", speed_and_drift.CLAIMS, figures=[fig1_figure], needs=[tuning.ACCURACY_TRIALS])
+_MNIST = Subject(
+    "Figure 1, on MNIST",
+    speed_and_drift.CLAIMS,
+    figures=[fig1_figure],
+    needs=[tuning.ACCURACY_TRIALS, speed_and_drift.LEARNING_RATE_HOLDOUT],
+)
 _INCEPTION = Subject(
     "Figures 2 to 4, with Inception",
     [*variants.CLAIMS, *ensemble.CLAIMS],

@@ -23,7 +23,7 @@ FIG1 = Sweep("fig1", "Figure 1, on ten seeds that the fit never saw.", {}, {"bn"
 FIG1_HIGH_RATE = plain_sweep(
     "fig1-high-rate", "Figure 1 at a higher learning rate, which the paper leaves open.", {"bn": BOTH}, lr=0.5
 )
-LEARNING_RATE_HOLDOUT = plain_sweep(
+LEARNING_RATE_HOLDOUT: Sweep = plain_sweep(
     "learning-rate-holdout",
     "The rates of learning-rate, judged on held-out training images, for the preset tuned.",
     {"bn": BOTH, "lr": RATES},
@@ -122,7 +122,14 @@ class PairMeasure:
 
 
 _FASTER = PairMeasure("Steps to the target without BN / with BN", _speed_up, scale="ratio", effect=1)
-_HIGHER = PairMeasure("Final accuracy with BN minus without", _accuracy_gain, scale="points", effect=0, tuned_pair=most_accurate, tuned_sweep=TUNED_FOR_ACCURACY)
+_HIGHER = PairMeasure(
+    "Final accuracy with BN minus without",
+    _accuracy_gain,
+    scale="points",
+    effect=0,
+    tuned_pair=most_accurate,
+    tuned_sweep=TUNED_FOR_ACCURACY,
+)
 _STABLE = PairMeasure(
     "Relative drift without BN / with BN, from 1% of training on", _drift_ratio, scale="ratio", effect=1
 )

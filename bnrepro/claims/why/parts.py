@@ -11,31 +11,20 @@ from bnrepro.claims.mnist.tuning import (
     CENTRE,
     FIXED,
     FROM_DATA,
+    PARTS,
     SCALE,
-    SPEED_TRIALS,
+    TUNED_FOR_SPEED,
     WITH_BN,
     WITHOUT_BN,
     Network,
+    at_default_preset,
     fastest,
 )
 from bnrepro.claims.verdicts import Claim, Test
+from bnrepro.claims.why.parts_figure import parts_figure
 from bnrepro.runs.curves import fair_target, steps_to_target
 from bnrepro.runs.evidence import Evidence, Sample, Undecided, paired
 from bnrepro.runs.groups import Group
-from bnrepro.sweeps.grid import Sweep
-
-PARTS = Sweep(
-    "parts",
-    "Figure 1's network with a part of BN, on the seeds of fig1.",
-    {},
-    {"seed": range(10)},
-    cases=[network.settings for network in (FROM_DATA, CENTRE, SCALE, FIXED)],
-)
-
-
-def at_default_preset(evidence: Evidence, networks: Sequence[Network]) -> list[Group]:
-    """Return each network's group at the default rate and initial scale."""
-    return evidence.groups_at(*[network.settings for network in networks], plain=False)
 
 
 def _steps_beside_the_pair(groups: Sequence[Group]) -> Sample:
@@ -95,12 +84,13 @@ CLAIMS: list[Claim] = [
                 id="tuned",
                 scale="ratio",
                 effect=1,
-                needs=[SPEED_TRIALS],
+                needs=[TUNED_FOR_SPEED],
                 is_alternative=True,
             ),
             _share_of(FROM_DATA, "init-data"),
             _share_of(CENTRE, "centre"),
             _share_of(SCALE, "scale"),
         ],
+        figures=[parts_figure],
     )
 ]
