@@ -17,7 +17,7 @@ from bnrepro.claims.catalogue import EXPERIMENTS, draw, verify
 from bnrepro.claims.inception import ensemble, variants
 from bnrepro.claims.inception.sweeps import INCEPTION_LOW_RATE, INCEPTION_LOW_RATE_X5
 from bnrepro.claims.limits import batches, gradient_growth, recurrent, statistics
-from bnrepro.claims.measures import standalone_log, steps_needed
+from bnrepro.claims.measures import has_activations, standalone_log, steps_needed
 from bnrepro.claims.method import algebra, construction, depth, jacobian, rates, regularisation
 from bnrepro.claims.mnist import speed_and_drift
 from bnrepro.claims.mnist.fit import fits, gaps_to_paper, rms
@@ -247,7 +247,9 @@ class Tables:
                 f"{fair_target(networks[0]):.1%}",
                 " / ".join(f"{count:,.0f}" for count in steps),
                 " / ".join(f"{mean(map(final_accuracy, runs)):.2%}" for runs in networks),
-                " / ".join(f"{mean(map(median_drift, runs)):.2f}" for runs in networks),
+                " / ".join(
+                    f"{mean(map(median_drift, runs)):.2f}" for runs in networks if all(map(has_activations, runs))
+                ),
             ]
 
         pairs = {

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from bnrepro.claims.answer import answer
+from bnrepro.claims.mnist import tuning
 from bnrepro.claims.mnist.fit import fits, gaps_to_paper, rms
 from bnrepro.models.mnist.settings import PRESETS, MnistSettings
 from bnrepro.runs.discovery import find
@@ -59,6 +60,12 @@ def test_the_preset_is_the_fits_winner_and_holds_on_other_seeds(tables):
         assert (
             len({run.settings.seed for run in group.runs} - fitted_on) == 10 and rms(gaps_to_paper(group.runs)) < most
         )
+
+
+@ON_THE_REFERENCE
+def test_the_tuned_settings_are_those_that_the_trials_chose(tables):
+    assert tuning.choose_fastest(tables.evidence) == tuning.FASTEST
+    assert tuning.choose_most_accurate(tables.evidence) == tuning.MOST_ACCURATE
 
 
 @ON_THE_REFERENCE

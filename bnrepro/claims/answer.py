@@ -10,6 +10,7 @@ from bnrepro.claims.verdicts import Judgement, Reading, judge
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.text import counted
 
+_NARROW = 1.5  # the ratio of an interval's ends
 _DEFAULT_PRESET = "preset=paper"
 
 
@@ -68,9 +69,12 @@ def _reading_behind(finding: Finding, judgement: Judgement) -> Reading:
 
 
 def _sentence(finding: Finding, reading: Reading) -> str:
-    if reading.verdict == "inconclusive" or reading.estimate is None:
+    if reading.verdict == "inconclusive":
+        template = finding.unsure if _is_narrow(reading) else ""
+    else:
+        template = finding.yes if reading.verdict == "holds" else finding.no
+    if not template or reading.estimate is None:
         return f"The runs cannot tell whether {finding.whether}."
-    template = finding.yes if reading.verdict == "holds" else finding.no
     # The template has words for the unit and for the sign of points.
     number = reading.text(reading.estimate).removesuffix("x")
     if reading.test.scale == "points":
@@ -78,6 +82,14 @@ def _sentence(finding: Finding, reading: Reading) -> str:
     data = _name_of_data(reading)
     setup = data if reading.settings in ("", _DEFAULT_PRESET) else f"{data} ({reading.settings})"
     return template.format(number=number, data=data, setup=setup)
+
+
+def _is_narrow(reading: Reading) -> bool:
+    """Return whether a ratio's interval is narrow, and rests on no miss."""
+    if reading.interval is None or reading.sample is None or reading.sample.counts_a_miss:
+        return False
+    low, high = reading.interval
+    return high < _NARROW * low
 
 
 def _name_of_data(reading: Reading) -> str:
@@ -90,5 +102,5 @@ def _name_of_data(reading: Reading) -> str:
         return data
     size = "scaled-down" if group.settings.is_light else "full-size"
     if group.former_release:
-        return f"{data}, with the {size} Inception of bnrepro {group.former_release}"
-    return f"{data}, with a {size} Inception"
+        return f"photographs ({data}), in bnrepro {group.former_release}'s {size} copy of the paper's Inception network"
+    return f"photographs ({data}), in a {size} copy of the paper's Inception network"

@@ -52,8 +52,17 @@ def require_learning(groups: Sequence[Group]) -> None:
 
 
 def gain(groups: Sequence[Group], accuracy: Callable[[Run], float], usable: Callable[[Run], object] = bool) -> Sample:
-    """Return the second group's accuracy minus the first's, for each seed."""
-    sample = per_seed(groups, accuracy, usable)
+    """Return the second group's accuracy minus the first's, for each seed. The first must have learned something."""
+    sample = difference(groups, accuracy, usable)
+    require_learning(groups)
+    return sample
+
+
+def difference(
+    groups: Sequence[Group], value: Callable[[Run], float], usable: Callable[[Run], object] = bool
+) -> Sample:
+    """Return the second group's value minus the first's, for each seed. It suits a claim about failing to learn."""
+    sample = per_seed(groups, value, usable)
     first, second = sample.values.T
     sample.values = second - first
     sample.ours = f"{groups[1].label}: {second.mean():.2%}. {groups[0].label}: {first.mean():.2%}."
@@ -92,6 +101,8 @@ def drift_ratio(groups: Sequence[Group], kind: str = "relative", start: float = 
         logged_steps = {tuple(run.activations["step"].unique()) for run in runs}
         if len(logged_steps) > 1:
             raise Undecided(f"{runs[0].name} and {runs[1].name} logged their activations at different steps.")
+    for group in groups:
+        require_learning([group])
     return ratio(groups, partial(median_drift, kind=kind, start=start), has_activations)
 
 
@@ -100,6 +111,7 @@ def extra_drop_with_bn(sample: Sample) -> Sample:
 
     The sample has four accuracies a seed: the usual and the hard one without BN, and then both with BN.
     """
+    require_learning(sample.groups)
     usual_without_bn, hard_without_bn, usual_with_bn, hard_with_bn = sample.values.reshape(-1, 4).T
     drop_without_bn = usual_without_bn - hard_without_bn
     drop_with_bn = usual_with_bn - hard_with_bn

@@ -16,6 +16,7 @@ class Finding(NamedTuple):
     yes: str
     no: str
     whether: str  # completes "The runs cannot tell whether ..."
+    unsure: str = ""  # in place of that, where a narrow interval takes in the effect and so says something
     control: str | None = None  # its id. Without one, the claim's own test
     effect: float | None = None  # in place of the test's own, where the question asks less than the claim
     decides: bool = False  # the paragraph opens with a yes or a no only if all such findings agree
@@ -32,7 +33,7 @@ class Question(NamedTuple):
 
 
 _PAPERS_LEAD = f"the paper's {paper.speed_up('bn-x5'):.1f} times on ImageNet"
-_BOTH_TUNED = "when each network has its best learning rate"
+_BOTH_TUNED = "once both have their best learning rate and initial weights"
 
 _SPEED = Question(
     asks="Does BN need fewer steps?",
@@ -50,22 +51,23 @@ _SPEED = Question(
             "mnist-faster",
             control="tuned",
             yes=f"The lead is {{number}} times {_BOTH_TUNED}.",
+            unsure=f"That becomes {{number}} times, and perhaps no lead, {_BOTH_TUNED}.",
             no=f"BN has no lead {_BOTH_TUNED}.",
             whether=f"BN is faster {_BOTH_TUNED}",
         ),
         Finding(
             "x5-faster",
             effect=1,
-            yes="On {setup}, the paper's faster recipe with BN leads by {number} times.",
-            no="On {setup}, the paper's faster recipe with BN has no lead.",
-            whether="the paper's faster recipe with BN has a lead in Inception",
+            yes="On {setup}, BN with the paper's faster settings leads by {number} times.",
+            no="On {setup}, BN with the paper's faster settings has no lead.",
+            whether="BN with the paper's faster settings has a lead on photographs",
             decides=True,
         ),
         Finding(
             "x5-faster",
             control="papers-speed-up",
             yes=f"That matches {_PAPERS_LEAD}.",
-            no=f"That falls short of {_PAPERS_LEAD}, and we do not yet know why.",
+            no=f"That falls short of {_PAPERS_LEAD}, and we do not know why.",
             whether=f"it matches {_PAPERS_LEAD}",
         ),
     ],
@@ -117,9 +119,9 @@ _ACCURACY = Question(
         Finding(
             "mnist-higher",
             control="tuned",
-            yes=f"It gains {{number}} points {_BOTH_TUNED}.",
-            no=f"It loses {{number}} points {_BOTH_TUNED}.",
-            whether=f"it ends higher {_BOTH_TUNED}",
+            yes="With both networks tuned, it gains {number} points.",
+            no="With both networks tuned, it loses {number} points.",
+            whether="it ends higher with both networks tuned",
         ),
         Finding(
             "x30-higher",
@@ -131,23 +133,38 @@ _ACCURACY = Question(
     ],
 )
 
-_CAUSE = Question(
+_RESCALING = Question(
+    asks="Is BN faster because it rescales?",
+    yes="BN is faster because it rescales.",
+    no="Rescaling once does not explain BN's speed.",
+    background="It shifts and scales each neuron's input, by measuring every batch.",
+    findings=[
+        Finding(
+            "scale-is-cause",
+            yes="On {data}, measuring just once, before training, gives {number} of BN's gain in speed.",
+            no="On {data}, measuring just once, before training, gives only {number} of BN's gain in speed.",
+            whether="measuring just once, before training, would do",
+            decides=True,
+        )
+    ],
+)
+
+_DRIFT = Question(
     asks="Is less drift why BN is faster?",
     yes="Less drift is why BN is faster.",
     no="Less drift is not why BN is faster.",
-    background="The paper credits BN with keeping each layer's inputs from drifting during training.",
+    background="The paper credits BN with keeping each neuron's input from drifting during training.",
     findings=[
         Finding(
             "mnist-stable",
-            yes="On {setup}, they do drift {number} times as much without it.",
-            no="On {setup}, they drift no less with it.",
-            whether="they drift less",
+            yes="On {setup}, it does drift {number} times as much without BN.",
+            no="On {setup}, it drifts no less with BN.",
+            whether="it drifts less",
         ),
         Finding(
             "shift-is-cause",
             yes="When noise puts the drift back, BN loses {number} of its lead.",
-            no="When noise puts the drift back, BN loses only {number} of its lead. What does explain the speed is "
-            "still open.",
+            no="When noise puts the drift back, BN loses only {number} of its lead.",
             whether="BN loses its lead when noise puts the drift back",
             decides=True,
         ),
@@ -176,4 +193,4 @@ _LIMITS = Question(
     ],
 )
 
-QUESTIONS = [_SPEED, _FORGIVENESS, _ACCURACY, _CAUSE, _LIMITS]
+QUESTIONS = [_SPEED, _RESCALING, _DRIFT, _FORGIVENESS, _ACCURACY, _LIMITS]

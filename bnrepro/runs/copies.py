@@ -16,7 +16,7 @@ def in_order_of_preference(copies: Sequence[Run]) -> list[Run]:
     """Sort the copies of one seed, from the most complete. Those of another engine than the first are left out.
 
     Raises:
-        BadInput: If two of them have different logs.
+        BadInput: If two of them, from one release, have different logs.
     """
     if len(copies) == 1:
         return list(copies)
@@ -29,11 +29,20 @@ def in_order_of_preference(copies: Sequence[Run]) -> list[Run]:
         if other.engine != best.engine:
             other.warn_once(f"Both engines ran {other.name}'s seed. The {best.engine} run counts: {best.folder}")
             continue
-        for run in kept:
-            if _disagree(run, other):
-                raise conflict(run, other)
-        kept.append(other)
+        contrary = next((run for run in kept if _disagree(run, other)), None)
+        if contrary is None:
+            kept.append(other)
+        elif _release(contrary) != _release(other):  # releases round differently, and a high rate amplifies that
+            other.warn_once(
+                f"Two releases ran {other.name}'s seed, with other logs. This one counts: {contrary.folder}"
+            )
+        else:
+            raise conflict(contrary, other)
     return kept
+
+
+def _release(run: Run) -> str | None:
+    return run.record.versions.get("bnrepro")
 
 
 def conflict(first: Run | Result, second: Run | Result) -> BadInput:

@@ -79,6 +79,23 @@ def test_the_answer_takes_its_words_its_figures_and_its_settings_from_the_logs(l
     assert the_answer()[opening] == text
 
 
+@pytest.mark.parametrize(
+    ("arrives", "opening", "share"),
+    [
+        (100, "BN is faster because it rescales.", "150.0%"),
+        (400, "Rescaling once does not explain BN's speed.", "50.0%"),
+    ],
+)
+def test_the_share_that_fixed_keeps_is_of_the_gain_in_log_steps(arrives, opening, share):
+    """800 steps without BN and 200 with are two halvings."""
+    for seed in range(3):
+        for norm, step in (("none", 800), ("batch", 200), ("fixed", arrives)):
+            curve = {at: 0.9 + seed / 1000 if at >= step else 0.5 if at else 0.1 for at in (50, *range(0, 1201, 100))}
+            settings = MnistSettings(norm=norm, eval_every=100, seed=seed, steps=1200)
+            write_run(Path(f"results/runs/{norm}{seed}"), settings, dict(sorted(curve.items())))
+    assert share in the_answer()[opening]
+
+
 def test_without_runs_the_answer_claims_nothing():
     assert set(the_answer().values()) == {"There are no runs to tell.", "There are no runs for this."}
     assert all(opening.endswith("?") for opening in the_answer())

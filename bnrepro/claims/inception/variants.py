@@ -11,7 +11,7 @@ from bnrepro.claims.inception.sweeps import (
     INCEPTION_SHUFFLING,
     INCEPTION_X5,
 )
-from bnrepro.claims.measures import alone, gain, per_seed
+from bnrepro.claims.measures import alone, difference, gain, per_seed
 from bnrepro.claims.needs import Experiment
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.figures.figure2 import fig2_figure
@@ -272,7 +272,7 @@ CLAIMS: list[Claim] = [
         says="A sigmoid Inception trains with BN, and stays at chance without.",
         test=Test(
             "BN-x5-Sigmoid's best accuracy minus Inception-Sigmoid's",
-            lambda evidence: gain(_synchronous(evidence, "inception-sigmoid", "bn-x5-sigmoid"), best_accuracy),
+            lambda evidence: difference(_synchronous(evidence, "inception-sigmoid", "bn-x5-sigmoid"), best_accuracy),
             scale="points",
             effect=0.5,
             needs=[INCEPTION],

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from bnrepro.claims.measures import gain, has_gradients, ratio
+from bnrepro.claims.measures import difference, has_gradients, ratio
 from bnrepro.claims.needs import BOTH, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.models.mnist.settings import MnistSettings
@@ -59,7 +59,7 @@ def _reach_ratio(evidence: Evidence) -> Sample:
 def _saturation_avoided(evidence: Evidence, init_std: float) -> Sample:
     """Return the share of saturated inputs without BN minus that with BN."""
     without_bn, with_bn = _deep_pair(evidence, init_std)
-    return gain([with_bn, without_bn], lambda run: run.gradients["saturated"].mean(), has_gradients)
+    return difference([with_bn, without_bn], lambda run: run.gradients["saturated"].mean(), has_gradients)
 
 
 @figure("gradients", "Why a deep network stalls: each layer's gradient and saturation.", needs=_DEEP_PAIR)
@@ -123,7 +123,7 @@ CLAIMS: list[Claim] = [
         controls=[
             Test(
                 "Final accuracy with BN minus without",
-                lambda evidence: gain(_deep_pair(evidence), final_accuracy),
+                lambda evidence: difference(_deep_pair(evidence), final_accuracy),
                 id="accuracy",
                 scale="points",
                 effect=0,

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bnrepro.claims.measures import accuracies, gain
+from bnrepro.claims.measures import accuracies, gain, require_learning
 from bnrepro.claims.needs import BOTH, FIG1_PLAIN, MOVING_AVERAGES, plain_sweep
 from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.models.mnist.settings import PRESETS
@@ -78,6 +78,7 @@ def _gain_at_equal_loss(evidence: Evidence) -> Sample:
             raise Undecided(f"On seed {without_bn.settings.seed}, a run ended before it logged a training loss.")
         shared_loss = max(loss.min() for loss in losses)
         gains.append(_accuracy_at_loss(with_bn, shared_loss) - _accuracy_at_loss(without_bn, shared_loss))
+    require_learning(groups)
     return Sample(np.array(gains), groups, notes=notes)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from bnrepro.claims.measures import HELD_OUT, drift_ratio, gain, require_learning
+from bnrepro.claims.measures import HELD_OUT, drift_ratio, gain
 from bnrepro.claims.method.rates import INITIALISATION, RATES
 from bnrepro.claims.mnist.activations import activations_figure, drift_figure, histogram_figure
 from bnrepro.claims.mnist.fit import fit_figure
@@ -13,7 +13,7 @@ from bnrepro.claims.verdicts import Claim, Scale, Test
 from bnrepro.figures.figure1 import fig1_figure
 from bnrepro.models.mnist.settings import PRESETS
 from bnrepro.runs.curves import final_accuracy
-from bnrepro.runs.drift import EARLY, LATE
+from bnrepro.runs.drift import LATE
 from bnrepro.runs.evidence import Evidence, Sample
 from bnrepro.runs.groups import Group
 from bnrepro.runs.speed_up import speed_up
@@ -43,22 +43,15 @@ def _speed_up(pair: Sequence[Group]) -> Sample:
 
 
 def _accuracy_gain(pair: Sequence[Group]) -> Sample:
-    require_learning(pair)
     return gain(pair, final_accuracy)
 
 
-def _drift_ratio(pair: Sequence[Group], kind: str = "relative", start: float = EARLY) -> Sample:
-    sample = drift_ratio(pair, kind, start)
-    require_learning(pair)
-    return sample
-
-
 def _absolute_drift_ratio(evidence: Evidence) -> Sample:
-    return _drift_ratio(_default_pair(evidence), kind="drift")
+    return drift_ratio(_default_pair(evidence), kind="drift")
 
 
 def _late_drift_ratio(evidence: Evidence) -> Sample:
-    return _drift_ratio(_default_pair(evidence), start=LATE)
+    return drift_ratio(_default_pair(evidence), start=LATE)
 
 
 @dataclass(frozen=True)
@@ -131,7 +124,7 @@ _HIGHER = PairMeasure(
     tuned_sweep=TUNED_FOR_ACCURACY,
 )
 _STABLE = PairMeasure(
-    "Relative drift without BN / with BN, from 1% of training on", _drift_ratio, scale="ratio", effect=1
+    "Relative drift without BN / with BN, from 1% of training on", drift_ratio, scale="ratio", effect=1
 )
 
 CLAIMS: list[Claim] = [

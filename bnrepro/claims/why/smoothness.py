@@ -87,7 +87,7 @@ CLAIMS: list[Claim] = [
         ),
         controls=[
             Test(
-                "At equal training loss",
+                "At equal training loss, as a median over all losses",
                 _at_equal_loss,
                 id="equal-loss",
                 scale="ratio",

@@ -29,6 +29,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Each network's best rate on held-out images, by the sweep learning-rate-holdout.
     "tuned": {"lr": 3.0, "init_std": 0.1, "percentiles": "test"},
 }
+# What the fused engine's kernels implement. A norm or a setting that you add goes to torch until it is listed here.
+_FUSED_NORMS = ("none", "batch", "layer", "group", "renorm", "ghost", "centre", "scale", "fixed")
+_FUSED_SETTINGS = (
+    *("steps", "seed", "lr", "init_std", "init", "batch_size", "engine", "optimizer", "weight_decay"),
+    *("depth", "width", "activation", "placement", "affine", "dropout", "noise", "noise_every"),
+    *("train_size", "holdout", "classes_per_batch"),
+    *("eval_every", "unit", "all_layers", "percentiles", "gradients"),
+)
 _USUAL_RATES = {"momentum": 0.01, "adagrad": 0.01, "adam": 0.001}
 
 
@@ -189,9 +197,15 @@ class MnistSettings(DigitSettings):
     @property
     def relative_cost(self) -> float:
         relative_depth = self.depth / HIDDEN_LAYERS
-        if self.engine == "torch" or self.norm not in NORMS:
+        if self.needs_torch:
             return relative_depth * 8
         return relative_depth * (0.25 + self.batch_size / 80)  # the factor is 1 at the default batch of 60
+
+    @property
+    def needs_torch(self) -> bool:
+        """Whether the run asks for the torch engine, or for something that the fused one lacks."""
+        is_covered = self.norm in _FUSED_NORMS and all(key in _FUSED_SETTINGS for key in self.changes())
+        return self.engine == "torch" or not is_covered
 
     @property
     def logged_layers(self) -> range:

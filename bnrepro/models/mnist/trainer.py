@@ -84,7 +84,7 @@ def batch_order(settings: MnistSettings, train: BinaryImages) -> BatchOrder | Fe
 
 def _choose_engine(settings: MnistSettings) -> str:
     """Return "fused" or "torch". If the kernels cannot be compiled here, log why."""
-    if settings.engine == "torch" or settings.norm not in NORMS:
+    if settings.needs_torch:
         return "torch"
     fault = why_kernels_fail()
     if fault:
