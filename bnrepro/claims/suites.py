@@ -2,9 +2,13 @@
 
 import itertools
 import logging
+import time
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
+from statistics import median
 
 from bnrepro.claims.catalogue import CLAIMS
 from bnrepro.claims.inception.ensemble import FIGURE_4_IMAGES, Evaluated
@@ -25,6 +29,7 @@ from bnrepro.plotting.choice import OneRun
 from bnrepro.progress import ProgressCallback, duration, no_progress
 from bnrepro.race.figures import RaceNeed
 from bnrepro.runs.discovery import Found, Need, find
+from bnrepro.runs.execution import AUTOMATIC
 from bnrepro.runs.run import Result, Run
 from bnrepro.settings import Settings, look_up
 from bnrepro.sweeps.grid import Grid, Sweep
@@ -34,10 +39,12 @@ from bnrepro.sweeps.sweep import run_grid
 
 log = logging.getLogger(__name__)
 
-# Rough costs on one core, for the forecast alone.
+# Rough costs on one core of a middling CPU, for the forecast alone.
 _SECONDS_TO_REPORT = 10
 _SECONDS_TO_MEASURE = 20
 _SECONDS_TO_EVALUATE = 100
+_TURNS_TIMED = 5
+_STEPS_TIMED = 200
 
 
 def _needs_of(claims: Iterable[Claim]) -> list[Need]:
@@ -102,7 +109,7 @@ class Suite:
         cores = min(self.jobs or default_jobs(), usable_cores())
         seconds_left = {need.id: self._seconds_left(need, found, cores) for need in self.needs}
         missing = [need.remedy(found) for need in self.needs if seconds_left[need.id]]
-        seconds = _SECONDS_TO_REPORT + sum(seconds_left.values())
+        seconds = _SECONDS_TO_REPORT + sum(seconds_left.values()) * (_slowness() if missing else 1)
         log.info("The %s suite should take about %s, with %s at a time.", self.name, duration(seconds), cores)
         return Reproduction(missing, seconds)
 
@@ -178,6 +185,22 @@ class Suite:
         if members and not (earlier and crops in earlier.ensemble):
             how = EvaluationSettings.parse({"crops": crops, "limit": FIGURE_4_IMAGES})
             evaluate([run.folder for run in members], how, self.data, progress=progress)
+
+
+@cache
+def _slowness() -> float:
+    """Time a few of Figure 1's steps, and return how many times longer this machine takes than a middling one."""
+    kind = KINDS[MnistSettings.command]
+    with (
+        kind.prepared(MnistSettings(bn=True), None, AUTOMATIC) as training,
+        closing(training.make_trainer()) as trainer,
+    ):
+        seconds = []
+        for turn in range(_TURNS_TIMED):
+            began = time.perf_counter()
+            trainer.advance(turn * _STEPS_TIMED, _STEPS_TIMED)
+            seconds.append(time.perf_counter() - began)
+    return median(seconds) / _STEPS_TIMED / kind.seconds_a_step
 
 
 def _cost(settings: Settings, steps_done: int) -> float:

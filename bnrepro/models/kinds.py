@@ -23,7 +23,7 @@ class Kind:
     settings: type[NormalizedSettings]
     summary: str  # for --help
     data_help: str
-    seconds_a_step: float  # roughly, on one core at the defaults; for forecasts alone
+    seconds_a_step: float  # on one core of a middling CPU, at the defaults; for forecasts alone
     execution_keys: tuple[str, ...] = ()  # the fields of Execution that the command takes
 
     def check(self, settings: Any, data: Path | None, opened: Opened) -> DataRecord:
@@ -65,7 +65,7 @@ class _Mnist(_DigitsKind):
     settings = MnistSettings
     summary = "Train the network of Figure 1, or one like it."
     data_help = "In place of the bundled MNIST: IDX files, an .npz, a CSV or folders of images."
-    seconds_a_step = 0.0002
+    seconds_a_step = 0.0001
 
     def trainer_class(self) -> Any:
         from bnrepro.models.mnist.trainer import MnistTrainer
@@ -77,7 +77,7 @@ class _Lstm(_DigitsKind):
     settings = LstmSettings
     summary = "Train an LSTM that reads a digit row by row."
     data_help = "Square digits of your own, in place of the bundled MNIST."
-    seconds_a_step = 0.03
+    seconds_a_step = 0.006
 
     def trainer_class(self) -> Any:
         from bnrepro.models.lstm.trainer import LstmTrainer
@@ -89,7 +89,7 @@ class _Inception(Kind):
     settings = InceptionSettings
     summary = "Train an Inception variant of Figures 2 and 3."
     data_help = "Holds train/ and val/. Default: Imagenette."
-    seconds_a_step = 0.05  # with its share of the evaluations
+    seconds_a_step = 0.033  # with its share of the evaluations
     execution_keys = ("device", "engine", "precision", "workers", "threads")
 
     def check(self, settings: Any, data: Path | None, opened: Opened) -> DataRecord:

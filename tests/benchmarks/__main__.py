@@ -8,21 +8,26 @@ from importlib.metadata import version
 from pathlib import Path
 
 from bnrepro.machine import describe_hardware
-from tests.benchmarks import inception, many_runs, mnist, tracking
+from tests.benchmarks import commands, folding, inception, many_runs, mnist, tracking
 from tests.benchmarks.measuring import ROOT, as_if_installed
 
 PARTS = {
     "mnist": mnist.against_jax,
+    "settings": mnist.other_settings,
+    "lstm": mnist.lstm,
     "torch": mnist.torch_engine,
     "depth": mnist.depth,
     "preset": mnist.default_and_plain,
     "memory": mnist.memory,
     "inception": inception.speed,
+    "inception-settings": inception.speed_at_other_settings,
     "gpu": inception.speed_on_a_gpu,
     "streaming": inception.memory,
     "sweep": many_runs.sweep,
     "reading": many_runs.reading,
     "track": tracking.overhead,
+    "fold": folding.against_fx,
+    "commands": commands.seconds,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -37,5 +42,6 @@ for part in arguments.parts or PARTS.values():
         os.environ["BNREPRO_BENCH_DATA"] = str(arguments.data.resolve()) if arguments.data else ""
         for what, value, passes, bound in part(Path(folder)):
             missed += not passes
-            print(f"{'ok    ' if passes else 'MISSED'} {what}: {value:.2f} ({bound})", flush=True)
+            mark = "ok" if passes else "MISSED"
+            print(f"{mark:6} {what}: {value:.2f} ({bound})" if bound else f"{'':6} {what}: {value:.2f}", flush=True)
 sys.exit(bool(missed))

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from bnrepro.machine import usable_cores
+from bnrepro.settings import spell_flags
 from tests.benchmarks.measuring import TURNS, at_least, at_most, cost
 from tests.helpers import COMMAND
 
@@ -52,6 +53,17 @@ def speed(folder):
             yield at_least(what, plain / ours, bound)
 
 
+def speed_at_other_settings(folder):
+    """These take the torch engine."""
+    data = photos(folder)
+    for changes in ({"batch_size": 64}, {"norm": "group"}):
+        timed = cost([sys.executable, "-m", __name__, "small", "bn-x5", data, "cpu", json.dumps(changes)], folder, 1)
+        seconds = json.loads(timed.output.splitlines()[-1])
+        ours, plain = seconds["torch fp32"], seconds["plain"]
+        what = f"small bn-x5 {spell_flags(changes)[0]}, fp32, {1000 * ours:.0f} ms a step, against plain PyTorch's"
+        yield at_least(f"{what} {1000 * plain:.0f}", plain / ours, 1)
+
+
 def speed_on_a_gpu(folder):
     from bnrepro.models.inception.backend import choose_device
 
@@ -88,7 +100,7 @@ def memory(folder):
     )
 
 
-def time_steps(preset, variant, data, device="cpu"):
+def time_steps(preset, variant, data, device="cpu", changes="{}"):
     """The contenders take turns, so that a machine whose speed wanders treats them alike."""
     import torch
 
@@ -105,7 +117,7 @@ def time_steps(preset, variant, data, device="cpu"):
     if device != "cpu":
         cores = workers = min(usable_cores(), 16)
         steps = STEPS_ON_A_GPU
-    settings = InceptionSettings(variant=variant, preset=preset)
+    settings = InceptionSettings(variant=variant, preset=preset, **json.loads(changes))
     images, _ = open_images(data, settings, cores)
 
     def trainer(engine, precision):
@@ -120,7 +132,7 @@ def time_steps(preset, variant, data, device="cpu"):
 
     model = trainer("torch", "fp32")
     contenders = {"plain": plain_steps(model.network, settings, data, workers, device)}
-    for engine in ("fused", "torch") if (preset, device) == ("small", "cpu") else ("torch",):
+    for engine in ("fused", "torch") if (preset, device, changes) == ("small", "cpu", "{}") else ("torch",):
         for precision in ("fp32", "bf16") if has_native_bf16(model.feed.device) else ("fp32",):
             contenders[f"{engine} {precision}"] = our_steps(trainer(engine, precision))
     seconds = {name: [] for name in contenders}

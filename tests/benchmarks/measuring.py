@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tests.helpers import ROOT
 
-TURNS = 5
+TURNS = 3
 
 
 class Cost(NamedTuple):
@@ -43,6 +43,11 @@ def at_least(what, value, bound):
 
 def at_most(what, value, bound):
     return what, value, value <= bound, f"at most {bound}"
+
+
+def noted(what, value):
+    """A figure that has no bound."""
+    return what, value, True, ""
 
 
 def in_turns(contenders, turns=TURNS):

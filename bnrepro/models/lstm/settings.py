@@ -32,6 +32,10 @@ class LstmSettings(DigitSettings):
         return self.norm not in NORMS or NORMS[self.norm].uses_batch
 
     @property
+    def relative_cost(self) -> float:
+        return 1 if self.norm == "none" else 4  # only then does one kernel of torch's take all the time steps
+
+    @property
     def base_name(self) -> str:
         return self.variant_name
 

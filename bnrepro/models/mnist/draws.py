@@ -1,5 +1,6 @@
 """What a seed decides, besides the batches. Both engines take it from here, so they train the same network."""
 
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -48,17 +49,19 @@ def noise_at(settings: MnistSettings, step: int) -> np.ndarray:
     The scale is e^u and the shift is v, with u and v uniform within +-noise. They are drawn every `noise_every`
     steps, and glide from one draw to the next.
     """
-
-    def draw(draw_number: int) -> np.ndarray:
-        random = generator(Purpose.NOISE, settings.seed, draw_number)
-        return random.uniform(-settings.noise, settings.noise, (settings.depth, 2, settings.width))
-
+    shape = (settings.depth, 2, settings.width)
     latest_draw, steps_since = divmod(step, settings.noise_every)
-    noise = draw(latest_draw)
+    noise = _draw_noise(settings.seed, latest_draw, settings.noise, shape).copy()
     if steps_since:
-        noise += (draw(latest_draw + 1) - noise) * steps_since / settings.noise_every
+        next_noise = _draw_noise(settings.seed, latest_draw + 1, settings.noise, shape)
+        noise += (next_noise - noise) * steps_since / settings.noise_every
     noise[:, 0] = np.exp(noise[:, 0])  # from u to the scale
     return noise.astype(np.float32)
+
+
+@lru_cache(maxsize=2)  # slow noise glides between the same two for many steps
+def _draw_noise(seed: int, number: int, size: float, shape: tuple[int, ...]) -> np.ndarray:
+    return generator(Purpose.NOISE, seed, number).uniform(-size, size, shape)
 
 
 def _dropout_mask_at(settings: MnistSettings, step: int) -> np.ndarray:

@@ -37,6 +37,9 @@ _FUSED_SETTINGS = (
     *("train_size", "holdout", "classes_per_batch"),
     *("eval_every", "unit", "all_layers", "percentiles", "gradients"),
 )
+# For forecasts, as multiples of a default step in the fused engine.
+_STEPS_AN_EVALUATION = 110
+_TORCHS_COST = 8
 _USUAL_RATES = {"momentum": 0.01, "adagrad": 0.01, "adam": 0.001}
 
 
@@ -196,10 +199,17 @@ class MnistSettings(DigitSettings):
 
     @property
     def relative_cost(self) -> float:
-        relative_depth = self.depth / HIDDEN_LAYERS
-        if self.needs_torch:
-            return relative_depth * 8
-        return relative_depth * (0.25 + self.batch_size / 80)  # the factor is 1 at the default batch of 60
+        relative_width = self.width / HIDDEN_UNITS
+        first_layer = 0.4 * relative_width
+        later_layers = 0.3 * (self.depth - 1) * relative_width**2
+        network = first_layer + later_layers  # which is 1 at the defaults
+        step = network * (0.15 + 0.85 * self.batch_size / 60)
+        if self.dropout:
+            step *= 1.9
+        if self.optimizer != "sgd" or self.weight_decay or self.noise:
+            step *= 1.3
+        evaluations = (2 if self.noise else 1) * _STEPS_AN_EVALUATION * network / self.eval_every
+        return (step + evaluations) * (_TORCHS_COST if self.needs_torch else 1)
 
     @property
     def needs_torch(self) -> bool:

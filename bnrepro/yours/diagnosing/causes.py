@@ -39,6 +39,9 @@ def find_causes(exam: Examination) -> list[Cause]:
         return causes + of_batches + _frozen_but_training(exam)
 
     stale = [] if _not_finite(exam) else _stale_or_dropout(exam)
+    is_far_off = max(_staleness(exam).values(), default=0) > _BEYOND_NOISE
+    if any(cause.id == "small-batch" for cause in of_batches) and not is_far_off:
+        stale = []  # small batches make moving averages noisy
     shifted = _shifted(exam)
     if stale and shifted and _estimating_again_gains_more(exam):
         of_statistics = stale + _frozen_but_training(exam) + shifted
@@ -50,7 +53,7 @@ def find_causes(exam: Examination) -> list[Cause]:
         return causes + of_batches + of_statistics
 
     # Few values spoil both modes alike, and make moving averages noisy. Those are to blame only if they are far off.
-    if shifted or max(_staleness(exam).values(), default=0) > _BEYOND_NOISE:
+    if shifted or is_far_off:
         return causes + of_statistics + _small_batch(exam)
     return causes + _small_batch(exam) + of_statistics
 
