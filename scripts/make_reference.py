@@ -9,6 +9,8 @@ from pathlib import Path
 from bnrepro import paper
 from bnrepro.claims.experiments import run_experiment
 from bnrepro.claims.inception.variants import WEIGHT_NORMS
+from bnrepro.claims.mnist.speed_and_drift import LEARNING_RATE_HOLDOUT
+from bnrepro.claims.mnist.tuning import ACCURACY_TRIALS
 from bnrepro.claims.report import write_report
 from bnrepro.claims.suites import Suite
 from bnrepro.errors import BnreproError, RunFailed
@@ -42,7 +44,9 @@ def main() -> None:
     work = Path("results/rehearsal" if given.rehearse else "results/next")
     shortened = {"steps": given.rehearse, "trials": 1, "seeds": 1} if given.rehearse else {}
     with progress_display() as progress:
-        failures = Suite("all", work, data=given.data, rehearse=given.rehearse).reproduce(progress).failures
+        suite = Suite("all", work, data=given.data, rehearse=given.rehearse)
+        suite.needs = [*suite.needs, ACCURACY_TRIALS, LEARNING_RATE_HOLDOUT]  # which chose settings, and no claim reads
+        failures = suite.reproduce(progress).failures
         if failures:
             raise RunFailed(f"{len(failures)} runs failed, so the reference stays. The same command tries them again.")
         run_experiment(WEIGHT_NORMS, [work / "runs"], data=given.data, progress=progress, rehearse=given.rehearse)

@@ -24,7 +24,7 @@ from bnrepro.claims.mnist.fit import fits, gaps_to_paper, rms
 from bnrepro.claims.mnist.tuning import fastest, most_accurate
 from bnrepro.claims.report import without_hints
 from bnrepro.claims.verdicts import Claim, Judgement
-from bnrepro.claims.why import rank, self_tuning, shift, smoothness
+from bnrepro.claims.why import parts, rank, self_tuning, shift, smoothness
 from bnrepro.models.mnist.settings import PRESETS
 from bnrepro.paper import PAPERS_STEPS, papers_curve
 from bnrepro.paper.departures import DEPARTURES
@@ -111,6 +111,7 @@ class Tables:
         return {
             "answer": self.answer,
             "benchmarks": self.benchmarks,
+            "compute": self.compute,
             "departures": self.departures,
             "exact-claims": self.exact_claims,
             "experiments": self.experiments,
@@ -222,13 +223,20 @@ class Tables:
         return self._claims_of(shift.CLAIMS)
 
     def why_claims(self) -> str:
-        return self._claims_of(self_tuning.CLAIMS, rank.CLAIMS, smoothness.CLAIMS)
+        return self._claims_of(parts.CLAIMS, self_tuning.CLAIMS, rank.CLAIMS, smoothness.CLAIMS)
 
     def inception_claims(self) -> str:
         return self._claims_of(variants.CLAIMS, ensemble.CLAIMS)
 
     def other_claims(self) -> str:
         return self._claims_of(statistics.CLAIMS, recurrent.CLAIMS, batches.CLAIMS, gradient_growth.CLAIMS)
+
+    def compute(self) -> str:
+        hours = sum(run.record.timings.seconds for run in self.found.runs) / 3600
+        return (
+            f"The {len(self.found.runs):,} runs of the reference took {hours:.0f} hours in all, one CPU core each. "
+            "That leaves out the experiments, and the trials that we did not keep."
+        )
 
     def experiments(self) -> str:
         rows = [(f"`{name}`", experiment.purpose) for name, experiment in EXPERIMENTS.items()]

@@ -180,6 +180,13 @@ def test_a_model_that_wants_targets_in_train_has_its_layers_switched():
     assert diagnose(Detector(model, None), train, held_out).causes == ["stale"]
 
 
+def test_a_batch_that_is_a_list_of_pictures_is_not_dealt_by_its_colours():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4, momentum=None))
+    batches = [list(torch.rand(2, 3, 9, 9)) for _ in range(20)]
+    found = diagnose(model, batches, batches, forward=lambda model, pictures: model(torch.stack(pictures)))
+    assert found.causes == ["stale"]
+
+
 def test_large_sorted_data_is_sampled_from_all_over_and_only_that_is_loaded():
     loaded = []
 

@@ -44,7 +44,7 @@ def in_larger_batches(runner: Runner, as_they_came: Survey) -> dict[str, Statist
     """
     if not as_they_came.populations or as_they_came.batch_size > SMALLISH_BATCH or as_they_came.is_biased:
         return None
-    shuffled = as_they_came.sample.batches()
+    shuffled = runner.dealt_anew(as_they_came)
     return survey(runner, list(as_they_came.populations), shuffled, "larger batches").statistics()
 
 

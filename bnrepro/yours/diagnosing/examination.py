@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from bnrepro.batchnorm.survey import Survey
@@ -84,15 +85,15 @@ class Examination:
         self._try_cures()
         self.culprits: Culprits | None = None
         if self.gap:
-            measured = [name for name in self.switchable if name in self.measured_layers]
-            others = [name for name in self.switchable if name not in self.measured_layers]
-            self.culprits = find_culprits(self.gap, measured, others)
+            scripted = {name for name, bn in self.layers.items() if isinstance(bn, ScriptModule)}
+            plain = [name for name in self.switchable if name in self.measured_layers | scripted]
+            others = [name for name in self.switchable if name not in plain]
+            self.culprits = find_culprits(self.gap, plain, others)
 
     def _repeat_eval(self) -> None:
         batch = self.eval_sample.batches[0]
-        shuffled = self.eval.sample.batches()
-        if shuffled and (example_count(batch) or 0) < repeating.FEWEST_EXAMPLES:
-            batch = shuffled[0]
+        if (example_count(batch) or 0) < repeating.FEWEST_EXAMPLES:
+            batch = next(iter(self.runner.dealt_anew(self.eval)), batch)
         self.randomness = repeating.change_when_repeated(self.runner, batch)
         is_random_beyond_dropout = self.randomness and repeating.change_when_repeated(self.runner, batch, True)
         self.tests_other_batches = repeating.can_be_halved(self.model, batch) and not is_random_beyond_dropout
@@ -102,7 +103,7 @@ class Examination:
 
     def _measure_gaps(self, metric: Metric | None) -> None:
         batches = self.eval_sample.batches
-        shuffled = self.eval.sample.batches() if self.eval.is_biased else []
+        shuffled = self.runner.dealt_anew(self.eval) if self.eval.is_biased else []
         few = list(enumerate((shuffled if shuffled else batches)[:_BATCHES_TRIED]))
         in_eval = [(output, batch) for _, output, batch in self.runner.outputs(few)]
         measure = by_metric(metric, batches) if metric else None
@@ -244,7 +245,7 @@ class Examination:
 
     def training_mode_on_shuffled_batches(self) -> float:
         """Return its score once the training examples are dealt into new batches. NaN if that cannot be measured."""
-        testbed = Testbed(self.runner, self.train.sample.batches(), self.testbed.measure)
+        testbed = Testbed(self.runner, self.runner.dealt_anew(self.train), self.testbed.measure)
         return testbed.score("shuffled batches", self.switchable).mean
 
     def statistics_with_dropout(self) -> dict[str, Statistics]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bnrepro.batchnorm.survey import Survey
 from bnrepro.introspection.batches import Forward, run_on_batch, uncompiled
 from bnrepro.introspection.copies import copy_of
 from bnrepro.introspection.devices import on_device_of
@@ -42,6 +43,18 @@ class Runner:
         """Seed whatever the model may draw from. With one seed for each batch, all passes get the same luck."""
         for device in self._devices or {torch.device("cpu")}:
             seed_generators(seed, device)
+
+    def dealt_anew(self, survey: Survey) -> list[Any]:
+        """Return the survey's examples in shuffled batches, or none if the model cannot run on those.
+
+        A detector's batch, which is a list of pictures, only looks as if it could be dealt.
+        """
+        batches = survey.sample.batches()
+        try:
+            list(self.outputs(enumerate(batches[:1])))
+        except Exception:  # a user's code can raise anything
+            return []
+        return batches
 
     def outputs(
         self,
