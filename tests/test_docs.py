@@ -127,5 +127,5 @@ def test_the_worked_examples_run_on_a_copy_of_the_package(idx):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([".", str(ROOT)])}
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
-    assert all(part in done.stdout for part in ("45 trained", "10 trained", "On 5 seeds", "clip-0.5"))
+    assert all(part in done.stdout for part in ("45 trained", "10 trained", "halves-win", "clip-0.5"))
     assert {path.stem for path in Path("results/figures").iterdir()} == {"norms", "halves"}

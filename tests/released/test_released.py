@@ -37,7 +37,11 @@ def photos():
 
 def assert_went_on_as_released(release, folder):
     expected = pd.read_csv(Path(__file__).with_name(release) / "continued" / f"{folder.name}.csv")
-    pd.testing.assert_frame_equal(pd.read_csv(folder / "metrics.csv"), expected, atol=1e-3, rtol=0)
+    logged = pd.read_csv(folder / "metrics.csv")
+    # Batch Renorm cancels the bias before it, which Adam then moves by rounding alone. The percentiles show that.
+    loose = ["p15", "p50", "p85"] if "renorm" in folder.name else []
+    pd.testing.assert_frame_equal(logged.drop(columns=loose), expected.drop(columns=loose), atol=1e-3, rtol=0)
+    pd.testing.assert_frame_equal(logged[loose], expected[loose], atol=0.03, rtol=0)
     assert pd.read_csv(folder / "timing.csv")["step"].iloc[-1] == expected["step"].iloc[-1]
 
 

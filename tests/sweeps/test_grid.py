@@ -81,9 +81,11 @@ def test_shards_share_out_the_grid_exactly():
             preview("fig1", shard)
 
 
-def test_the_suites_run_every_shipped_sweep_but_the_races():
+def test_the_suites_run_every_shipped_sweep_that_a_claim_reads():
     sweeps = {name: {need for need in needs if isinstance(need, Sweep)} for name, needs in SUITES.items()}
-    assert {sweep.name for sweep in sweeps["all"] | sweeps["fig3"]} == {name for name in SWEEPS if "race-" not in name}
+    only_chose_settings = {"accuracy-trials", "learning-rate-holdout"}
+    expected = {name for name in SWEEPS if "race-" not in name} - only_chose_settings
+    assert {sweep.name for sweep in sweeps["all"] | sweeps["fig3"]} == expected
     assert [sweep.name for sweep in sweeps["fig1"]] == ["fig1"]
     assert (
         sweeps["inception"]

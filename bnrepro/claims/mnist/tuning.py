@@ -135,8 +135,8 @@ def most_accurate(evidence: Evidence) -> list[Group]:
 
 
 def _groups_of(sweep: Sweep, evidence: Evidence, choices: Choices) -> list[Group]:
-    """Return the group of each of these choices, with the settings that the sweep's runs share."""
-    shared = {key: value for key, value in sweep.settings.items() if key != "preset"}
+    """Return the group of each of these choices, with the settings that the sweep's runs share, at any length."""
+    shared = {key: value for key, value in sweep.settings.items() if key not in ("preset", "steps")}
     return evidence.groups_at(*[{"holdout": 0, **shared, **case} for case in _cases(choices)])
 
 

@@ -1,12 +1,12 @@
 """`plot parts`: the steps, the drift and the rates of Figure 1's network with each part of BN."""
 
+import itertools
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from statistics import geometric_mean, mean
 from typing import NamedTuple
 
-from bnrepro.claims.measures import TRAINS, has_activations, read_activations
+from bnrepro.claims.measures import TRAINS, has_activations, read_activations, steps_needed
 from bnrepro.claims.method.rates import RATES
 from bnrepro.claims.mnist.speed_and_drift import FIG1
 from bnrepro.claims.mnist.tuning import (
@@ -73,23 +73,28 @@ class _Row(NamedTuple):
 
 
 def _rows(evidence: Evidence) -> list[_Row]:
-    """Measure each network that has runs, to the target that the one without BN sets in the same setup."""
+    """Measure each network that has runs, in each setup."""
     rows = []
-    for name, setup in _SETUPS.items():
-        for network in NETWORKS:
-            with suppress(NotRun):
-                groups = setup.find(evidence, [WITHOUT_BN, network])
-                read_activations(groups[1:])
-                try:
-                    seeds, _notes = paired(groups)
-                except Undecided as reason:
-                    log.warning("Left out: %s, %s. %s", network.title, name, reason)
-                    continue
-                target = fair_target([baseline for baseline, _ in seeds])
-                crossings = [steps_to_target(run, target) for _, run in seeds]
-                drifts = [median_drift(run) for _, run in seeds if has_activations(run)]
-                rows.append(_Row(network, name, groups[1], target, crossings, drifts))
+    for setup, network in itertools.product(_SETUPS, NETWORKS):
+        try:
+            rows.append(_row(evidence, setup, network))
+        except NotRun:
+            continue
+        except Undecided as reason:
+            log.warning("Left out: %s, %s. %s", network.title, setup, reason)
     return rows
+
+
+def _row(evidence: Evidence, setup: str, network: Network) -> _Row:
+    """Measure the network to the target that the one without BN sets in the same setup."""
+    groups = _SETUPS[setup].find(evidence, [WITHOUT_BN, network])
+    steps_needed(groups)  # refuses a target that is no better than guessing
+    seeds, _notes = paired(groups)
+    target = fair_target([baseline for baseline, _ in seeds])
+    crossings = [steps_to_target(run, target) for _, run in seeds]
+    read_activations(groups[1:])
+    drifts = [median_drift(run) for _, run in seeds if has_activations(run)]
+    return _Row(network, setup, groups[1], target, crossings, drifts)
 
 
 @figure(
@@ -119,7 +124,7 @@ def parts_figure(found: Found, options: PlotOptions) -> Drawn:
     chart.table = Table("BN taken apart", _COLUMNS, [_table_row(row) for row in rows], caption)
     chart.prints_table = True
     about_rates = (
-        f"(c) is the held-out accuracy after 10,000 steps, from the best initial scale. Under {TRAINS:.0%} is grey."
+        f"(c) is the held-out accuracy at the end of a trial, from the best initial scale. Under {TRAINS:.0%} is grey."
     )
     return style.add_caption(chart, options, caption, "A small mark is one seed.", about_rates)
 

@@ -121,7 +121,7 @@ def _describe_symptom(exam: Examination) -> list[str]:
     gap = exam.gap if exam.gap else exam.on_eval
     training = format_score(exam, gap.in_training_mode.mean)
     if not exam.has_targets:
-        line = f"There are no targets to score. Against training mode's outputs, which would be 100%, eval() has {in_eval}."
+        line = f"There are no targets. If training mode's outputs score 100%, those of eval() score {in_eval}."
     elif gap is exam.on_train:
         line = (
             f"On its training batches this model scores {training} in training mode, and "
