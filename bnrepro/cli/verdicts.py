@@ -7,8 +7,8 @@ from rich.text import Text
 from bnrepro.claims.answer import answer
 from bnrepro.claims.verdicts import HOLM_NOTE, Judgement, Reading
 from bnrepro.runs.evidence import DetailNote
-from bnrepro.terminal.results import print_paragraph, print_table
-from bnrepro.text import counted, printable
+from bnrepro.terminal.results import print_command, print_paragraph, print_table
+from bnrepro.text import counted
 
 _COLOURS = {"holds": "bold blue", "does-not-hold": "bold red", "inconclusive": "yellow", "not-run": "dim"}
 
@@ -121,5 +121,5 @@ def _print_reading(role: str, reading: Reading) -> None:
         if line:
             print_paragraph(line, indent=4)
     if reading.verdict == "not-run":
-        for command in reading.commands:  # never wrapped, so that it can be copied
-            print(f"    {printable(command)}")
+        for command in reading.commands:
+            print_command(command, indent=4)

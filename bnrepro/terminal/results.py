@@ -18,6 +18,7 @@ from bnrepro.text import printable
 _MOST_WRAPPED_ROWS = 500
 _WIDEST_PARAGRAPH = 100
 _GAP = "  "  # between two columns
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
 
 Rows = Sequence[Sequence[str | Text]]
 
@@ -30,21 +31,23 @@ def print_json(content: object) -> None:
 def print_table(
     titles: Sequence[str], rows: Rows, right: Sequence[int] = (), note: str = "", whole: Sequence[int] = ()
 ) -> None:
-    """Print a table. Its cells wrap between words, if that makes it fit.
+    """Print a table. Its cells wrap between words. If that is not enough, each first cell gets lines of its own.
 
     Args:
         titles: The columns' titles.
         rows: The cells, row by row.
         right: The places of the columns that are aligned to the right.
-        note: Text to go under the table. An indented line is a command, and is never wrapped.
+        note: Text to go under the table. An indented line is a command.
         whole: The places of the columns that are never wrapped.
     """
     console = _console()
     may_wrap = len(rows) <= _MOST_WRAPPED_ROWS
     if may_wrap and _table_width(_narrowest_widths(titles, rows, whole)) <= console.width:
         console.print(_wrapped_table(titles, rows, right, whole, console.width))
-    else:
+    elif table_fits(titles, rows):
         print(_plain_table(titles, rows, right))
+    else:
+        print(_stacked_table(titles, rows, console.width))
     if note:
         console.print(f"\n{_wrapped(note, console)}", style="dim", soft_wrap=True)
 
@@ -57,16 +60,36 @@ def print_paragraph(text: str, opening: str = "", indent: int = 0) -> None:
     console.print(paragraph, soft_wrap=True)
 
 
+def print_command(command: str, indent: int) -> None:
+    """Print a command so that it fits, and can be copied."""
+    print(_continued(" " * indent + printable(command), _console().width))
+
+
 def _wrapped(text: str, console: Console, indent: int = 0) -> str:
-    """Wrap each line to the console's width. An indented line stays whole, so that a command can be copied."""
+    """Wrap each line to the console's width. An indented line is a command, which can still be copied."""
     margin = " " * indent
     wrapper = textwrap.TextWrapper(
         min(console.width, _WIDEST_PARAGRAPH), margin, margin, break_long_words=False, break_on_hyphens=False
     )
     lines = []
     for line in printable(text).split("\n"):
-        lines.append(margin + line if line.startswith(" ") else wrapper.fill(line))
+        lines.append(_continued(margin + line, console.width) if line.startswith(" ") else wrapper.fill(line))
     return "\n".join(lines)
+
+
+def _continued(command: str, room: int) -> str:
+    """Break an indented command between its words, with a shell's backslashes. A quoted word stays whole."""
+    if len(command) <= room:
+        return command
+    margin = " " * (len(command) - len(command.lstrip()))
+    first, *words = _SHELL_WORD.findall(command)
+    lines = [margin + first]
+    for word in words:
+        if len(f"{lines[-1]} {word} \\") > room:
+            lines.append(f"{margin}  {word}")
+        else:
+            lines[-1] += f" {word}"
+    return " \\\n".join(lines)
 
 
 def table_fits(titles: Sequence[str], rows: Rows) -> bool:
@@ -112,6 +135,22 @@ def _plain_table(titles: Sequence[str], rows: Rows, right: Sequence[int]) -> str
         lines.append(_GAP.join(cells).rstrip())
     lines.insert(1, "-" * _table_width(widths))
     return "\n".join(lines)
+
+
+def _stacked_table(titles: Sequence[str], rows: Rows, room: int) -> str:
+    """Lay each row out as its first cell, and the others under that. A long name breaks after an underscore."""
+    under = textwrap.TextWrapper(room, _GAP * 2, _GAP * 2, break_long_words=False, break_on_hyphens=False)
+    entries = []
+    for row in (titles, *rows):
+        first, *others = [printable(str(cell).replace("\n", " ")) for cell in row]
+        lines = [""]
+        for part in re.split(r"(?<=[_/ ])", first):
+            if lines[-1] and cell_len(lines[-1] + part) > room:
+                lines.append("")
+            lines[-1] += part
+        entries.append("\n".join([*lines, under.fill(_GAP.join(others))]))
+    entries.insert(1, "-" * room)
+    return "\n".join(entries)
 
 
 def _fitted_widths(titles: Sequence[str], rows: Rows, whole: Sequence[int], room: int) -> list[int]:

@@ -17,6 +17,7 @@ from bnrepro.errors import BadInput, BnreproError
 from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.runs.discovery import Found
 from bnrepro.terminal import results
+from bnrepro.terminal.results import print_table
 from tests.helpers import REFERENCE, ROOT, TINY_FLAGS, bnrepro, invoke, write_run, write_sweep
 
 
@@ -230,3 +231,13 @@ def test_every_documented_command_parses_and_names_a_real_sweep():
         _, name, *arguments = shlex.split(line, comments=True)
         file = commands[name].make_context(name, arguments).params.get("file")
         assert not file or file.endswith(".toml") or file in SWEEPS, line
+
+
+def test_long_names_and_commands_fit_80_columns_and_a_command_can_still_be_copied(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    name = "_".join(["decay-steps-60000"] * 8)
+    command = ["bnrepro", "train-mnist", *["--out", "my own runs"] * 9]
+    print_table(["Run", "Steps"], [[name, "60,000"]], note=f"To train it:\n  {shlex.join(command)}")
+    printed = capsys.readouterr().out
+    assert max(map(len, printed.splitlines())) <= 80 and name in printed.replace("\n", "") and "60,000" in printed
+    assert shlex.split(printed.partition("To train it:")[2].replace("\\\n", "")) == command
