@@ -148,9 +148,8 @@ def run(
         d_above = scratch.z[depth]  # the logits, until the loss turns them into their gradient
         d_bias = scratch.d_affine[1]
         outputs = net.classes
-        results.losses[step] = units.back_through_loss(
-            d_above, d_bias, parameters.bias[depth], scratch.is_class, labels
-        )
+        output_bias = parameters.bias[depth]
+        results.losses[step] = units.back_through_loss(d_above, d_bias, output_bias, scratch.is_class, labels)
         units.descend(target.bias[depth], d_bias, outputs, lr)
         for layer in range(depth - 1, -1, -1):
             z = scratch.z[layer, :m]
@@ -158,9 +157,8 @@ def run(
             h = scratch.h[layer, :m]
             vectors = net.vectors[layer]
             gradient = scratch.d_z[layer % 2]  # to h at first, and in the end to z
-            transposing.transpose(
-                scratch.transposed, parameters.later_weights[layer], width, outputs
-            )  # before its update
+            weight = parameters.later_weights[layer]
+            transposing.transpose(scratch.transposed, weight, width, outputs)  # as it is before its update
             products.descend(target.later_weights[layer], h, d_above, (width, m, outputs), lr, scratch.last_four)
             products.multiply(gradient, d_above, scratch.transposed, (m, outputs, width), scratch.last_four)
             if len(schedule.keep):
