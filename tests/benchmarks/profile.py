@@ -158,7 +158,10 @@ def inception(data, steps=200):
             (tiled, "pack_examples_transposed"),
             (transposing, "transpose"),
         ],
-        "cropping and distorting": [(augment, "shifted", "distorted"), (engine, "put_examples_last")],
+        "cropping and distorting": [
+            (augment, "random_shifts", "draw_distortion", "distorted"),
+            (engine, "put_examples_last"),
+        ],
         "torch's SGD": [(trainer.optimizer, "step")],
         "pooling": [(pooling, "max_pool", "max_pool_backward", "average_pool", "average_pool_backward")],
     }
