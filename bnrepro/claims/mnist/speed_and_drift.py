@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from bnrepro.claims.measures import HELD_OUT, drift_ratio, gain
 from bnrepro.claims.method.rates import INITIALISATION, RATES
@@ -40,10 +41,6 @@ def _default_pair(evidence: Evidence) -> list[Group]:
 def _speed_up(pair: Sequence[Group]) -> Sample:
     without_bn, with_bn = pair
     return speed_up(without_bn, with_bn).as_sample()
-
-
-def _accuracy_gain(pair: Sequence[Group]) -> Sample:
-    return gain(pair, final_accuracy)
 
 
 def _absolute_drift_ratio(evidence: Evidence) -> Sample:
@@ -117,7 +114,7 @@ class PairMeasure:
 _FASTER = PairMeasure("Steps to the target without BN / with BN", _speed_up, scale="ratio", effect=1)
 _HIGHER = PairMeasure(
     "Final accuracy with BN minus without",
-    _accuracy_gain,
+    partial(gain, accuracy=final_accuracy),
     scale="points",
     effect=0,
     tuned_pair=most_accurate,

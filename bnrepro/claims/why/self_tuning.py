@@ -40,18 +40,23 @@ def _at_the_end(found: Found, quantity: str, network: str) -> pd.DataFrame:
     return ends.unstack("seed").reindex(names).set_axis(RATES_TRIED)
 
 
+def _mean_accuracy(evidence: Evidence, network: str, rates: Sequence[float]) -> pd.Series:
+    """Return each seed's final accuracy, as a mean over these rates."""
+    return _at_the_end(evidence.found, "accuracy", network).loc[list(rates)].mean()
+
+
 def _lost_by_pinning(rates: Sequence[float], evidence: Evidence) -> Sample:
     """Return BN's accuracy minus that with its weight norms held, as a mean over these rates."""
-    free = _at_the_end(evidence.found, "accuracy", "bn").loc[list(rates)].mean()
-    pinned = _at_the_end(evidence.found, "accuracy", "pinned").loc[list(rates)].mean()
+    free = _mean_accuracy(evidence, "bn", rates)
+    pinned = _mean_accuracy(evidence, "pinned", rates)
     ours = f"{free.mean():.1%} with free norms, and {pinned.mean():.1%} with fixed ones."
     return standalone_sample(evidence, SELF_TUNING.name, free - pinned, ours)
 
 
 def _lost_by_decay(evidence: Evidence) -> Sample:
     """Return BN's accuracy minus that with weight decay, as a mean over the high rates."""
-    free = _at_the_end(evidence.found, "accuracy", "bn").loc[list(HIGH_RATES)].mean()
-    decayed = _at_the_end(evidence.found, "accuracy", "decayed").loc[list(HIGH_RATES)].mean()
+    free = _mean_accuracy(evidence, "bn", HIGH_RATES)
+    decayed = _mean_accuracy(evidence, "decayed", HIGH_RATES)
     if decayed.isna().all():
         raise NotRun
     ours = f"{free.mean():.1%} without weight decay, and {decayed.mean():.1%} with it."
