@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from bnrepro.claims.inception import ensemble, variants
-from bnrepro.claims.inception.staleness import staleness_figure
+from bnrepro.claims.inception import asynchrony, ensemble, variants
 from bnrepro.claims.inception.sweeps import FIG3
 from bnrepro.claims.limits import batches, gradient_growth, recurrent, statistics
 from bnrepro.claims.method import algebra, construction, depth, jacobian, rates, regularisation
@@ -64,8 +63,8 @@ _MNIST = Subject(
 )
 _INCEPTION = Subject(
     "Figures 2 to 4, with Inception",
-    [*variants.CLAIMS, *ensemble.CLAIMS],
-    figures=[fig2_figure, fig3_figure, fig4_figure, staleness_figure],
+    [*variants.CLAIMS, *ensemble.CLAIMS, *asynchrony.CLAIMS],
+    figures=[fig2_figure, fig3_figure, fig4_figure],
     needs=[FIG3, *FIRST_TRIALS.values(), variants.WEIGHT_NORMS, variants.GRADIENT_RATIO],
 )
 _ANY_RUNS = Subject("For any runs", figures=[curves_figure, sweep_figure])

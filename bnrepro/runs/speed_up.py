@@ -23,7 +23,8 @@ class SpeedUp:
     baseline: Group
     contender: Group
     target: float  # lower than the one asked for, if the contender missed that
-    baseline_steps: np.ndarray  # for each seed that both have
+    seeds: list[int]  # that both have
+    baseline_steps: np.ndarray  # for each of the seeds
     contender_steps: np.ndarray
     baseline_misses: int  # of `target`. They count at their last step
     contender_misses: int  # of the target that was asked for
@@ -96,6 +97,7 @@ def speed_up(baseline: Group, contender: Group, target: float | None = None) -> 
         baseline,
         contender,
         target,
+        [run.settings.seed for run in baseline_runs],
         baseline_steps,
         contender_steps,
         baseline_misses,

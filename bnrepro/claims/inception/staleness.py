@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from bnrepro import paper
+from bnrepro.claims.inception.sweeps import STALE_3, STALE_9, STALE_CONTROL
 from bnrepro.figures.steps_table import Target, counted_runs
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.plotting import style
-from bnrepro.plotting.choice import NothingToDraw, OneRun, logged_groups
+from bnrepro.plotting.choice import NothingToDraw, logged_groups
 from bnrepro.plotting.drawing import Drawn, figure
 from bnrepro.plotting.options import PlotOptions
 from bnrepro.plotting.table import Column, Table
@@ -37,10 +38,7 @@ _COLUMNS = [
     Column("speed_up_low", "95%\nfrom", "{:.1f}x"),
     Column("speed_up_high", "95%\nto", "{:.1f}x"),
 ]
-_A_STALE_PAIR = [
-    OneRun(InceptionSettings(variant="inception", staleness=9, lr=0.0015, steps=60_000, decay_steps=60_000)),
-    OneRun(InceptionSettings(variant="bn-x5", staleness=9, lr=0.0075, steps=20_000, decay_steps=10_000)),
-]
+_SWEEPS = [STALE_9, STALE_3, STALE_CONTROL]
 
 
 @dataclass(frozen=True)
@@ -108,7 +106,7 @@ def common_target(groups: Sequence[Group], setups: Sequence[StalenessSetup]) -> 
     return Target(lowest, "a point under the lowest of Inception's median bests")
 
 
-@figure("staleness", "BN's lead, against how late the gradients come.", takes=("target",), needs=_A_STALE_PAIR)
+@figure("staleness", "BN's lead, against how late the gradients come.", takes=("target",), needs=_SWEEPS)
 def staleness_figure(found: Found, options: PlotOptions) -> Drawn:
     """Draw each variant's speed-up over Inception against the staleness, with the control as a hollow square."""
     groups = logged_groups(found.runs_of(InceptionSettings.command))

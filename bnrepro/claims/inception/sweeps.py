@@ -1,11 +1,12 @@
 """The shipped sweeps of Inception."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from bnrepro import paper
 from bnrepro.claims.needs import SEEDS
-from bnrepro.models.inception.settings import PRESETS, RATE_MULTIPLES, VARIANTS, InceptionSettings
+from bnrepro.models.inception.settings import PRESETS, RATE_MULTIPLES, VARIANTS, InceptionSettings, defaults_of
 from bnrepro.sweeps.grid import Sweep
 
 _THREE_SEEDS = {"seed": range(3)}
@@ -44,6 +45,44 @@ INCEPTION_LOW_RATE = _sweep(
 )
 INCEPTION_LOW_RATE_X5 = _sweep(
     "inception-low-rate-x5", "BN-x5 at five times a base rate of 0.005.", _THREE_SEEDS, variant="bn-x5", lr=0.025
+)
+
+STALEST = 9  # the paper's 49 is too much for runs as short as ours
+_STALE_BASE_RATE = 0.0015  # which scripts/choose_stale_rates.py chose, at a staleness of 3 and of 9
+_EVALUATIONS = 80  # a run, as in Figure 3
+_PAIR = ("inception", "bn-x5")
+
+
+def _late_gradient_case(variant: str) -> dict[str, Any]:
+    """Return a variant's rate and schedule for late gradients. It trains twice as long as in Figure 3."""
+    usual = defaults_of(variant, "small")
+    steps = 2 * usual["steps"]
+    return {
+        "variant": variant,
+        "lr": round(_STALE_BASE_RATE * RATE_MULTIPLES.get(variant, 1), 6),
+        "steps": steps,
+        "decay_steps": 10_000 if usual["fast_decay"] else 60_000,
+        "eval_every": steps // _EVALUATIONS,
+    }
+
+
+def _late_gradient_sweep(name: str, purpose: str, variants: Iterable[str], staleness: int) -> Sweep:
+    sweep = _sweep(name, purpose, _THREE_SEEDS, staleness=staleness)
+    return replace(sweep, cases=[_late_gradient_case(variant) for variant in variants])
+
+
+STALE_3 = _late_gradient_sweep("stale-3", "Inception and BN-x5, with gradients 3 updates late.", _PAIR, staleness=3)
+STALE_9 = _late_gradient_sweep(
+    "stale-9", "Figure 3's five variants, with gradients 9 updates late.", paper.FIGURE_3, staleness=STALEST
+)
+STALE_CONTROL = _late_gradient_sweep(
+    "stale-control", "Inception and BN-x5 as in stale-9, but with no gradient late.", _PAIR, staleness=0
+)
+STALE_X5 = _sweep(
+    "stale-x5",
+    "Inception at five times its rate, with gradients 9 updates late: does it diverge?",
+    {"seed": range(6)},
+    **_late_gradient_case("inception-x5") | {"staleness": STALEST, "steps": 10_000, "eval_every": 500},
 )
 
 

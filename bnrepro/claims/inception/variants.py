@@ -3,6 +3,7 @@
 from functools import partial
 
 from bnrepro import paper
+from bnrepro.claims.inception.asynchrony import lead_with_late_gradients
 from bnrepro.claims.inception.changes import changes_figure
 from bnrepro.claims.inception.sweeps import (
     INCEPTION,
@@ -10,6 +11,9 @@ from bnrepro.claims.inception.sweeps import (
     INCEPTION_LOW_RATE_X5,
     INCEPTION_SHUFFLING,
     INCEPTION_X5,
+    STALE_9,
+    STALE_X5,
+    STALEST,
 )
 from bnrepro.claims.measures import alone, difference, gain, per_seed
 from bnrepro.claims.needs import Experiment
@@ -20,7 +24,7 @@ from bnrepro.figures.steps_table import choose_target
 from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.race.figures import RaceNeed, race_figure, speed_up_figure
 from bnrepro.race.results import TunedRace, tuned_races
-from bnrepro.runs.curves import best_accuracy
+from bnrepro.runs.curves import beats_guessing, best_accuracy, final_accuracy
 from bnrepro.runs.evidence import Evidence, NotRun, Sample, Undecided
 from bnrepro.runs.groups import Group
 from bnrepro.runs.run import Run
@@ -78,9 +82,10 @@ def _speed_up_from_low_rate(evidence: Evidence) -> Sample:
     return _speed_up_as_in_figure_3(inception, bn_x5)
 
 
-def _x30_lead(evidence: Evidence) -> Sample:
+def _x30_lead(staleness: int, evidence: Evidence) -> Sample:
     """Return BN-x30's best accuracy minus the highest of the other variants' on the same seed."""
-    groups = _synchronous(evidence, "bn-x30", "inception", "bn-baseline", "bn-x5", "bn-x5-sigmoid")
+    finals = evidence.narrowed(staleness=staleness, holdout=0)
+    groups = finals.variants("bn-x30", "inception", "bn-baseline", "bn-x5", "bn-x5-sigmoid")
     sample = per_seed(groups, best_accuracy)
     means = sample.values.mean(axis=0)
     listed = "; ".join(f"{group.label} {mean:.1%}" for group, mean in zip(groups, means, strict=True))
@@ -98,17 +103,33 @@ def _early_accuracy(run: Run) -> float:
     return float(accuracy[is_early].mean())
 
 
-def _diverged(evidence: Evidence) -> Sample:
-    """Return whether each seed of Inception-x5 diverged. Its longest runs count, since a network can diverge late."""
-    synchronous = evidence.narrowed(staleness=0)
-    lengths = [group.settings.steps for group in synchronous.groups if group.variant == "inception-x5"]
-    groups = synchronous.narrowed(steps=max(lengths, default=0)).variants("inception-x5")
+def _longest_inception_x5(staleness: int, evidence: Evidence) -> list[Group]:
+    """Return the group of Inception-x5's longest runs, since a network can diverge late."""
+    at_staleness = evidence.narrowed(staleness=staleness)
+    lengths = [group.settings.steps for group in at_staleness.groups if group.variant == "inception-x5"]
+    return at_staleness.narrowed(steps=max(lengths, default=0)).variants("inception-x5")
+
+
+def _diverged(staleness: int, evidence: Evidence) -> Sample:
+    """Return whether each seed of Inception-x5 overflowed."""
+    groups = _longest_inception_x5(staleness, evidence)
     sample = alone(groups, lambda run: run.diverged)
     mean_best = alone(groups, best_accuracy).values.mean()
     sample.ours = (
         f"{sample.values.sum():g} of {len(sample.values)} diverged within {groups[0].settings.steps:,} steps. "
         f"Their best accuracy is {mean_best:.1%}."
     )
+    return sample
+
+
+def _has_collapsed(run: Run) -> bool:
+    """Say whether the run ended at chance, without an overflow."""
+    return not run.diverged and not beats_guessing(final_accuracy(run), run)
+
+
+def _collapsed(evidence: Evidence) -> Sample:
+    sample = alone(_longest_inception_x5(STALEST, evidence), _has_collapsed)
+    sample.ours = f"{sample.values.sum():g} of {len(sample.values)} collapsed."
     return sample
 
 
@@ -223,6 +244,15 @@ CLAIMS: list[Claim] = [
             ),
             _tuned_control(effect=5),
             _near_best_control("bn-x5", effect=5),
+            Test(
+                f"With gradients {STALEST} updates late",
+                lead_with_late_gradients,
+                id="late-gradients",
+                scale="ratio",
+                effect=5,
+                needs=[STALE_9],
+                is_alternative=True,
+            ),
         ],
         figures=[fig3_figure, changes_figure, race_figure, speed_up_figure],
     ),
@@ -232,7 +262,7 @@ CLAIMS: list[Claim] = [
         says="BN-x30 starts slower than BN-x5, and ends highest.",
         test=Test(
             "BN-x30's best accuracy minus the best of the other four variants'",
-            _x30_lead,
+            partial(_x30_lead, 0),
             scale="points",
             effect=0,
             needs=[INCEPTION],
@@ -253,6 +283,15 @@ CLAIMS: list[Claim] = [
                 scale="points",
                 effect=0,
             ),
+            Test(
+                f"With gradients {STALEST} updates late",
+                partial(_x30_lead, STALEST),
+                id="late-gradients",
+                scale="points",
+                effect=0,
+                needs=[STALE_9],
+                is_alternative=True,
+            ),
         ],
         figures=[fig2_figure],
     ),
@@ -261,9 +300,32 @@ CLAIMS: list[Claim] = [
         section="4.2.2",
         says="Without BN, five times the rate diverges.",
         test=Test(
-            "The share of Inception-x5 runs that diverge", _diverged, scale="share", effect=0.5, needs=[INCEPTION_X5]
+            "The share of Inception-x5 runs that diverge",
+            partial(_diverged, 0),
+            scale="share",
+            effect=0.5,
+            needs=[INCEPTION_X5],
         ),
         paper="The parameters overflowed.",
+        controls=[
+            Test(
+                f"With gradients {STALEST} updates late",
+                partial(_diverged, STALEST),
+                id="late-gradients",
+                scale="share",
+                effect=0.5,
+                needs=[STALE_X5],
+                is_alternative=True,
+            ),
+            Test(
+                "The share of those runs that end at chance, without an overflow",
+                _collapsed,
+                id="collapses",
+                scale="share",
+                effect=None,
+                needs=[STALE_X5],
+            ),
+        ],
         figures=[fig2_figure],
     ),
     Claim(
