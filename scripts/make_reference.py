@@ -18,6 +18,7 @@ from bnrepro.race import RaceSettings
 from bnrepro.race.protocol import race
 from bnrepro.runs.discovery import find
 from bnrepro.terminal import MessageHandler, progress_display
+from scripts.choose_stale_rates import choose_rates
 from scripts.keep_reference import keep
 
 
@@ -49,6 +50,8 @@ def main() -> None:
         failures = suite.reproduce(progress).failures
         if failures:
             raise RunFailed(f"{len(failures)} runs failed, so the reference stays. The same command tries them again.")
+        if not given.rehearse:  # the trials have one length
+            choose_rates(work / "runs" / "stale-trials", given.data, progress)
         run_experiment(WEIGHT_NORMS, [work / "runs"], data=given.data, progress=progress, rehearse=given.rehearse)
         for name, data, target in (
             ("imagenette", given.data, paper.TARGET_ACCURACY),

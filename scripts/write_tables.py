@@ -14,7 +14,7 @@ import pandas as pd
 
 from bnrepro.claims.answer import answer
 from bnrepro.claims.catalogue import EXPERIMENTS, draw, verify
-from bnrepro.claims.inception import ensemble, variants
+from bnrepro.claims.inception import asynchrony, ensemble, variants
 from bnrepro.claims.inception.sweeps import INCEPTION_LOW_RATE, INCEPTION_LOW_RATE_X5
 from bnrepro.claims.limits import batches, gradient_growth, recurrent, statistics
 from bnrepro.claims.measures import has_activations, standalone_log, steps_needed
@@ -226,7 +226,7 @@ class Tables:
         return self._claims_of(parts.CLAIMS, self_tuning.CLAIMS, rank.CLAIMS, smoothness.CLAIMS)
 
     def inception_claims(self) -> str:
-        return self._claims_of(variants.CLAIMS, ensemble.CLAIMS)
+        return self._claims_of(variants.CLAIMS, ensemble.CLAIMS, asynchrony.CLAIMS)
 
     def other_claims(self) -> str:
         return self._claims_of(statistics.CLAIMS, recurrent.CLAIMS, batches.CLAIMS, gradient_growth.CLAIMS)

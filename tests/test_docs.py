@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 
 from bnrepro.claims.answer import answer
+from bnrepro.claims.inception.sweeps import STALE_BASE_RATE
 from bnrepro.claims.mnist import tuning
 from bnrepro.claims.mnist.fit import fits, gaps_to_paper, rms
 from bnrepro.models.mnist.settings import PRESETS, MnistSettings
+from bnrepro.runs.curves import best_accuracy
 from bnrepro.runs.discovery import find
 from scripts import make_reference
 from scripts.write_tables import PAGES, Tables
@@ -66,6 +68,14 @@ def test_the_preset_is_the_fits_winner_and_holds_on_other_seeds(tables):
 def test_the_tuned_settings_are_those_that_the_trials_chose(tables):
     assert tuning.choose_fastest(tables.evidence) == tuning.FASTEST
     assert tuning.choose_most_accurate(tables.evidence) == tuning.MOST_ACCURATE
+
+
+@ON_THE_REFERENCE
+@pytest.mark.parametrize("staleness", [3, 9])
+def test_the_rate_for_late_gradients_won_its_trials_inside_the_grid(staleness):
+    trials = find([REFERENCE / "runs" / "stale-trials"], [f"staleness={staleness}"]).runs
+    rates = [run.settings.lr for run in trials]
+    assert min(rates) < max(trials, key=best_accuracy).settings.lr == STALE_BASE_RATE < max(rates)
 
 
 @ON_THE_REFERENCE

@@ -34,6 +34,7 @@ class Question(NamedTuple):
 
 _PAPERS_LEAD = f"the paper's {paper.speed_up('bn-x5'):.1f} times on ImageNet"
 _BOTH_TUNED = "once both have their best learning rate and initial weights"
+_LATE_UPDATES = "updates that arrive late, as the paper's did,"
 
 _SPEED = Question(
     asks="Does BN need fewer steps?",
@@ -67,8 +68,14 @@ _SPEED = Question(
             "x5-faster",
             control="papers-speed-up",
             yes=f"That matches {_PAPERS_LEAD}.",
-            no=f"That falls short of {_PAPERS_LEAD}, and we do not know why.",
+            no=f"That falls short of {_PAPERS_LEAD}.",
             whether=f"it matches {_PAPERS_LEAD}",
+        ),
+        Finding(
+            "asynchrony",
+            yes=f"{_LATE_UPDATES.capitalize()} make that lead {{number}} times as large.",
+            no=f"{_LATE_UPDATES.capitalize()} do not widen that lead.",
+            whether=f"{_LATE_UPDATES} widen that lead",
         ),
     ],
 )

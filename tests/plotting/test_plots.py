@@ -230,8 +230,7 @@ def test_a_logarithmic_axis_is_labelled_in_plain_numbers():
 
 def test_the_reference_report_has_every_figure_and_needs_no_network():
     report = write_report(find([REFERENCE]), figures=Path("figures"))
-    without_runs = {"staleness"}  # the reference has no runs with late gradients
-    assert {path.stem for path in report.figures} == FIGURES.keys() - {"curves", "sweep", *without_runs}
+    assert {path.stem for path in report.figures} == FIGURES.keys() - {"curves", "sweep"}
     page = report.page.read_text()
     assert (
         page.count("<section") == len(CLAIMS)

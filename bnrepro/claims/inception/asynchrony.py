@@ -1,5 +1,7 @@
 """Our own claim, that late gradients widen BN's lead. docs/inception.md has the protocol."""
 
+from statistics import geometric_mean
+
 import numpy as np
 
 from bnrepro.claims.inception.staleness import StalenessSetup, common_target, find_setups, staleness_figure
@@ -9,7 +11,7 @@ from bnrepro.claims.verdicts import Claim, Test
 from bnrepro.runs.curves import best_accuracy
 from bnrepro.runs.evidence import Evidence, NotRun, Sample
 from bnrepro.runs.groups import Group
-from bnrepro.runs.speed_up import SpeedUp, speed_up
+from bnrepro.runs.speed_up import speed_up
 
 
 def _pair(setups: list[StalenessSetup], staleness: int, is_control: bool = False) -> tuple[Group, Group]:
@@ -46,18 +48,15 @@ def _lead_over_control(evidence: Evidence) -> Sample:
 
     late = speed_up(*late_pair, target)
     control = speed_up(*control_pair, target)
-    sample.values = _ratios_on_seeds_of(late, control) / _ratios_on_seeds_of(control, late)
+    late_ratios = late.ratios[np.isin(late.seeds, control.seeds)]
+    control_ratios = control.ratios[np.isin(control.seeds, late.seeds)]
+    sample.values = late_ratios / control_ratios
     sample.notes += late.notes_on_misses + control.notes_on_misses
     sample.ours = (
-        f"To {target:.1%}, BN-x5's lead is {late.estimate.ratio:.1f}x with late gradients, "
-        f"and {control.estimate.ratio:.1f}x in the control."
+        f"To {target:.1%}, BN-x5's lead is {geometric_mean(late_ratios):.1f}x with late gradients, "
+        f"and {geometric_mean(control_ratios):.1f}x in the control."
     )
     return sample
-
-
-def _ratios_on_seeds_of(lead: SpeedUp, other: SpeedUp) -> np.ndarray:
-    """Return the lead's speed-ups on those seeds that the other has too."""
-    return lead.ratios[np.isin(lead.seeds, other.seeds)]
 
 
 CLAIMS: list[Claim] = [

@@ -48,7 +48,7 @@ INCEPTION_LOW_RATE_X5 = _sweep(
 )
 
 STALEST = 9  # the paper's 49 is too much for runs as short as ours
-_STALE_BASE_RATE = 0.0015  # which scripts/choose_stale_rates.py chose, at a staleness of 3 and of 9
+STALE_BASE_RATE = 0.0015  # which scripts/choose_stale_rates.py chose, at a staleness of 3 and of 9
 _EVALUATIONS = 80  # a run, as in Figure 3
 _PAIR = ("inception", "bn-x5")
 
@@ -59,7 +59,7 @@ def _late_gradient_case(variant: str) -> dict[str, Any]:
     steps = 2 * usual["steps"]
     return {
         "variant": variant,
-        "lr": round(_STALE_BASE_RATE * RATE_MULTIPLES.get(variant, 1), 6),
+        "lr": round(STALE_BASE_RATE * RATE_MULTIPLES.get(variant, 1), 6),
         "steps": steps,
         "decay_steps": 10_000 if usual["fast_decay"] else 60_000,
         "eval_every": steps // _EVALUATIONS,
