@@ -1,6 +1,7 @@
 """Choose Inception's base rate at each staleness, on held-out images: python -m scripts.choose_stale_rates OUT
 
-docs/inception.md states the rules. Every decision is made again from the logs, so the same command resumes.
+Each trial trains seed 0. One that is hopeless by the race's rule stops at a quarter of its steps.
+Every decision is made again from the logs, so the same command resumes.
 """
 
 import argparse

@@ -127,6 +127,7 @@ class Tables:
             "race-winners": self.race_winners,
             "settings": self.settings,
             "shift-claims": self.shift_claims,
+            "staleness": self.staleness,
             "weight-norms": self.weight_norms,
             "why-claims": self.why_claims,
         }
@@ -159,6 +160,11 @@ class Tables:
         keys = ("model", "seeds", "steps_to_target", "speed_up", "speed_up_low", "speed_up_high", "best_accuracy")
         with without_hints():  # it lacks variants on purpose
             return excerpt(draw("fig3", found), keys)
+
+    def staleness(self) -> str:
+        keys = ("model", "staleness", "target", "inception_steps", "steps_to_target")
+        speed_ups = ("speed_up", "speed_up_low", "speed_up_high")
+        return excerpt(table_to_show(draw("staleness", self.found)), (*keys, *speed_ups))
 
     def race(self) -> str:
         keys = ("data", "entrant", "seeds", "target", "steps_to_target", "best_accuracy", "misses")

@@ -38,6 +38,7 @@ _COLUMNS = [
     Column("speed_up_low", "95%\nfrom", "{:.1f}x"),
     Column("speed_up_high", "95%\nto", "{:.1f}x"),
 ]
+_SPACING = 0.012  # between variants at one staleness, as a share of the axis, so that their bars do not overlap
 _SWEEPS = [STALE_9, STALE_3, STALE_CONTROL]
 
 
@@ -122,9 +123,13 @@ def staleness_figure(found: Found, options: PlotOptions) -> Drawn:
 
     chart = style.new_figure(options, 8.5, 4.8)
     axes = chart.subplots()
-    for variant in paper.FIGURE_3:
-        of_variant = [(setup, lead) for setup, lead in leads if lead.contender.variant == variant]
-        _draw_leads(axes, variant, of_variant)
+    lines: dict[tuple[str, bool], list[tuple[StalenessSetup, SpeedUp]]] = {}
+    for setup, lead in leads:
+        lines.setdefault((lead.contender.variant, setup.is_control), []).append((setup, lead))
+    spacing = _SPACING * max(setup.staleness for setup in setups)
+    middle = (len(lines) - 1) / 2
+    for number, ((variant, _), of_line) in enumerate(lines.items()):
+        _draw_leads(axes, variant, of_line, shift=spacing * (number - middle))
     axes.axhline(1, color=style.BLACK, linewidth=0.8)
     axes.set_xticks(sorted({setup.staleness for setup in setups}))
     axes.set(xlabel="Staleness, in updates", ylabel="Inception's steps / the variant's", ylim=(0, None))
@@ -163,19 +168,21 @@ def _leads(setup: StalenessSetup, target: float) -> list[SpeedUp]:
     return leads
 
 
-def _draw_leads(axes: style.Panel, variant: str, leads: Sequence[tuple[StalenessSetup, SpeedUp]]) -> None:
-    """Draw one variant's line over the staleness, the bars of its intervals, and its control."""
+def _draw_leads(axes: style.Panel, variant: str, leads: Sequence[tuple[StalenessSetup, SpeedUp]], shift: float) -> None:
+    """Draw one variant's line over the staleness, with the bars of its intervals, `shift` to the right."""
+    places = [setup.staleness + shift for setup, _ in leads]
+    ratios = [lead.estimate.ratio for _, lead in leads]
     title = paper.VARIANT_TITLES[variant]
     line = style.variant_line(variant)
-    by_staleness = {setup.staleness: lead.estimate.ratio for setup, lead in leads if not setup.is_control}
-    if by_staleness:
-        axes.plot(list(by_staleness), list(by_staleness.values()), marker="o", label=title, **line)
-    for setup, lead in leads:
-        ratio, low, high = lead.estimate
+    first_setup, _ = leads[0]
+    if first_setup.is_control:
+        axes.plot(places, ratios, "s", color=line["color"], markerfacecolor="white", label=f"{title}, the control")
+    else:
+        axes.plot(places, ratios, marker="o", label=title, **line)
+    for place, (_, lead) in zip(places, leads, strict=True):
+        _, low, high = lead.estimate
         if low is not None and high is not None:
-            axes.plot([setup.staleness, setup.staleness], [low, high], color=line["color"], linewidth=1, alpha=0.6)
-        if setup.is_control:
-            axes.plot(0, ratio, "s", color=line["color"], markerfacecolor="white", label=f"{title}, the control")
+            axes.plot([place, place], [low, high], color=line["color"], linewidth=1, alpha=0.6, zorder=1)
 
 
 def _table_row(setup: StalenessSetup, lead: SpeedUp) -> list[str | float | None]:
