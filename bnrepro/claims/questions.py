@@ -73,9 +73,9 @@ _SPEED = Question(
         ),
         Finding(
             "asynchrony",
-            yes=f"{_LATE_UPDATES.capitalize()} make that lead {{number}} times as large.",
-            no=f"{_LATE_UPDATES.capitalize()} do not widen that lead.",
-            whether=f"{_LATE_UPDATES} widen that lead",
+            yes=f"At the same rates, {_LATE_UPDATES} make the lead {{number}} times as large.",
+            no=f"At the same rates, {_LATE_UPDATES} do not widen the lead.",
+            whether=f"{_LATE_UPDATES} widen the lead",
         ),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 from bnrepro.claims.catalogue import verify
 from bnrepro.claims.inception.sweeps import STALE_3, STALE_9, STALE_CONTROL, STALE_X5
 from bnrepro.models.inception.settings import InceptionSettings
+from bnrepro.models.mnist.settings import MnistSettings
 from bnrepro.runs.discovery import find
 from tests.helpers import write_run
 
@@ -40,6 +41,7 @@ def judgement(claim):
 
 
 def test_the_lead_is_set_against_the_controls_on_the_same_seed():
+    write_run(RUNS / "mnist", MnistSettings(steps=STEPS), arriving(500))  # which takes no part
     write_seeds("inception", 9, {0: 500, 1: 6000, 2: 9000, 3: 12_000})
     write_seeds("bn-x5", 9, dict.fromkeys(range(4), 1000))
     write_seeds("inception", 0, {1: 3000, 2: 3000, 3: 6000})

@@ -82,10 +82,9 @@ def _speed_up_from_low_rate(evidence: Evidence) -> Sample:
     return _speed_up_as_in_figure_3(inception, bn_x5)
 
 
-def _x30_lead(staleness: int, evidence: Evidence) -> Sample:
+def _x30_lead(evidence: Evidence) -> Sample:
     """Return BN-x30's best accuracy minus the highest of the other variants' on the same seed."""
-    finals = evidence.narrowed(staleness=staleness, holdout=0)
-    groups = finals.variants("bn-x30", "inception", "bn-baseline", "bn-x5", "bn-x5-sigmoid")
+    groups = evidence.variants("bn-x30", "inception", "bn-baseline", "bn-x5", "bn-x5-sigmoid")
     sample = per_seed(groups, best_accuracy)
     means = sample.values.mean(axis=0)
     listed = "; ".join(f"{group.label} {mean:.1%}" for group, mean in zip(groups, means, strict=True))
@@ -262,7 +261,7 @@ CLAIMS: list[Claim] = [
         says="BN-x30 starts slower than BN-x5, and ends highest.",
         test=Test(
             "BN-x30's best accuracy minus the best of the other four variants'",
-            partial(_x30_lead, 0),
+            lambda evidence: _x30_lead(evidence.narrowed(staleness=0)),
             scale="points",
             effect=0,
             needs=[INCEPTION],
@@ -285,7 +284,7 @@ CLAIMS: list[Claim] = [
             ),
             Test(
                 f"With gradients {STALEST} updates late",
-                partial(_x30_lead, STALEST),
+                lambda evidence: _x30_lead(evidence.narrowed(staleness=STALEST, holdout=0)),
                 id="late-gradients",
                 scale="points",
                 effect=0,
