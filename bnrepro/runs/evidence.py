@@ -132,7 +132,7 @@ def paired(groups: Sequence[Group], usable: Callable[[Run], object] = bool) -> t
     for seed in sorted(shared_seeds):
         runs = [by_seed[seed] for by_seed in usable_runs]
         pairs.append(runs)
-        diverged += [run.name for run in runs if run.diverged]
+        diverged += [f"seed {seed} of {group.label}" for group, run in zip(groups, runs, strict=True) if run.diverged]
     if diverged:
         notes.append(f"Diverged: {first_few(diverged)}.")
     return pairs, notes
