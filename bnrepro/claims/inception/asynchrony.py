@@ -8,6 +8,7 @@ from bnrepro.claims.inception.staleness import StalenessSetup, common_target, fi
 from bnrepro.claims.inception.sweeps import STALE_9, STALE_CONTROL, STALEST
 from bnrepro.claims.measures import per_seed
 from bnrepro.claims.verdicts import Claim, Test
+from bnrepro.models.inception.settings import InceptionSettings
 from bnrepro.runs.curves import best_accuracy
 from bnrepro.runs.evidence import Evidence, NotRun, Sample
 from bnrepro.runs.groups import Group
@@ -24,19 +25,21 @@ def _pair(setups: list[StalenessSetup], staleness: int, is_control: bool = False
 
 def lead_with_late_gradients(evidence: Evidence) -> Sample:
     """Return Inception's steps divided by BN-x5's, as `plot staleness` has them at the highest staleness."""
-    setups = find_setups(evidence.groups)
+    groups = evidence.narrowed(command=InceptionSettings.command).groups
+    setups = find_setups(groups)
     inception, bn_x5 = _pair(setups, STALEST)
-    target = common_target(evidence.groups, setups)
+    target = common_target(groups, setups)
     return speed_up(inception, bn_x5, target.accuracy).as_sample()
 
 
 def _lead_over_control(evidence: Evidence) -> Sample:
     """Return BN-x5's lead with late gradients, divided by its lead in the control, seed by seed."""
-    setups = find_setups(evidence.groups)
+    groups = evidence.narrowed(command=InceptionSettings.command).groups
+    setups = find_setups(groups)
     late_pair = _pair(setups, STALEST)
     control_pair = _pair(setups, 0, is_control=True)
     sample = per_seed([*late_pair, *control_pair], best_accuracy)
-    target = common_target(evidence.groups, setups).accuracy
+    target = common_target(groups, setups).accuracy
 
     # Only the late Inception's miss is the baseline's. A miss of the control's Inception would flatter the claim.
     best_accuracies = sample.values

@@ -60,7 +60,7 @@ class StalenessSetup:
 
 def find_setups(groups: Sequence[Group]) -> list[StalenessSetup]:
     """Return a setup for each staleness at which Inception was trained, from the lowest, and then the control."""
-    finals = [group for group in _of_inception(groups) if not group.facts["holdout"]]
+    finals = [group for group in groups if not group.facts["holdout"]]
     levels = sorted({group.facts["staleness"] for group in finals if group.variant == "inception"})
     stale = [_setup_at(level, finals) for level in levels if level > 0]
     if not stale:
@@ -73,10 +73,6 @@ def find_setups(groups: Sequence[Group]) -> list[StalenessSetup]:
     if len({group.facts["fingerprint"] for group in inceptions}) > 1:
         raise ask_to_choose("Inception", inceptions, ["staleness"])
     return setups
-
-
-def _of_inception(groups: Sequence[Group]) -> list[Group]:
-    return [group for group in groups if group.facts["command"] == InceptionSettings.command]
 
 
 def _setup_at(staleness: int, groups: Sequence[Group]) -> StalenessSetup:
@@ -99,7 +95,7 @@ def common_target(groups: Sequence[Group], setups: Sequence[StalenessSetup]) -> 
     """Choose one target for every staleness. Where trials on held-out images chose the rates, they set it too."""
     fingerprint = setups[0].inception.facts["fingerprint"]
     best_trial: dict[int, float] = {}  # by staleness
-    for group in _of_inception(groups):
+    for group in groups:
         staleness = group.facts["staleness"]
         is_trial = group.variant == "inception" and group.facts["holdout"] and staleness > 0
         if is_trial and group.facts["fingerprint"] == fingerprint:
