@@ -18,6 +18,8 @@ _ACCURACY = "Top-1 validation accuracy, one crop"
 _HELD_OUT_ACCURACY = "Top-1 held-out accuracy, one crop"
 _STEPS = "Steps of 32 examples"
 _GREYS = ("0.15", "0.6", "0.7", "0.35", "0.5")  # for the paper's curves, in the order of its Figure 3
+_DIAMOND_SIZE = 9  # points
+_HIDING_SHARE = 0.006  # of the axis. A diamond this near to another would hide it
 _CREDIT = "on ImageNet, read from Figure 2 of Ioffe and Szegedy (2015)"
 
 
@@ -63,12 +65,22 @@ def draw_curves(
     """Draw each row's accuracy in the line that has its key, with the target and a diamond where it is reached."""
     for key, row in rows.items():
         style.draw_group(axes, row.group, lines[key], row.group.label)
-        if target and row.steps is not None and row.lowered_target is None:
-            diamond: dict[str, Any] = {"color": lines[key]["color"], "markeredgecolor": "white", "markersize": 8}
-            axes.plot(row.steps, target.accuracy, "D", zorder=5, **diamond)
-    if target:
-        label = f"Target, {target.accuracy:.1%}"
-        axes.axhline(target.accuracy, color=style.GREY, linewidth=0.8, zorder=1, label=label)
+    if target is None:
+        return
+    label = f"Target, {target.accuracy:.1%}"
+    axes.axhline(target.accuracy, color=style.GREY, linewidth=0.8, zorder=1, label=label)
+
+    left, right = axes.get_xlim()
+    hiding_distance = _HIDING_SHARE * (right - left)
+    marked_steps: list[float] = []
+    for key, row in rows.items():
+        if row.steps is None or row.lowered_target is not None:
+            continue
+        covered = sum(abs(row.steps - steps) < hiding_distance for steps in marked_steps)
+        size = _DIAMOND_SIZE / (1 + covered)  # so that the diamonds under it still show
+        color = lines[key]["color"]
+        axes.plot(row.steps, target.accuracy, "D", color=color, markeredgecolor="white", markersize=size, zorder=5)
+        marked_steps.append(row.steps)
 
 
 def _draw_papers_curves(axes: style.Panel, alone: bool) -> None:
