@@ -107,6 +107,14 @@ def test_figure_3_worked_out_on_paper():
     assert np.array(diamonds) == pytest.approx(np.array([[3000, 0.6], [500, 0.6], [1000, 0.6]]))
 
 
+def test_a_diamond_does_not_hide_another_at_the_same_step():
+    for variant, arrives in (("inception", 3000), ("bn-x5", 500), ("bn-x30", 500)):
+        inception(variant, steps_up(arrives, 0.7), steps=4000)
+    lines = draw("fig2", find()).axes[0].lines
+    alone, under, on_top = [line.get_markersize() for line in lines if line.get_marker() == "D"]
+    assert alone == under > on_top
+
+
 def test_on_imagenette_figure_3_and_its_verdicts_share_the_papers_target_and_one_interval():
     for seed, arrives in enumerate((1000, 2000, 4000)):
         baseline_level = 0.70 if seed == 2 else 0.74
@@ -156,6 +164,8 @@ def test_the_lead_by_staleness_has_one_target_and_finds_its_control():
         ["BN-x5", "9", "69.0%", "7.0x"],
         ["BN-x5, the control", "0", "69.0%", "3.0x"],
     ]
+    caption = draw("staleness", find(), PlotOptions(target=0.75)).table.caption
+    assert "Inception (staleness 9) misses 75.0% in 1 run." in caption
     trial = InceptionSettings(variant="inception", eval_every=500, steps=4000, staleness=9, holdout=10)
     write_run(RUNS / "trial", trial, steps_up(1000, 0.66), data="photos")
     assert {row[4] for row in draw("staleness", find()).table.text_rows()} == {"65.0%"}

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 from bnrepro import paper
@@ -57,6 +57,14 @@ class StalenessSetup:
     def staleness(self) -> int:
         return self.inception.facts["staleness"]
 
+    def labelled(self) -> "StalenessSetup":
+        """Return the setup with labels that say which one it is, and leave out each rate and schedule."""
+        name = "the control" if self.is_control else f"staleness {self.staleness}"
+        groups = {}
+        for variant, group in self.groups.items():
+            groups[variant] = replace(group, given_label=f"{group.title} ({name})")
+        return replace(self, groups=groups)
+
 
 def find_setups(groups: Sequence[Group]) -> list[StalenessSetup]:
     """Return a setup for each staleness at which Inception was trained, from the lowest, and then the control."""
@@ -72,7 +80,7 @@ def find_setups(groups: Sequence[Group]) -> list[StalenessSetup]:
     inceptions = [setup.inception for setup in setups]
     if len({group.facts["fingerprint"] for group in inceptions}) > 1:
         raise ask_to_choose("Inception", inceptions, ["staleness"])
-    return setups
+    return [setup.labelled() for setup in setups]
 
 
 def _setup_at(staleness: int, groups: Sequence[Group]) -> StalenessSetup:

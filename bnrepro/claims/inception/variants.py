@@ -87,7 +87,7 @@ def _x30_lead(evidence: Evidence) -> Sample:
     groups = evidence.variants("bn-x30", "inception", "bn-baseline", "bn-x5", "bn-x5-sigmoid")
     sample = per_seed(groups, best_accuracy)
     means = sample.values.mean(axis=0)
-    listed = "; ".join(f"{group.label} {mean:.1%}" for group, mean in zip(groups, means, strict=True))
+    listed = "; ".join(f"{group.title} {mean:.1%}" for group, mean in zip(groups, means, strict=True))
     bn_x30 = sample.values[:, 0]
     others = sample.values[:, 1:]
     sample.values = bn_x30 - others.max(axis=1)
