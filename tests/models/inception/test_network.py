@@ -130,11 +130,23 @@ def gradient_errors(settings):
 @pytest.mark.xdist_group("inception kernels")
 @pytest.mark.parametrize(
     ("variant", "image_size"),
-    [("inception", 64), ("bn-x5-sigmoid", 37), ("bn-baseline", 64), ("inception", 17)],
+    [("inception", 64), ("bn-x5-sigmoid", 37), ("bn-baseline", 64), ("inception", 17), ("bn-x5-sigmoid", 100)],
 )
 def test_fused_engine_matches_autograd(variant, image_size):
     settings = InceptionSettings(variant=variant, width=0.1, image_size=image_size, dropout=0.0)
     assert max(gradient_errors(settings)) < 0.01
+
+
+@pytest.mark.xdist_group("inception kernels")
+def test_fused_engine_drops_the_units_that_torch_drops():
+    network = build_network(InceptionSettings(variant="inception", width=0.1, dropout=0.5), 7)
+    reference = copy.deepcopy(network)
+    x, labels = torch.randn(32, 3, 64, 64), torch.randint(7, (32,))
+    torch.manual_seed(1)
+    FusedInceptionEngine(network, 64).set_gradients(x, labels)
+    torch.manual_seed(1)
+    TrainingLoss(reference)(x, labels)[0].backward()
+    assert_close(network.head[-1].weight.grad, reference.head[-1].weight.grad, atol=1e-5, rtol=1e-3)
 
 
 def examples_last(maps):

@@ -2,7 +2,7 @@
 
 A feature map is stored as [position, channel, example], with the paper's 32 examples side by side in vector
 registers. So any channel count fills the registers, padding is skipped instead of multiplied, and
-concatenation is free. The weights stay torch's own tensors, and so do the classifier and the optimizer.
+concatenation is free. The weights stay torch's own tensors, and torch runs the output layers and the optimizer.
 
 In the kernels, p is a position of the output and q one of the input. o and i are an output and an input channel, and
 c is a channel of both. `lane` is the first example in a vector. A tap is one position of a convolution's window, and

@@ -16,9 +16,9 @@ from bnrepro.models.simd.tiles import TILE
 
 
 def _by_tap(weight: np.ndarray) -> np.ndarray:
-    """View a channels-last weight as [output, tap, input], in the same memory."""
+    """View a channels-last weight as [output, tap, input], in the same memory. A linear layer's has one tap."""
     outputs, inputs = weight.shape[:2]
-    return np.reshape(weight.transpose(0, 2, 3, 1), (outputs, -1, inputs), copy=False)
+    return np.reshape(np.moveaxis(weight, 1, -1), (outputs, -1, inputs), copy=False)
 
 
 def _whole_tiles(count: int) -> int:
@@ -75,11 +75,12 @@ class Convolution(Stage):
     """A convolution in fp32. It leaves the bias to the `Nonlinearity` after it."""
 
     def __init__(self, x: Map, weight: Tensor, stride: int) -> None:
-        self.windows = windows(x.side, weight.shape[-1], stride)
-        self.x = x
-        self.y = Map.zeros(self.windows.output_side, len(weight))
         self.weight = _by_tap(array_of(weight))
         self.d_weight = _by_tap(gradient_of(weight))
+        size = math.isqrt(self.weight.shape[1])
+        self.windows = windows(x.side, size, stride, padding=size // 2)
+        self.x = x
+        self.y = Map.zeros(self.windows.output_side, len(weight))
 
     def forward(self, training: bool) -> None:
         convolution.convolve(self.y.values, self.x.values, self.weight, *self.windows.by_output, False, None)

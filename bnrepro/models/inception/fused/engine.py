@@ -1,9 +1,8 @@
-"""Run a network's body as a list of stages, and its classifiers in torch."""
+"""Run a network's hidden layers as a list of stages, and its output layers in torch."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,10 +20,35 @@ from bnrepro.models.inception.fused.convolution_stages import (
     TiledFirstConvolution,
 )
 from bnrepro.models.inception.fused.maps import Map, Stage
-from bnrepro.models.inception.fused.stages import Nonlinearity, Pool, ResponseNorm
+from bnrepro.models.inception.fused.stages import Flatten, Nonlinearity, Pool, ResponseNorm
 from bnrepro.models.inception.layers import Branches, LocalResponseNorm, SeparableConv
 from bnrepro.models.inception.network import Inception
 from bnrepro.models.simd.tiles import enable_tiles
+
+
+class Classifier:
+    """The layers that turn a map of one position into logits. They run in torch, which draws dropout's mask."""
+
+    def __init__(self, features: Map, layers: nn.Sequential) -> None:
+        self.layers = layers
+        # Both are [example, channel], in the map's own memory.
+        self.features = torch.from_numpy(features.values[0]).T
+        self.d_features = torch.from_numpy(features.gradient[0]).T
+
+    def set_gradients(self, labels: Tensor, weight: float) -> Tensor:
+        """Give the layers and the map their gradients of `weight` times the loss, and return the loss."""
+        # Dropout's mask follows the order in memory, and must be the one that the torch engine draws.
+        features = self.features.contiguous().requires_grad_()
+        self.layers.train().zero_grad(set_to_none=False)
+        loss = F.cross_entropy(self.layers(features), labels)
+        (weight * loss).backward()
+        assert features.grad is not None
+        self.d_features.copy_(features.grad)
+        return loss.detach()
+
+    def predict(self) -> Tensor:
+        """Return the logits, without dropout."""
+        return self.layers.eval()(self.features)
 
 
 class FusedInceptionEngine:
@@ -44,42 +68,38 @@ class FusedInceptionEngine:
             self.make_convolution = partial(Bf16Convolution, packer=self.packer)
             make_first_convolution = partial(Bf16FirstConvolution, packer=self.packer)
 
-        self.head = network.head
-        self.side_tower = network.side_tower
         (_, stem), *modules = network.body.named_children()
         separable, *rest_of_stem = stem.children()
         assert isinstance(separable, SeparableConv)
         self.first = make_first_convolution(image_size, separable)
         self.stages: list[Stage] = [self.first]
-        self.output = self._add(rest_of_stem, self.first.y, separable.pointwise.bias)
+        self.side_tower: Classifier | None = None
+        x = self._add(rest_of_stem, self.first.y, separable.pointwise.bias)
         for name, module in modules:
-            self.output = self._add([module], self.output)
-            if name == TOWER_READS:
-                self.tower_input = self.output
-                self.stages_below_tower = len(self.stages)
+            x = self._add([module], x)
+            if name == TOWER_READS and network.side_tower is not None:
+                first = len(self.stages)
+                self.side_tower = self._add_classifier(network.side_tower, x)
+                self.stages[first].accumulates = True  # the next module reads x too
+        self.head = self._add_classifier(network.head, x)
 
     def set_gradients(self, images: Tensor, labels: Tensor) -> Tensor:
         """Give each parameter its gradient on this batch, and return the main classifier's loss."""
         self._forward(images, training=True)
-        loss, gradient = _classify(self.head, self.output, labels, weight=1.0)
-        self.output.gradient[:] = gradient
-        for stage in reversed(self.stages[self.stages_below_tower :]):
-            stage.backward()
+        loss = self.head.set_gradients(labels, weight=1.0)
         if self.side_tower is not None:
-            _, gradient = _classify(self.side_tower, self.tower_input, labels, TOWER_LOSS_WEIGHT)
-            self.tower_input.gradient += gradient
-        for stage in reversed(self.stages[: self.stages_below_tower]):
+            self.side_tower.set_gradients(labels, TOWER_LOSS_WEIGHT)
+        for stage in reversed(self.stages):
             stage.backward()
         return loss
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
         """Return the logits for any number of images. BN uses its stored statistics."""
-        self.head.eval()
         logits = []
         for part in images.split(BATCH):
             self._forward(part, training=False)
-            logits.append(self.head(_as_tensor(self.output))[: len(part)])
+            logits.append(self.head.predict()[: len(part)])
         return torch.cat(logits)
 
     def _forward(self, images: Tensor, training: bool) -> None:
@@ -107,9 +127,16 @@ class FusedInceptionEngine:
                 case nn.Conv2d():
                     stage = self.make_convolution(x, layer.weight, layer.stride[0])
                     before_nonlinearity = layer.bias
+                case nn.Linear():
+                    stage = self.make_convolution(x, layer.weight, 1)
+                    before_nonlinearity = layer.bias
+                case nn.Flatten() | nn.Unflatten() if x.side == 1:
+                    continue
+                case nn.Flatten():
+                    stage = Flatten(x)
                 case nn.ReLU() | nn.Sigmoid() if before_nonlinearity is not None:
                     stage = Nonlinearity(x, before_nonlinearity, relu=isinstance(layer, nn.ReLU))
-                case nn.MaxPool2d() | nn.AvgPool2d():
+                case nn.MaxPool2d() | nn.AvgPool2d() | nn.AdaptiveAvgPool2d():
                     stage = Pool(x, layer)
                 case LocalResponseNorm():
                     stage = ResponseNorm(x, layer)
@@ -141,17 +168,8 @@ class FusedInceptionEngine:
             channel += end.y.channels
         return output
 
-
-def _as_tensor(features: Map) -> Tensor:
-    """Return the map's values as [example, channel, row, column], in the same memory."""
-    return torch.from_numpy(features.values).permute(2, 1, 0).unflatten(2, (features.side, features.side))
-
-
-def _classify(classifier: nn.Module, features: Map, labels: Tensor, weight: float) -> tuple[Tensor, np.ndarray]:
-    """Set the classifier's gradients of `weight` times its loss. Return the loss, and the gradient to the map."""
-    inputs = _as_tensor(features).requires_grad_()
-    classifier.train().zero_grad(set_to_none=False)
-    loss = F.cross_entropy(classifier(inputs), labels)
-    (weight * loss).backward()
-    assert inputs.grad is not None
-    return loss.detach(), inputs.grad.flatten(2).permute(2, 1, 0).numpy()
+    def _add_classifier(self, layers: nn.Sequential, x: Map) -> Classifier:
+        """Append the stages for the layers before the last Flatten, and return those after it as a classifier."""
+        flatten = max(place for place, layer in enumerate(layers) if isinstance(layer, nn.Flatten))
+        features = self._add(layers[:flatten], x)
+        return Classifier(features, layers[flatten + 1 :])

@@ -15,8 +15,7 @@ from bnrepro.models.simd.jit import aligned_zeros
 def zero_map(side: int, channels: int) -> np.ndarray:
     """Return zeros of [position, channel, example], for a map of side x side positions."""
     # The spare channel stops positions a power of two apart from sharing cache sets.
-    # The spare position gives 1x1 maps the same Numba type.
-    return aligned_zeros(max(side * side, 2), channels + 1, BATCH)[: side * side, :channels]
+    return aligned_zeros(side * side, channels + 1, BATCH)[:, :channels]
 
 
 @dataclass
@@ -107,12 +106,12 @@ def _windows_from_links(output_side: int, links: np.ndarray, taps_in_kernel: int
 
 
 @cache
-def windows(side: int, size: int, stride: int) -> Windows:
-    """Return the windows of a size x size kernel, padded by half its size, on a side x side map."""
-    output_side = (side - 1) // stride + 1
+def windows(side: int, size: int, stride: int, padding: int) -> Windows:
+    """Return the windows of a size x size kernel on a side x side map."""
+    output_side = (side + 2 * padding - size) // stride + 1
     row, column, tap_row, tap_column = np.indices((output_side, output_side, size, size)).reshape(4, -1)
-    input_row = row * stride + tap_row - size // 2
-    input_column = column * stride + tap_column - size // 2
+    input_row = row * stride + tap_row - padding
+    input_column = column * stride + tap_column - padding
     inside = (input_row >= 0) & (input_row < side) & (input_column >= 0) & (input_column < side)
 
     output_position = row * output_side + column

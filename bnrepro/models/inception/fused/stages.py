@@ -1,11 +1,12 @@
-"""Nonlinearities, pools and LRN as stages: the kernel calls that run each forward and backward between two maps."""
+"""Every layer but the convolutions as a stage: the calls that run it forward and backward between two maps."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bnrepro.models.inception.fused import nonlinearity, pooling
+from bnrepro.models.inception.fused import BATCH, nonlinearity, pooling
 from bnrepro.models.inception.fused.maps import Map, Stage, array_of, gradient_of, windows, zero_map
-from bnrepro.models.inception.layers import LocalResponseNorm
+from bnrepro.models.inception.layers import AveragePool, LocalResponseNorm
 from bnrepro.models.simd.jit import aligned_zeros
 from bnrepro.models.simd.vector import LANES
 
@@ -65,8 +66,13 @@ class Nonlinearity(Stage):
 class Pool(Stage):
     """A max pool or an average pool."""
 
-    def __init__(self, x: Map, layer: nn.MaxPool2d | nn.AvgPool2d) -> None:
-        pooled = windows(x.side, layer.kernel_size, layer.stride)
+    def __init__(self, x: Map, layer: nn.MaxPool2d | nn.AvgPool2d | nn.AdaptiveAvgPool2d) -> None:
+        if isinstance(layer, nn.AdaptiveAvgPool2d):  # the classifier's, over the whole map
+            pooled = windows(x.side, x.side, stride=1, padding=0)
+        elif isinstance(layer, AveragePool):  # it pads by itself, so torch's attribute is 0
+            pooled = windows(x.side, layer.kernel_size, layer.stride, padding=1)
+        else:
+            pooled = windows(x.side, layer.kernel_size, layer.stride, layer.padding)
         self.x = x
         self.y = Map.zeros(pooled.output_side, x.channels)
         self.windows = pooled.by_output
@@ -84,6 +90,24 @@ class Pool(Stage):
             pooling.max_pool_backward(x.gradient, y.gradient, x.values, y.values, *self.windows)
         else:
             pooling.average_pool_backward(x.gradient, y.gradient, *self.windows)
+
+
+class Flatten(Stage):
+    """Turns a map into one of a single position, in torch's order: each channel's positions lie together."""
+
+    def __init__(self, x: Map) -> None:
+        self.x = x
+        self.y = Map.zeros(1, x.channels * x.side**2)
+        by_channel = (x.channels, x.side**2, BATCH)
+        # y in x's shape, in the same memory.
+        self.unflattened_values = np.reshape(self.y.values, by_channel, copy=False).swapaxes(0, 1)
+        self.unflattened_gradient = np.reshape(self.y.gradient, by_channel, copy=False).swapaxes(0, 1)
+
+    def forward(self, training: bool) -> None:
+        self.unflattened_values[:] = self.x.values
+
+    def backward(self) -> None:
+        self.x.gradient[:] = self.unflattened_gradient
 
 
 class ResponseNorm(Stage):
